@@ -1,0 +1,110 @@
+"""The window of a convolution, and the shapes that follow from it."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+MAX_DIMENSIONS = 4
+MAX_OFFSETS = 8192
+MAX_STEP = 2**31 - 1
+
+Kind = Literal["submanifold", "regular", "transposed"]
+PerAxis = int | Sequence[int]
+Shape = tuple[int, ...]
+
+
+def per_axis(name: str, value: Any, ndim: int, least: int, most: int = MAX_STEP) -> Shape:
+    """One integer for each axis, from one for all or from a sequence, array or tensor."""
+    items = value.tolist() if hasattr(value, "tolist") else value
+    items = items if isinstance(items, Sequence) else [items] * ndim
+    try:
+        numbers = tuple(operator.index(item) for item in items)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer or {ndim} integers, got {value!r}") from None
+    if len(numbers) != ndim:
+        raise ValueError(f"{name} must have one value for each of {ndim} axes, got {numbers}")
+    if min(numbers) < least or max(numbers) > most:
+        raise ValueError(f"{name} must lie between {least} and {most}, got {numbers}")
+    return numbers
+
+
+class Geometry(NamedTuple):
+    """Ties a coarse site to the fine sites `coarse * stride - padding + tap * dilation`.
+
+    Inputs are fine and outputs coarse, except in a transposed convolution.
+    """
+
+    kind: Kind
+    size: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    output_padding: Shape
+
+    @classmethod
+    def of(
+        cls,
+        kind: Kind,
+        ndim: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        output_padding: PerAxis = 0,
+    ) -> "Geometry":
+        size = per_axis("kernel_size", kernel_size, ndim, 1)
+        stride = per_axis("stride", stride, ndim, 1)
+        padding = per_axis("padding", padding, ndim, 0)
+        dilation = per_axis("dilation", dilation, ndim, 1)
+        output_padding = per_axis("output_padding", output_padding, ndim, 0)
+        if math.prod(size) > MAX_OFFSETS:
+            raise ValueError(f"kernel_size {size} has {math.prod(size)} offsets; the limit is {MAX_OFFSETS}")
+        if any(extra >= max(s, d) for extra, s, d in zip(output_padding, stride, dilation, strict=True)):
+            raise ValueError(
+                f"output_padding {output_padding} must be smaller than stride {stride} or dilation {dilation}"
+            )
+        if kind == "submanifold":
+            centred = tuple((k - 1) // 2 * d for k, d in zip(size, dilation, strict=True))
+            if max(stride) != 1:
+                raise ValueError(f"a submanifold convolution keeps its sites, so stride must be 1, got {stride}")
+            if any(padding) and padding != centred:
+                raise ValueError(
+                    f"a submanifold convolution is always centred: leave padding out or give {centred}, got {padding}"
+                )
+            padding = centred
+        return cls(kind, size, stride, padding, dilation, output_padding)
+
+    @property
+    def offsets(self) -> int:
+        return math.prod(self.size)
+
+    @property
+    def centre(self) -> int:
+        """The offset that joins a site to itself in a submanifold convolution."""
+        offset = 0
+        for size in self.size:
+            offset = offset * size + (size - 1) // 2
+        return offset
+
+    @property
+    def spans(self) -> Shape:
+        """The distance from the first tap to the last."""
+        return tuple((k - 1) * d for k, d in zip(self.size, self.dilation, strict=True))
+
+    def output_shape(self, shape: Shape | None) -> Shape | None:
+        """The rule of dense convolution; an unbounded grid stays unbounded."""
+        if shape is None or self.kind == "submanifold":
+            return shape
+        axes = zip(shape, self.stride, self.padding, self.spans, self.output_padding, strict=True)
+        if self.kind == "transposed":
+            result = tuple((n - 1) * s - 2 * p + span + extra + 1 for n, s, p, span, extra in axes)
+        else:
+            result = tuple((n + 2 * p - span - 1) // s + 1 for n, s, p, span, _ in axes)
+        if min(result) < 1:
+            raise ValueError(f"{self} does not fit a grid of shape {shape}: the output shape would be {result}")
+        return result
+
+    def __str__(self) -> str:
+        text = f"kernel_size={self.size}, stride={self.stride}, padding={self.padding}, dilation={self.dilation}"
+        return text + (f", output_padding={self.output_padding}" if any(self.output_padding) else "")

@@ -1,0 +1,77 @@
+"""A searchable set of voxels, and what any way of searching it must offer."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kernel_maps.box import Box
+from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
+from kernel_maps.streams import StreamOrder
+from kernel_maps.table import ROW_ALIGNMENT, Table
+from kernel_maps.twins import Twins
+
+# Half of int32, as the sums of duplicates are numbered after the rows.
+MAX_ROWS = 2**30 - ROW_ALIGNMENT
+
+
+def check_rows(rows: int) -> int:
+    if rows > MAX_ROWS:
+        raise ValueError(f"a grid holds at most {MAX_ROWS} voxels, got {rows}")
+    return rows
+
+
+def owned_coords(coords: Tensor) -> Tensor:
+    """A contiguous int32 or int64 copy, after the checks that need no look at the values."""
+    if not isinstance(coords, Tensor):
+        raise TypeError(f"coords must be a torch.Tensor, got {type(coords).__name__}")
+    if coords.dtype not in (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8):
+        raise TypeError(
+            f"coords must be integers (int32 or int64), got {coords.dtype}; voxelize turns points into voxels"
+        )
+    if coords.ndim != 2 or not 2 <= coords.shape[1] <= MAX_DIMENSIONS + 1:
+        raise ValueError(
+            f"coords must be [rows, 1 + D], the sample and then 1 to {MAX_DIMENSIONS} axes, "
+            f"got shape {tuple(coords.shape)}"
+        )
+    check_rows(len(coords))
+    dtype = torch.int64 if coords.dtype == torch.int64 else torch.int32
+    return new_coords(*coords.shape, dtype=dtype, device=coords.device).copy_(coords)
+
+
+def new_coords(*size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Storage with a version counter, even in inference mode, so that an edit in place can be noticed."""
+    if not torch.is_inference_mode_enabled():
+        return torch.empty(size, dtype=dtype, device=device)
+    with torch.inference_mode(False):
+        return torch.empty(size, dtype=dtype, device=device)
+
+
+class Sites(ABC):
+    """Every implementation returns the same tables and the same row order."""
+
+    def __init__(self, coords: Tensor, box: Box, has_twins: bool, streams: StreamOrder) -> None:
+        self.coords = coords
+        self.rows = coords.shape[0]
+        self.box = box
+        self.has_twins = has_twins
+        self.streams = streams
+
+    @classmethod
+    @abstractmethod
+    def index(cls, coords: Tensor, shape: Shape | None, batch_size: int | None) -> "Sites":
+        """Check the values of coordinates from `owned_coords`, and make them searchable."""
+
+    @abstractmethod
+    def search(self, queries: "Sites", geometry: Geometry, toward_fine: bool) -> Table:
+        """For each offset and query, the first of these rows in the query's window."""
+
+    @abstractmethod
+    def generate(self, geometry: Geometry, box: Box) -> "Sites":
+        """The output sites within `box`, ordered by the first (row, offset) that reaches each."""
+
+    @cached_property
+    def twins(self) -> Twins:
+        itself = Geometry.of("submanifold", self.coords.shape[1] - 1, 1)
+        return Twins(self.search(self, itself, True).entries[0, : self.rows].long())

@@ -1,0 +1,37 @@
+"""The stored form of a kernel map: for each offset and row, the row that it reads."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ROW_ALIGNMENT = 128
+
+
+def padded_rows(rows: int) -> int:
+    return -(-rows // ROW_ALIGNMENT) * ROW_ALIGNMENT
+
+
+class Table:
+    """`entries[k, row]` is the source row at offset `k`, or -1; rows are padded with -1 to whole tiles."""
+
+    def __init__(self, entries: Tensor, rows: int) -> None:
+        self.entries = entries
+        self.rows = rows
+        self.offsets, self.pitch = entries.shape
+        # Back ends keep their own arrangements of the entries here.
+        self.views: dict[Any, Any] = {}
+
+    @classmethod
+    def blank(cls, offsets: int, rows: int, device: torch.device) -> "Table":
+        return cls(torch.full((offsets, padded_rows(rows)), -1, dtype=torch.int32, device=device), rows)
+
+    @cached_property
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """For each offset, its source rows and its target rows, by ascending target."""
+        present = self.entries >= 0
+        counts = present.sum(1).tolist()
+        offsets, targets = present.nonzero(as_tuple=True)
+        sources = self.entries[offsets, targets].long()
+        return list(zip(sources.split(counts), targets.contiguous().split(counts), strict=True))

@@ -1,0 +1,10 @@
+"""Sparse convolution for PyTorch, as gather-scatter GEMMs over kernel maps."""
+
+from spconv_gs import models, nn
+from spconv_gs.backends import use_backend
+from spconv_gs.batching import collate
+from spconv_gs.tensor import SparseTensor, cat
+from spconv_gs.voxelization import voxelize
+
+__version__ = "0.1.0"
+__all__ = ["SparseTensor", "cat", "collate", "models", "nn", "use_backend", "voxelize"]

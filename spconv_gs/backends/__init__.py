@@ -1,0 +1,84 @@
+"""The choice among back ends."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import torch
+
+from spconv_gs.backends.base import Backend
+from spconv_gs.backends.reference import Reference
+
+NAMES = ("reference", "triton")
+DATAFLOWS = ("fused", "per_offset")
+VARIABLE = "SPCONV_GS_BACKEND"
+
+_forced: ContextVar[str | None] = ContextVar("spconv_gs_backend", default=None)
+
+
+class Unavailable(RuntimeError):
+    """A back end cannot run, for the reason given."""
+
+
+@contextlib.contextmanager
+def use_backend(name: str, dataflow: str | None = None) -> Iterator[None]:
+    """Run this thread's layers on `name`: "reference", "triton" or "auto".
+
+    `dataflow` is "fused" or "per_offset". This overrides SPCONV_GS_BACKEND. A layer that the back end
+    cannot run raises with the reason. A backward pass uses the back end of its forward pass.
+    """
+    request = name if dataflow is None else f"{name}:{dataflow}"
+    _parse(request, "use_backend")
+    token = _forced.set(request)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def choose(device: torch.device, dtype: torch.dtype) -> Backend:
+    return _resolve(_forced.get() or os.environ.get(VARIABLE) or "auto", device, dtype)
+
+
+def load(name: str, dataflow: str | None, device: torch.device, dtype: torch.dtype) -> Backend:
+    backend: Backend
+    if name == "triton":
+        try:
+            from spconv_gs.backends.triton.backend import Triton
+        except ImportError as error:
+            raise Unavailable(f"Triton cannot be imported ({error}); install the extra `triton`") from error
+        backend = Triton(dataflow)
+    else:
+        backend = Reference(dataflow)
+    reason = backend.refusal(device, dtype)
+    if reason is not None:
+        raise Unavailable(reason)
+    return backend
+
+
+def _parse(request: str, source: str) -> tuple[str, str | None]:
+    name, colon, dataflow = request.partition(":")
+    if name not in (*NAMES, "auto"):
+        raise ValueError(f"{source} names the unknown back end {name!r}; choose from auto, {', '.join(NAMES)}")
+    if colon and dataflow not in DATAFLOWS:
+        raise ValueError(f"{source} names the unknown dataflow {dataflow!r}; choose from {', '.join(DATAFLOWS)}")
+    return name, dataflow or None
+
+
+@functools.cache
+def _resolve(request: str, device: torch.device, dtype: torch.dtype) -> Backend:
+    name, dataflow = _parse(request, VARIABLE)
+    if name == "auto":
+        name = "reference"
+        if device.type != "cpu" and dtype != torch.float64:
+            try:
+                return load("triton", dataflow, device, dtype)
+            except Unavailable as reason:
+                warnings.warn(f"spconv_gs uses its slow reference back end on {device}: {reason}", stacklevel=2)
+    try:
+        return load(name, dataflow, device, dtype)
+    except Unavailable as reason:
+        raise RuntimeError(f"the {name} back end cannot run {dtype} on {device}: {reason}") from None

@@ -1,0 +1,82 @@
+"""Plain torch: any device and any floating-point dtype."""
+
+import torch
+from torch import Tensor
+
+from kernel_maps.segments import accumulator_dtype
+from kernel_maps.sorted_sites import SortedSites
+from kernel_maps.table import Table
+from spconv_gs.backends.base import Backend, Epilogue
+
+_GATHERED_ELEMENTS = 2**22
+
+
+class Reference(Backend):
+    name = "reference"
+    sites = SortedSites
+    # Without tiles to skip, the fused dataflow multiplies every absent neighbour too.
+    default_dataflow = "per_offset"
+
+    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            return f"it computes in float16, bfloat16, float32 or float64, not {dtype}"
+        return None
+
+    def conv(
+        self,
+        features: Tensor,
+        weight: Tensor,
+        table: Table,
+        mirrored: bool,
+        transposed: bool,
+        groups: int,
+        epilogue: Epilogue | None,
+    ) -> Tensor:
+        wide = accumulator_dtype(features.dtype)
+        blocks = weight.to(wide).reshape(groups, -1, table.offsets, weight.shape[-1])
+        blocks = blocks.permute(2, 0, 1, 3) if transposed else blocks.permute(2, 0, 3, 1)
+        blocks = blocks.flip(0) if mirrored else blocks  # [offsets, groups, from, to]
+        run = _fused if self.dataflow == "fused" else _per_offset
+        with torch.autocast(features.device.type, enabled=False):
+            sums = run(features.to(wide), blocks.contiguous(), table)
+        return (epilogue.apply(sums) if epilogue else sums).to(features.dtype)
+
+    def wgrad(
+        self, features: Tensor, gradient: Tensor, table: Table, swapped: bool, groups: int, dtype: torch.dtype
+    ) -> Tensor:
+        wide = accumulator_dtype(features.dtype)
+        blocks = []
+        with torch.autocast(features.device.type, enabled=False):
+            for pair in table.pairs:
+                in_rows, out_rows = pair[::-1] if swapped else pair
+                inputs = _by_group(features.index_select(0, in_rows).to(wide), groups)
+                outputs = _by_group(gradient.index_select(0, out_rows).to(wide), groups)
+                blocks.append((outputs.mT @ inputs).flatten(0, 1))
+            return torch.stack(blocks, 1).to(dtype)
+
+
+def _by_group(rows: Tensor, groups: int) -> Tensor:
+    """[rows, channels] as [groups, rows, channels / groups]."""
+    return rows.unflatten(1, (groups, -1)).transpose(0, 1)
+
+
+def _per_offset(features: Tensor, blocks: Tensor, table: Table) -> Tensor:
+    _, groups, _, width = blocks.shape
+    sums = features.new_zeros(table.rows, groups * width)
+    for block, (sources, targets) in zip(blocks, table.pairs, strict=True):
+        products = _by_group(features.index_select(0, sources), groups) @ block
+        # Targets are distinct within an offset, so the order of the additions is fixed on a GPU too.
+        sums.index_add_(0, targets, products.transpose(0, 1).flatten(1))
+    return sums
+
+
+def _fused(features: Tensor, blocks: Tensor, table: Table) -> Tensor:
+    offsets, groups, depth, width = blocks.shape
+    matrices = blocks.transpose(0, 1).flatten(1, 2)
+    # An entry of -1 reads the row of zeros at the end.
+    padded = torch.nn.functional.pad(features, (0, 0, 0, 1)).unflatten(1, (groups, depth)).transpose(0, 1)
+    sums = features.new_empty(table.rows, groups * width)
+    step = max(_GATHERED_ELEMENTS // (offsets * groups * depth), 1)
+    for part, entries in zip(sums.split(step), table.entries.T[: table.rows].split(step), strict=True):
+        _by_group(part, groups).copy_(padded[:, entries].flatten(2) @ matrices)
+    return sums

@@ -1,0 +1,180 @@
+"""Sparse convolution layers."""
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import nn
+
+from kernel_maps.geometry import Geometry, Kind, PerAxis, per_axis
+from spconv_gs import functional
+from spconv_gs.tensor import SparseTensor
+
+
+class _Convolution(nn.Module):
+    """Takes torch.nn's arguments, and holds `weight` as [out, *kernel, in / groups]."""
+
+    _kind: ClassVar[Kind]
+    _ndim: ClassVar[int]
+    _inverse: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self._geometry = Geometry.of(self._kind, self._ndim, kernel_size, stride, padding, dilation)
+        _, self.kernel_size, self.stride, self.padding, self.dilation, _ = self._geometry
+        (self.in_channels,) = per_axis("in_channels", in_channels, 1, 1)
+        (self.out_channels,) = per_axis("out_channels", out_channels, 1, 1)
+        (self.groups,) = per_axis("groups", groups, 1, 1)
+        if in_channels % groups or out_channels % groups:
+            raise ValueError(f"groups={groups} must divide in_channels={in_channels} and out_channels={out_channels}")
+        size = (out_channels, *self.kernel_size, in_channels // groups)
+        self.weight = nn.Parameter(torch.empty(size, device=device, dtype=dtype))
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """The distribution of torch's dense convolution."""
+        bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return functional.conv(x, self.weight, self.bias, self._geometry, self.groups, self._inverse)
+
+    def extra_repr(self) -> str:
+        options = f", groups={self.groups}" * (self.groups != 1) + ", bias=False" * (self.bias is None)
+        return f"{self.in_channels}, {self.out_channels}, {self._geometry}{options}"
+
+
+class _SubMConv(_Convolution):
+    """`y[p] = bias + sum over taps j of W[j] @ x[p + (j - (size - 1) // 2) * dilation]`.
+
+    Outputs lie at the input's sites, in its row order.
+    """
+
+    _kind = "submanifold"
+
+
+class _Conv(_Convolution):
+    """`y[o] = bias + sum over taps j of W[j] @ x[o * stride - padding + j * dilation]`.
+
+    Outputs lie wherever a window holds an input.
+    """
+
+    _kind = "regular"
+
+
+class _InverseConv(_Convolution):
+    """`y[o * stride - padding + j * dilation] += W[j] @ x[o]`, on the grid that `x` came from.
+
+    It undoes the latest regular convolution, whose geometry it must repeat, and restores that layer's
+    input rows in their order.
+    """
+
+    _kind = "regular"
+    _inverse = True
+
+
+class _ConvTranspose(_Convolution):
+    """`y[i * stride - padding + j * dilation] += W[j] @ x[i]`, generating every site that it reaches."""
+
+    _kind = "transposed"
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        window = (kernel_size, stride, padding, dilation)
+        super().__init__(in_channels, out_channels, *window, groups, bias, device=device, dtype=dtype)
+        self._geometry = Geometry.of(self._kind, self._ndim, *window, output_padding)
+        self.output_padding = self._geometry.output_padding
+
+
+class SubMConv1d(_SubMConv):
+    _ndim = 1
+
+
+class SubMConv2d(_SubMConv):
+    _ndim = 2
+
+
+class SubMConv3d(_SubMConv):
+    _ndim = 3
+
+
+class SubMConv4d(_SubMConv):
+    _ndim = 4
+
+
+class Conv1d(_Conv):
+    _ndim = 1
+
+
+class Conv2d(_Conv):
+    _ndim = 2
+
+
+class Conv3d(_Conv):
+    _ndim = 3
+
+
+class Conv4d(_Conv):
+    _ndim = 4
+
+
+class InverseConv1d(_InverseConv):
+    _ndim = 1
+
+
+class InverseConv2d(_InverseConv):
+    _ndim = 2
+
+
+class InverseConv3d(_InverseConv):
+    _ndim = 3
+
+
+class InverseConv4d(_InverseConv):
+    _ndim = 4
+
+
+class ConvTranspose1d(_ConvTranspose):
+    _ndim = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    _ndim = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    _ndim = 3
+
+
+class ConvTranspose4d(_ConvTranspose):
+    _ndim = 4

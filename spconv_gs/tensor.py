@@ -1,0 +1,140 @@
+"""Features on a grid of voxels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_maps.box import MAX_COORDINATE, Box
+from kernel_maps.geometry import MAX_DIMENSIONS, PerAxis, Shape, per_axis
+from kernel_maps.segments import sum_rows
+from spconv_gs.grid import Grid
+
+
+class SparseTensor:
+    """`features` [rows, channels] at `coords` [rows, 1 + D], whose column 0 is the sample.
+
+    Without `shape` the grid is unbounded and coordinates may be negative. `batch_size` defaults to the
+    largest sample plus one. The coordinates are copied; the features are not.
+    """
+
+    __slots__ = ("_features", "_grid")
+
+    def __init__(
+        self, features: Tensor, coords: Tensor, shape: PerAxis | None = None, batch_size: int | None = None
+    ) -> None:
+        self._grid = Grid.of(coords, shape, batch_size)
+        self._features = _checked(features, self._grid)
+
+    @classmethod
+    def from_dense(cls, dense: Tensor) -> "SparseTensor":
+        """The sites of `dense` [batch, channels, *shape] where any channel is not zero."""
+        if not 3 <= dense.ndim <= MAX_DIMENSIONS + 2:
+            raise ValueError(
+                f"a dense tensor must be [batch, channels, *shape] with 1 to {MAX_DIMENSIONS} axes, "
+                f"got shape {tuple(dense.shape)}"
+            )
+        channels_last = dense.movedim(1, -1)
+        coords = (channels_last != 0).any(-1).nonzero()
+        return cls(channels_last[coords.unbind(1)], coords.int(), dense.shape[2:], dense.shape[0])
+
+    @property
+    def features(self) -> Tensor:
+        return self._features
+
+    @property
+    def coords(self) -> Tensor:
+        return self._grid.coords
+
+    @property
+    def shape(self) -> Shape | None:
+        """The size of the grid along each axis, or None if it is unbounded."""
+        return self._grid.shape
+
+    @property
+    def batch_size(self) -> int:
+        return self._grid.batch_size
+
+    @property
+    def device(self) -> torch.device:
+        return self._grid.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._features.dtype
+
+    def with_features(self, features: Tensor) -> "SparseTensor":
+        """Other features on the same voxels, sharing their maps."""
+        return on_grid(_checked(features, self._grid), self._grid)
+
+    def dense(self, shape: PerAxis | None = None) -> Tensor:
+        """A contiguous [batch, channels, *shape] tensor, in which duplicates are summed."""
+        shape = self.shape if shape is None else shape
+        if shape is None:
+            raise ValueError("dense() needs a shape, and this tensor has none: pass one here or to SparseTensor")
+        size = per_axis("shape", shape, self._grid.ndim, 1, MAX_COORDINATE)
+        size = (self._grid.checked_batch_size(size), *size)
+        whole = Box((0,) * len(size), tuple(n - 1 for n in size)).check()
+        keys, site_of_row = whole.keys(self.coords).unique(return_inverse=True)
+        sums = sum_rows(self._features, site_of_row, len(keys)).to(self.dtype)
+        dense = sums.new_zeros(size[0], sums.shape[1], whole.pitches[0])
+        dense[keys // whole.pitches[0], :, keys % whole.pitches[0]] = sums
+        return dense.view(size[0], sums.shape[1], *size[1:])
+
+    def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
+        """As `Tensor.to`. A dtype applies to the features alone."""
+        features = self._features.to(*args, **kwargs)
+        return on_grid(features, self._grid.to(features.device, kwargs.get("non_blocking", False)))
+
+    def pin_memory(self) -> "SparseTensor":
+        """The hook behind `DataLoader(pin_memory=True)`."""
+        return on_grid(self._features.pin_memory(), self._grid.pinned())
+
+    def __add__(self, other: "SparseTensor") -> "SparseTensor":
+        if not isinstance(other, SparseTensor):
+            return NotImplemented
+        self._grid.check_same_voxels(other._grid, "adding")
+        widths = self._features.shape[1], other._features.shape[1]
+        if widths[0] != widths[1]:
+            raise ValueError(f"adding needs equal channel counts, got {widths[0]} and {widths[1]}")
+        return on_grid(self._features + other._features, self._grid)
+
+    def __repr__(self) -> str:
+        rows, channels = self._features.shape
+        return f"SparseTensor({rows} voxels, {channels} channels, shape={self.shape}, {self.dtype}, {self.device})"
+
+
+def on_grid(features: Tensor, grid: Grid) -> SparseTensor:
+    """Join features to a grid that they are known to fit."""
+    tensor = SparseTensor.__new__(SparseTensor)
+    tensor._features, tensor._grid = features, grid
+    return tensor
+
+
+def check_sparse(x: object, user: str) -> None:
+    if not isinstance(x, SparseTensor):
+        raise TypeError(f"{user} takes a SparseTensor, got {type(x).__name__}")
+
+
+def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
+    """Join the channels of tensors that have the same voxels in the same order."""
+    if not tensors:
+        raise ValueError("cat needs at least one tensor")
+    for tensor in tensors:
+        check_sparse(tensor, "cat")
+        tensors[0]._grid.check_same_voxels(tensor._grid, "cat")
+    return on_grid(torch.cat([tensor._features for tensor in tensors], 1), tensors[0]._grid)
+
+
+def _checked(features: Tensor, grid: Grid) -> Tensor:
+    if not isinstance(features, Tensor):
+        raise TypeError(f"features must be a torch.Tensor, got {type(features).__name__}")
+    size = features.shape
+    if len(size) != 2:
+        raise ValueError(f"features must be [rows, channels], got shape {tuple(size)}")
+    if size[0] != grid.rows:
+        raise ValueError(f"features have {size[0]} rows but coords have {grid.rows}")
+    if features.device != grid.device:
+        raise ValueError(f"features are on device {features.device} but coords are on {grid.device}")
+    return features

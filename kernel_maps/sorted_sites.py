@@ -49,7 +49,7 @@ class SortedSites(Sites):
         return cls(coords, Box.around(coords).check(shape, batch_size), StreamOrder(coords.device))
 
     def search(self, queries: Sites, geometry: Geometry, toward_fine: bool) -> Table:
-        table = Table.blank(geometry.offsets, queries.rows, self.coords.device)
+        table = Table.blank(geometry, queries.rows, self.coords.device)
         if self.rows and queries.rows:
             lines = table.entries[:, : queries.rows].split(geometry.size[-1])
             for line, keys in zip(lines, _window_keys(queries.coords, geometry, toward_fine, self.box), strict=True):

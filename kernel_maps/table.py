@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_maps.geometry import Geometry, Shape
+
 ROW_ALIGNMENT = 128
 
 
@@ -16,16 +18,18 @@ def padded_rows(rows: int) -> int:
 class Table:
     """`entries[k, row]` is the source row at offset `k`, or -1; rows are padded with -1 to whole tiles."""
 
-    def __init__(self, entries: Tensor, rows: int) -> None:
+    def __init__(self, entries: Tensor, rows: int, kernel_size: Shape) -> None:
         self.entries = entries
         self.rows = rows
+        self.kernel_size = kernel_size
         self.offsets, self.pitch = entries.shape
         # Back ends keep their own arrangements of the entries here.
         self.views: dict[Any, Any] = {}
 
     @classmethod
-    def blank(cls, offsets: int, rows: int, device: torch.device) -> "Table":
-        return cls(torch.full((offsets, padded_rows(rows)), -1, dtype=torch.int32, device=device), rows)
+    def blank(cls, geometry: Geometry, rows: int, device: torch.device) -> "Table":
+        entries = torch.full((geometry.offsets, padded_rows(rows)), -1, dtype=torch.int32, device=device)
+        return cls(entries, rows, geometry.size)
 
     @cached_property
     def pairs(self) -> list[tuple[Tensor, Tensor]]:

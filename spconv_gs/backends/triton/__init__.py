@@ -1,0 +1,1 @@
+"""Triton kernels: map building, convolution and the weight gradient."""

@@ -1,0 +1,222 @@
+"""Gather-GEMM kernels. A program computes BM rows by BN channels of one group, BK input channels a step.
+
+Each group takes DEPTH channels to WIDTH. The weight is [GROUPS * WIDTH, offsets, DEPTH], or, when TRANSPOSED,
+[GROUPS * DEPTH, offsets, WIDTH], so the input gradient needs no copy of it.
+"""
+
+import triton
+import triton.language as tl
+
+from spconv_gs.backends.triton.launch import INTERPRETED, kernel
+from spconv_gs.backends.triton.tiles import count_bits
+
+# The interpreter multiplies the bit patterns of bfloat16.
+_WIDEN = tl.constexpr(INTERPRETED)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if _WIDEN:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, sums, input_precision=PRECISION)
+
+
+@triton.jit
+def below(index: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """`index < LIMIT`, which costs nothing where blocks fit exactly."""
+    return (index < LIMIT) | (LIMIT % BLOCK == 0)
+
+
+@triton.jit
+def _place(GROUPS: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's tile, group and channels. Programs that gather the same rows run side by side."""
+    BLOCKS: tl.constexpr = (WIDTH + BN - 1) // BN
+    program = tl.program_id(0)
+    return program // (GROUPS * BLOCKS), program // BLOCKS % GROUPS, program % BLOCKS * BN + tl.arange(0, BN)
+
+
+@triton.jit
+def _multiply(
+    sums: tl.tensor,
+    features: tl.tensor,
+    weight: tl.tensor,
+    source: tl.tensor,
+    offset: tl.tensor,
+    offsets: tl.tensor,
+    group: tl.tensor,
+    start: tl.tensor,
+    n: tl.tensor,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    k = start + tl.arange(0, BK)
+    rows = features + source[:, None].to(tl.int64) * (GROUPS * DEPTH) + group * DEPTH
+    x = tl.load(rows + k[None, :], (source[:, None] >= 0) & below(k, DEPTH, BK)[None, :], 0.0)
+    if TRANSPOSED:
+        at = ((group * DEPTH + k[:, None]) * offsets + offset) * WIDTH + n[None, :]
+    else:
+        at = ((group * WIDTH + n[None, :]) * offsets + offset) * DEPTH + k[:, None]
+    w = tl.load(weight + at, below(k, DEPTH, BK)[:, None] & below(n, WIDTH, BN)[None, :], 0.0)
+    return dot(x, w, sums, PRECISION)
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    row: tl.tensor,
+    live_rows: tl.tensor,
+    channel: tl.tensor,
+    live_channels: tl.tensor,
+    CHANNELS: tl.constexpr,
+    RELU: tl.constexpr,
+) -> None:
+    at = row[:, None].to(tl.int64) * CHANNELS + channel[None, :]
+    live = live_rows[:, None] & live_channels[None, :]
+    if scale is not None:
+        sums *= tl.load(scale + channel, live_channels).to(tl.float32)[None, :]
+    if bias is not None:
+        sums += tl.load(bias + channel, live_channels).to(tl.float32)[None, :]
+    if residual is not None:
+        sums += tl.load(residual + at, live).to(tl.float32)
+    if RELU:
+        sums = tl.where(sums < 0, 0.0, sums)  # keeps a NaN
+    tl.store(out + at, sums.to(out.dtype.element_ty), live)
+
+
+@kernel
+def fused_conv(
+    features: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    entries: tl.tensor,
+    order: tl.tensor,
+    schedule: tl.tensor,
+    rows: tl.int32,
+    tiles: tl.int32,
+    offsets: tl.int32,
+    mirrored: tl.int32,
+    arranged: tl.int32,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    BUNDLE: tl.constexpr,
+    RELU: tl.constexpr,
+) -> None:
+    """Every offset that a tile uses, in one flat loop, so that the pipeline never drains between them.
+
+    The offsets come from the bits of the tile's mask: a list would add a dependent load to each step.
+    """
+    CHUNKS: tl.constexpr = (DEPTH + BK - 1) // BK
+    tile, group, n = _place(GROUPS, WIDTH, BN)
+    last_bundle = (offsets - 1) // BUNDLE
+    mask = ((1 << last_bundle) - 1) * 2 + 1
+    if arranged != 0:
+        turn = schedule + 2 * (tile + (BM // 128) * 2 * tiles)
+        tile, mask = tl.load(turn), tl.load(turn + 1)
+    place = tile * BM + tl.arange(0, BM)
+    overhang = (mask >> last_bundle) * ((last_bundle + 1) * BUNDLE - offsets)
+    sums = tl.zeros((BM, BN), tl.float32)
+    for step in range((count_bits(mask) * BUNDLE - overhang) * CHUNKS):
+        lowest = mask & -mask
+        # A power of two's exponent is its bit's index.
+        offset = ((lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127) * BUNDLE + step // CHUNKS % BUNDLE
+        mask ^= tl.where(step % (CHUNKS * BUNDLE) == CHUNKS * BUNDLE - 1, lowest, 0)
+        source = tl.load(entries + offset.to(tl.int64) * tiles * BM + place)
+        offset += mirrored * (offsets - 1 - 2 * offset)
+        sums = _multiply(
+            sums, features, weight, source, offset, offsets, group, step % CHUNKS * BK, n,
+            DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN, BK,
+        )  # fmt: skip
+    row = tl.where(arranged != 0, tl.load(order + place), place)
+    channel = group * WIDTH + n
+    _finish(sums, out, scale, bias, residual, row, row < rows, channel, below(n, WIDTH, BN), GROUPS * WIDTH, RELU)
+
+
+@kernel
+def narrow_conv(
+    features: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    entries: tl.tensor,
+    rows: tl.int32,
+    tiles: tl.int32,
+    offsets: tl.int32,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    RELU: tl.constexpr,
+) -> None:
+    """For a network's first layer: 4 or 8 channels of several offsets share a step, and no tile is sorted."""
+    PACKED: tl.constexpr = BK // DEPTH
+    tile, _, n = _place(1, WIDTH, BN)
+    row = tile * BM + tl.arange(0, BM)
+    sums = tl.zeros((BM, BN), tl.float32)
+    for first in range(0, offsets, PACKED):
+        offset = first + tl.arange(0, PACKED)[None, :]
+        source = tl.load(entries + offset.to(tl.int64) * tiles * BM + row[:, None], offset < offsets, -1)[:, :, None]
+        x = tl.load(features + source.to(tl.int64) * DEPTH + tl.arange(0, DEPTH)[None, None, :], source >= 0, 0.0)
+        k = first * DEPTH + tl.arange(0, BK)[:, None]
+        w = tl.load(
+            weight + n[None, :] * offsets * DEPTH + k, (k < offsets * DEPTH) & below(n, WIDTH, BN)[None, :], 0.0
+        )
+        sums = dot(tl.reshape(x, (BM, BK)), w, sums, PRECISION)
+    _finish(sums, out, scale, bias, residual, row, row < rows, n, below(n, WIDTH, BN), WIDTH, RELU)
+
+
+@kernel
+def offset_conv(
+    features: tl.tensor,
+    weight: tl.tensor,
+    totals: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    counts: tl.tensor,
+    tiles: tl.int32,
+    offsets: tl.int32,
+    offset: tl.int32,
+    weight_offset: tl.int32,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    """One offset's gather-GEMM-scatter into fp32 totals. Its targets are distinct, so it needs no atomics."""
+    tile, group, n = _place(GROUPS, WIDTH, BN)
+    if tile * BM < tl.load(counts + offset):
+        pair = (offset.to(tl.int64) * tiles + tile) * BM + tl.arange(0, BM)
+        source, target = tl.load(sources + pair), tl.load(targets + pair)
+        sums = tl.zeros((BM, BN), tl.float32)
+        for start in range(0, DEPTH, BK):
+            sums = _multiply(
+                sums, features, weight, source, weight_offset, offsets, group, start, n,
+                DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN, BK,
+            )  # fmt: skip
+        channel, live = group * WIDTH + n, below(n, WIDTH, BN)
+        _finish(sums, totals, None, None, totals, target, target >= 0, channel, live, GROUPS * WIDTH, False)

@@ -1,0 +1,70 @@
+"""Launching Triton kernels at a fraction of the JIT entry's cost.
+
+A kernel's parameters are its pointers, then its integers, then its constants. Pointers are 16-byte aligned and
+integers are never specialised, so the constants and the dtypes alone select the code: a new size compiles nothing.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+if tuple(int(part) for part in triton.__version__.split(".")[:2]) < (3, 6):
+    raise ImportError(f"the kernels need Triton 3.6 or later, and this is {triton.__version__}")
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    parameters = inspect.signature(function).parameters
+    integers = [name for name, parameter in parameters.items() if parameter.annotation in (tl.int32, tl.int64)]
+    return triton.jit(function, do_not_specialize=integers)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+class Launcher:
+    """A kernel with its constants bound. It runs on the device of its first pointer, on the current stream."""
+
+    def __init__(self, function: Any, warps: int = 4, stages: int = 1, **constants: Any) -> None:
+        self.function = function
+        self.constants = constants
+        self.options = {"num_warps": warps, "num_stages": stages}
+        self._trailing = tuple(constants[name] for name in function.arg_names[-len(constants) :])
+        self._compiled: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
+
+    def __call__(self, programs: int, pointers: tuple[Any, ...], *integers: int) -> None:
+        if not programs:
+            return
+        device = pointers[0].get_device()
+        if INTERPRETED:
+            self.function[(programs,)](*pointers, *integers, **self.constants)
+        elif device != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                self(programs, pointers, *integers)
+        else:
+            key = (device, *[None if pointer is None else pointer.dtype for pointer in pointers])
+            found = self._compiled.get(key)
+            if found is None:
+                compiled = self.function[(programs,)](*pointers, *integers, **self.constants, **self.options)
+                self._compiled[key] = compiled.run, compiled.function, compiled.packed_metadata
+                return
+            run, function, metadata = found
+            addresses = [None if pointer is None else pointer.data_ptr() for pointer in pointers]
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *integers, *self._trailing)

@@ -1,0 +1,149 @@
+"""The weight gradient: partial sums over equal shares of the pairs, then added in a fixed order.
+
+An offset's shares take its steps in turn. All programs thus sweep the cloud together, and a row that one offset
+has brought into the cache is still there for the others.
+"""
+
+import functools
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from kernel_maps.table import Table
+from spconv_gs.backends.triton import targets
+from spconv_gs.backends.triton.conv_kernels import below, dot
+from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel, power_of_two
+from spconv_gs.backends.triton.pairs import pairs_of
+from spconv_gs.backends.triton.targets import Problem
+
+_LEAST_PAIRS_PER_SHARE = 256
+
+
+def wgrad(
+    features: Tensor, gradient: Tensor, table: Table, swapped: bool, problem: Problem, dtype: torch.dtype
+) -> Tensor:
+    multiply, add, step, blocks, programs = _launchers(problem)
+    offsets, channels, depth = table.offsets, problem.groups * problem.width, problem.depth
+    sources, targets, counts = pairs_of(table)
+    # Every offset needs a share of its own, and spare ones to even them out.
+    shares = max(programs // blocks, offsets + offsets // 4)
+    plan = table.views.get((wgrad, shares, step))
+    if plan is None:
+        plan = table.views[wgrad, shares, step] = counts.new_empty(offsets + 1)
+        _planner(power_of_two(offsets + 1))(1, (counts, plan), offsets, shares, step, _LEAST_PAIRS_PER_SHARE // step)
+    partials = features.new_empty((shares, channels, depth), dtype=torch.float32)
+    rows = (targets, sources) if swapped else (sources, targets)
+    multiply(shares * blocks, (features, gradient, partials, *rows, counts, plan), table.pitch // step, offsets)
+    out = features.new_empty((channels, offsets, depth), dtype=dtype)
+    add(offsets * ceil_div(channels * depth, add.constants["BLOCK"]), (partials, plan, out), offsets)
+    return out
+
+
+@functools.cache
+def _launchers(problem: Problem) -> tuple[Launcher, Launcher, int, int, int]:
+    tile, programs = targets.wgrad_tile(problem)
+    shape = {"DEPTH": problem.depth, "WIDTH": problem.width, "GROUPS": problem.groups, "PRECISION": problem.precision}
+    multiply = Launcher(_partial_sums, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k)
+    blocks = problem.groups * ceil_div(problem.width, tile.m) * ceil_div(problem.depth, tile.n)
+    elements = problem.groups * problem.width * problem.depth
+    # Small weights have many shares to add, and large ones few.
+    block = min(max(power_of_two(elements) // 64, 32), 1024)
+    add = Launcher(_add_shares, DEPTH=problem.depth, ELEMENTS=elements, BLOCK=block, SHARES=2048 // block)
+    return multiply, add, tile.k, blocks, programs
+
+
+@functools.cache
+def _planner(block: int) -> Launcher:
+    return Launcher(_divide_pairs, warps=1 if block <= 128 else 4, BLOCK=block)
+
+
+@kernel
+def _divide_pairs(
+    counts: tl.tensor,
+    plan: tl.tensor,
+    offsets: tl.int32,
+    shares: tl.int32,
+    step: tl.int32,
+    least_steps: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`plan[k]` is offset k's first share, for the shortest shares that fit in the number given."""
+    offset = tl.arange(0, BLOCK)
+    steps = tl.cdiv(tl.load(counts + offset, offset < offsets, 0), step)
+    low, high = least_steps + 0, tl.maximum(tl.max(steps), least_steps)
+    while low < high:
+        middle = (low + high) // 2
+        fits = tl.sum(tl.cdiv(steps, middle).to(tl.int64)) <= shares
+        low, high = tl.where(fits, low, middle + 1), tl.where(fits, middle, high)
+    taken = tl.cdiv(steps, low)
+    tl.store(plan + offset, tl.cumsum(taken, 0) - taken, offset <= offsets)
+
+
+@kernel
+def _partial_sums(
+    features: tl.tensor,
+    gradient: tl.tensor,
+    partials: tl.tensor,
+    in_rows: tl.tensor,
+    out_rows: tl.tensor,
+    counts: tl.tensor,
+    plan: tl.tensor,
+    line_steps: tl.int32,
+    offsets: tl.int32,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    """BM output channels by BN input channels of one group and one share, BK pairs a step."""
+    M_BLOCKS: tl.constexpr = (WIDTH + BM - 1) // BM
+    N_BLOCKS: tl.constexpr = (DEPTH + BN - 1) // BN
+    program = tl.program_id(0)
+    n = program % N_BLOCKS * BN + tl.arange(0, BN)
+    m = program // N_BLOCKS % M_BLOCKS * BM + tl.arange(0, BM)
+    group = program // (N_BLOCKS * M_BLOCKS) % GROUPS
+    share = program // (N_BLOCKS * M_BLOCKS * GROUPS)
+    offset = 0
+    for start in range(0, offsets, 128):
+        earlier = start + tl.arange(0, 128)
+        offset += tl.sum((tl.load(plan + earlier + 1, earlier < offsets, 2**30) <= share).to(tl.int32))
+    if offset < offsets:
+        first = tl.load(plan + offset)
+        line = offset.to(tl.int64) * line_steps * BK + tl.arange(0, BK)
+        live_m, live_n = below(m, WIDTH, BM)[:, None], below(n, DEPTH, BN)[None, :]
+        sums = tl.zeros((BM, BN), tl.float32)
+        for step in range(share - first, tl.cdiv(tl.load(counts + offset), BK), tl.load(plan + offset + 1) - first):
+            source, target = tl.load(in_rows + line + step * BK)[:, None], tl.load(out_rows + line + step * BK)[None, :]
+            x = features + source.to(tl.int64) * (GROUPS * DEPTH) + group * DEPTH + n[None, :]
+            g = gradient + target.to(tl.int64) * (GROUPS * WIDTH) + group * WIDTH + m[:, None]
+            sums = dot(
+                tl.load(g, (target >= 0) & live_m, 0.0), tl.load(x, (source >= 0) & live_n, 0.0), sums, PRECISION
+            )
+        block = partials + (share * GROUPS + group).to(tl.int64) * (WIDTH * DEPTH)
+        tl.store(block + m[:, None] * DEPTH + n[None, :], sums, live_m & live_n)
+
+
+@kernel
+def _add_shares(
+    partials: tl.tensor,
+    plan: tl.tensor,
+    out: tl.tensor,
+    offsets: tl.int32,
+    DEPTH: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SHARES: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (ELEMENTS + BLOCK - 1) // BLOCK
+    offset, element = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    live, end = below(element, ELEMENTS, BLOCK), tl.load(plan + offset + 1)
+    sums = tl.zeros((SHARES, BLOCK), tl.float32)
+    for start in range(tl.load(plan + offset), end, SHARES):
+        share = start + tl.arange(0, SHARES)[:, None]
+        sums += tl.load(partials + share.to(tl.int64) * ELEMENTS + element[None, :], (share < end) & live[None, :], 0.0)
+    at = (element // DEPTH * offsets + offset) * DEPTH + element % DEPTH
+    tl.store(out + at, tl.sum(sums, 0).to(out.dtype.element_ty), live)

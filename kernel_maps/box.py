@@ -84,6 +84,9 @@ class Box(NamedTuple):
                 f"{self.extents[0]} sample(s) span {cells:.3g} cells, and the limit is 2^62 ({MAX_CELLS:.3g}). "
                 "Use larger voxels, drop outliers, or shift the samples to a common origin"
             )
+        return self.check_coordinates()
+
+    def check_coordinates(self) -> "Box":
         if min(self.low) < -MAX_COORDINATE or max(self.high) > MAX_COORDINATE:
             raise ValueError(f"coordinates run from {self.low} to {self.high}; the limit is +-2^61")
         return self

@@ -41,6 +41,8 @@ class Geometry(NamedTuple):
     padding: Shape
     dilation: Shape
     output_padding: Shape
+    # Outputs lie at `floor(input / stride)` alone, instead of wherever a window holds an input.
+    floor: bool = False
 
     @classmethod
     def of(
@@ -52,6 +54,7 @@ class Geometry(NamedTuple):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
         output_padding: PerAxis = 0,
+        floor: bool = False,
     ) -> "Geometry":
         size = per_axis("kernel_size", kernel_size, ndim, 1)
         stride = per_axis("stride", stride, ndim, 1)
@@ -73,7 +76,9 @@ class Geometry(NamedTuple):
                     f"a submanifold convolution is always centred: leave padding out or give {centred}, got {padding}"
                 )
             padding = centred
-        return cls(kind, size, stride, padding, dilation, output_padding)
+        if floor and kind != "regular":
+            raise ValueError(f"floor chooses the sites of a regular convolution or pool, not of a {kind} one")
+        return cls(kind, size, stride, padding, dilation, output_padding, bool(floor))
 
     @property
     def offsets(self) -> int:
@@ -107,4 +112,8 @@ class Geometry(NamedTuple):
 
     def __str__(self) -> str:
         text = f"kernel_size={self.size}, stride={self.stride}, padding={self.padding}, dilation={self.dilation}"
-        return text + (f", output_padding={self.output_padding}" if any(self.output_padding) else "")
+        return (
+            text
+            + ", floor=True" * self.floor
+            + (f", output_padding={self.output_padding}" if any(self.output_padding) else "")
+        )

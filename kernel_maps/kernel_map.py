@@ -39,9 +39,10 @@ class KernelMap:
         """
         if not 0 <= k < self.num_offsets:
             raise IndexError(f"offset {k} is outside this map's {self.num_offsets} offsets")
-        table, swapped = self._tables.complete_table(self._reverse)
-        sources, targets = table.pairs[k]
-        if not swapped:
+        # The forward table reads the sum of duplicate inputs; the reverse table lists each of them.
+        from_inputs = self._tables.inputs.has_twins and self._tables.geometry.kind != "submanifold"
+        sources, targets = self._tables.gather(from_inputs).table.pairs[k]
+        if from_inputs == self._reverse:
             return sources.clone(), targets.clone()
         out_rows, order = sources.sort(stable=True)
         return targets[order], out_rows
@@ -90,4 +91,6 @@ def build(
     kind: Kind = "submanifold" if submanifold else "transposed" if transposed else "regular"
     geometry = Geometry.of(kind, ndim, kernel_size, stride, padding, dilation)
     bounds = None if shape is None else per_axis("shape", shape, ndim, 1, MAX_COORDINATE)
-    return KernelMap(MapTables(SortedSites.index(coords, bounds, None), geometry, bounds))
+    return KernelMap(
+        MapTables.generate(SortedSites.index(coords, bounds, None), geometry, geometry.output_shape(bounds))
+    )

@@ -23,36 +23,46 @@ class Gather(NamedTuple):
 class MapTables:
     """Runs from inputs to outputs, or in reverse for the input gradient and the inverse layer."""
 
-    def __init__(self, inputs: Sites, geometry: Geometry, shape: Shape | None) -> None:
-        self.inputs = self.outputs = inputs
-        self.geometry = geometry
-        self.output_shape = geometry.output_shape(shape)
-        if geometry.kind != "submanifold":
-            self.outputs = inputs.generate(geometry, inputs.box.reached_by(geometry, self.output_shape).check())
+    def __init__(self, inputs: Sites, outputs: Sites, geometry: Geometry) -> None:
+        self.inputs, self.outputs, self.geometry = inputs, outputs, geometry
         self._gathers: dict[bool, Gather] = {}
 
+    @classmethod
+    def generate(cls, inputs: Sites, geometry: Geometry, output_shape: Shape | None) -> "MapTables":
+        """The map onto the outputs that the geometry itself gives."""
+        if geometry.kind == "submanifold":
+            return cls(inputs, inputs, geometry)
+        reach = (
+            Geometry.of("regular", len(geometry.size), geometry.stride, geometry.stride) if geometry.floor else geometry
+        )
+        inputs.streams.join()
+        return cls(inputs, inputs.generate(reach, inputs.box.reached_by(reach, output_shape).check()), geometry)
+
+    @classmethod
+    def between(cls, inputs: Sites, outputs: Sites, geometry: Geometry) -> "MapTables":
+        """The map onto chosen outputs."""
+        coarse = inputs if geometry.kind == "transposed" else outputs
+        coarse.box.reached_by(geometry._replace(kind="transposed"), None).check_coordinates()
+        return cls(inputs, outputs, geometry)
+
     def gather(self, reverse: bool) -> Gather:
-        self.inputs.streams.join()
+        streams = self.inputs.streams
+        streams.join()
+        if self.outputs.streams is not streams:
+            self.outputs.streams.join()
         found = self._gathers.get(reverse)
         if found is None:
             build = self._submanifold if self.geometry.kind == "submanifold" else self._resampling
             found = self._gathers[reverse] = build(reverse)
         return found
 
-    def complete_table(self, reverse: bool) -> tuple[Table, bool]:
-        """A table that lists every pair, duplicates included, and whether it runs against `reverse`."""
-        direction = self.inputs.has_twins and self.geometry.kind != "submanifold"
-        return self.gather(direction).table, direction != reverse
-
     def _resampling(self, reverse: bool) -> Gather:
-        transposed = self.geometry.kind == "transposed"
-        if reverse:
-            return Gather(self.outputs.search(self.inputs, self.geometry, toward_fine=transposed))
-        table = self.inputs.search(self.outputs, self.geometry, toward_fine=not transposed)
-        if not self.inputs.has_twins:
+        sources, targets = (self.outputs, self.inputs) if reverse else (self.inputs, self.outputs)
+        table = sources.search(targets, self.geometry, toward_fine=reverse == (self.geometry.kind == "transposed"))
+        if not sources.has_twins:
             return Gather(table)
-        self.inputs.twins.redirect(table)
-        return Gather(table, twins=self.inputs.twins)
+        sources.twins.redirect(table)
+        return Gather(table, twins=sources.twins)
 
     def _submanifold(self, reverse: bool) -> Gather:
         sites = self.inputs

@@ -27,3 +27,8 @@ def sum_rows(values: Tensor, targets: Tensor, rows: int) -> Tensor:
     if values.device.type == "cpu":
         return total.index_add_(0, targets, values)
     return total.index_put_((targets,), values, accumulate=True)
+
+
+def take_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """`values[rows]`, with a gradient that is summed repeatably, for the reason above."""
+    return values.index_select(0, rows) if values.device.type == "cpu" else values[rows]

@@ -37,15 +37,7 @@ def owned_coords(coords: Tensor) -> Tensor:
         )
     check_rows(len(coords))
     dtype = torch.int64 if coords.dtype == torch.int64 else torch.int32
-    return new_coords(*coords.shape, dtype=dtype, device=coords.device).copy_(coords)
-
-
-def new_coords(*size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Storage with a version counter, even in inference mode, so that an edit in place can be noticed."""
-    if not torch.is_inference_mode_enabled():
-        return torch.empty(size, dtype=dtype, device=device)
-    with torch.inference_mode(False):
-        return torch.empty(size, dtype=dtype, device=device)
+    return coords.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 class Sites(ABC):

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernel_maps.box import Box
 from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.segments import group_by_first_appearance
-from kernel_maps.sites import Sites, check_rows, new_coords
+from kernel_maps.sites import Sites, check_rows
 from kernel_maps.streams import StreamOrder
 from kernel_maps.table import Table
 
@@ -64,5 +64,4 @@ class SortedSites(Sites):
             keys = keys[keys >= 0]
             found = box.coords(keys[group_by_first_appearance(keys)[0]])
         check_rows(len(found))
-        coords = new_coords(*found.shape, dtype=box.dtype(self.coords.dtype), device=found.device)
-        return SortedSites(coords.copy_(found), box, self.streams)
+        return SortedSites(found.to(box.dtype(self.coords.dtype)), box, self.streams)

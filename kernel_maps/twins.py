@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernel_maps.segments import sum_rows
+from kernel_maps.segments import sum_rows, take_rows
 from kernel_maps.table import Table
 
 
@@ -21,13 +21,14 @@ class Twins:
         self._members = shared[first_rows].nonzero()[:, 0]
         self._groups = extra_row[first_rows[self._members]]
         self._extra_rows = int(shared.sum())
-        self._stand_ins = torch.where(shared, len(rows) + extra_row, rows).int()
+        # For each row, the row that holds its site's sum.
+        self.stand_ins = torch.where(shared, len(rows) + extra_row, rows)[first_rows].int()
 
     def append_sums(self, features: Tensor) -> Tensor:
-        sums = sum_rows(features[self._members], self._groups, self._extra_rows)
+        sums = sum_rows(take_rows(features, self._members), self._groups, self._extra_rows)
         return torch.cat([features, sums.to(features.dtype)])
 
     def redirect(self, table: Table) -> None:
         """Point entries that name a shared site's first row at its sum."""
-        for entries in table.entries:
-            entries.copy_(torch.where(entries >= 0, self._stand_ins[entries], -1))
+        for entries in table.entries.split(32):
+            entries.copy_(torch.where(entries >= 0, self.stand_ins[entries], -1))

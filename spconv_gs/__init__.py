@@ -1,10 +1,22 @@
 """Sparse convolution for PyTorch, as gather-scatter GEMMs over kernel maps."""
 
-from spconv_gs import models, nn
+from spconv_gs import convert, models, nn
 from spconv_gs.backends import use_backend
 from spconv_gs.batching import collate
+from spconv_gs.functional.pool import broadcast
 from spconv_gs.tensor import SparseTensor, cat
-from spconv_gs.voxelization import voxelize
+from spconv_gs.voxelization import devoxelize, voxelize
 
 __version__ = "0.1.0"
-__all__ = ["SparseTensor", "cat", "collate", "models", "nn", "use_backend", "voxelize"]
+__all__ = [
+    "SparseTensor",
+    "broadcast",
+    "cat",
+    "collate",
+    "convert",
+    "devoxelize",
+    "models",
+    "nn",
+    "use_backend",
+    "voxelize",
+]

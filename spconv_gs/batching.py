@@ -36,7 +36,7 @@ def collate(samples: Sequence[Any]) -> Any:
 def _join(tensors: Sequence[SparseTensor]) -> SparseTensor:
     for tensor in tensors:
         check_sparse(tensor, "collate, after a first SparseTensor,")
-    _check_equal("numbers of axes", [tensor.coords.shape[1] - 1 for tensor in tensors])
+    _check_equal("numbers of axes", [tensor._grid.ndim for tensor in tensors])
     _check_equal("channel counts", [tensor.features.shape[1] for tensor in tensors])
     _check_equal("dtypes", [tensor.dtype for tensor in tensors])
     _check_equal("devices", [tensor.device for tensor in tensors])
@@ -46,7 +46,7 @@ def _join(tensors: Sequence[SparseTensor]) -> SparseTensor:
     parts: list[Tensor] = []
     batch_size = 0
     for tensor in tensors:
-        parts.append(tensor.coords.clone())
+        parts.append(tensor._grid.coords.clone())
         parts[-1][:, 0] += batch_size
         # An empty cloud still takes a sample's place.
         batch_size += max(tensor.batch_size, 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernel_maps.box import MAX_COORDINATE, Box
 from kernel_maps.geometry import MAX_DIMENSIONS, PerAxis, Shape, per_axis
 from kernel_maps.segments import sum_rows
-from spconv_gs.grid import Grid
+from spconv_gs.grid import Grid, union
 
 
 class SparseTensor:
@@ -25,7 +25,7 @@ class SparseTensor:
         self, features: Tensor, coords: Tensor, shape: PerAxis | None = None, batch_size: int | None = None
     ) -> None:
         self._grid = Grid.of(coords, shape, batch_size)
-        self._features = _checked(features, self._grid)
+        self._features = checked_features(features, self._grid)
 
     @classmethod
     def from_dense(cls, dense: Tensor) -> "SparseTensor":
@@ -45,7 +45,7 @@ class SparseTensor:
 
     @property
     def coords(self) -> Tensor:
-        return self._grid.coords
+        return self._grid.shown_coords()
 
     @property
     def shape(self) -> Shape | None:
@@ -66,7 +66,7 @@ class SparseTensor:
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features on the same voxels, sharing their maps."""
-        return on_grid(_checked(features, self._grid), self._grid)
+        return on_grid(checked_features(features, self._grid), self._grid)
 
     def dense(self, shape: PerAxis | None = None) -> Tensor:
         """A contiguous [batch, channels, *shape] tensor, in which duplicates are summed."""
@@ -74,9 +74,10 @@ class SparseTensor:
         if shape is None:
             raise ValueError("dense() needs a shape, and this tensor has none: pass one here or to SparseTensor")
         size = per_axis("shape", shape, self._grid.ndim, 1, MAX_COORDINATE)
-        size = (self._grid.checked_batch_size(size), *size)
+        self._grid.checked_box(size)
+        size = (self.batch_size, *size)
         whole = Box((0,) * len(size), tuple(n - 1 for n in size)).check()
-        keys, site_of_row = whole.keys(self.coords).unique(return_inverse=True)
+        keys, site_of_row = whole.keys(self._grid.coords).unique(return_inverse=True)
         sums = sum_rows(self._features, site_of_row, len(keys)).to(self.dtype)
         dense = sums.new_zeros(size[0], sums.shape[1], whole.pitches[0])
         dense[keys // whole.pitches[0], :, keys % whole.pitches[0]] = sums
@@ -85,20 +86,36 @@ class SparseTensor:
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to`. A dtype applies to the features alone."""
         features = self._features.to(*args, **kwargs)
-        return on_grid(features, self._grid.to(features.device, kwargs.get("non_blocking", False)))
+        if features.device == self.device:
+            return on_grid(features, self._grid)
+        # Coordinates on the CPU are read at once, so that copy has to block.
+        non_blocking = kwargs.get("non_blocking", False) and features.device.type != "cpu"
+        return on_grid(features, self._grid.moved(lambda coords: coords.to(features.device, non_blocking=non_blocking)))
 
     def pin_memory(self) -> "SparseTensor":
         """The hook behind `DataLoader(pin_memory=True)`."""
         return on_grid(self._features.pin_memory(), self._grid.pinned())
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
+        """Row by row on the same voxels. Otherwise on their union, this tensor's sites first."""
         if not isinstance(other, SparseTensor):
             return NotImplemented
-        self._grid.check_same_voxels(other._grid, "adding")
-        widths = self._features.shape[1], other._features.shape[1]
-        if widths[0] != widths[1]:
-            raise ValueError(f"adding needs equal channel counts, got {widths[0]} and {widths[1]}")
-        return on_grid(self._features + other._features, self._grid)
+        self._grid.check_alike(other._grid, "adding")
+        check_channels(other, "adding to this tensor", self._features.shape[1])
+        if self._grid.has_voxels_of(other._grid):
+            return on_grid(self._features + other._features, self._grid)
+        grid, row_of = union(self._grid, other._grid)
+        features = torch.cat([self._features, other._features])
+        return on_grid(sum_rows(features, row_of, grid.rows).to(features.dtype), grid)
+
+    def prune(self, keep: Tensor) -> "SparseTensor":
+        """The rows where the mask `keep` is true. An inverse layer still finds its way back from them."""
+        if not isinstance(keep, Tensor) or keep.dtype != torch.bool:
+            raise TypeError(f"keep must be a tensor of bools, got {getattr(keep, 'dtype', type(keep).__name__)}")
+        if keep.shape != (self._grid.rows,):
+            raise ValueError(f"keep must have one entry for each of {self._grid.rows} rows, got {tuple(keep.shape)}")
+        rows = keep.nonzero()[:, 0].to(self.device)
+        return on_grid(self._features.index_select(0, rows), self._grid.select(rows))
 
     def __repr__(self) -> str:
         rows, channels = self._features.shape
@@ -117,17 +134,28 @@ def check_sparse(x: object, user: str) -> None:
         raise TypeError(f"{user} takes a SparseTensor, got {type(x).__name__}")
 
 
+def check_channels(x: SparseTensor, user: str, channels: int) -> None:
+    check_sparse(x, user)
+    if x._features.shape[1] != channels:
+        raise ValueError(f"{user} takes {channels} channels but the features have {x._features.shape[1]}")
+
+
 def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """Join the channels of tensors that have the same voxels in the same order."""
     if not tensors:
         raise ValueError("cat needs at least one tensor")
     for tensor in tensors:
         check_sparse(tensor, "cat")
-        tensors[0]._grid.check_same_voxels(tensor._grid, "cat")
+        tensors[0]._grid.check_alike(tensor._grid, "cat")
+        if not tensors[0]._grid.has_voxels_of(tensor._grid):
+            raise ValueError(
+                "cat needs the same voxels in the same order, but the coordinates differ "
+                f"({tensors[0]._grid.rows} and {tensor._grid.rows} rows)"
+            )
     return on_grid(torch.cat([tensor._features for tensor in tensors], 1), tensors[0]._grid)
 
 
-def _checked(features: Tensor, grid: Grid) -> Tensor:
+def checked_features(features: Tensor, grid: Grid) -> Tensor:
     if not isinstance(features, Tensor):
         raise TypeError(f"features must be a torch.Tensor, got {type(features).__name__}")
     size = features.shape

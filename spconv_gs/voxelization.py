@@ -1,4 +1,4 @@
-"""From points to voxels."""
+"""From points to voxels, and back."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from kernel_maps.box import MAX_COORDINATE, Box
-from kernel_maps.geometry import MAX_DIMENSIONS
-from kernel_maps.segments import group_by_first_appearance, sum_rows
-from spconv_gs.tensor import SparseTensor
+from kernel_maps.geometry import MAX_DIMENSIONS, Geometry
+from kernel_maps.segments import accumulator_dtype, group_by_first_appearance, sum_rows, take_rows
+from spconv_gs import backends
+from spconv_gs.grid import Grid
+from spconv_gs.tensor import SparseTensor, check_sparse
 
 
 def voxelize(
@@ -25,10 +27,8 @@ def voxelize(
     `batch` [n] gives each point's sample. Returns the tensor and each point's row in it. The division
     has the precision of `points`, and at least float32: give map coordinates as float64.
     """
-    _check_rows(points, features, batch)
-    cells = _cells(points.detach(), voxel_size)
-    samples = cells.new_zeros(len(cells)) if batch is None else batch.long()
-    coords = torch.cat([samples[:, None], cells], 1)
+    _check_rows(points, batch, features=(features, 2))
+    coords = _coords(_in_voxels(points.detach(), voxel_size), batch)
     box = Box.around(coords).check()
     first, inverse = group_by_first_appearance(box.keys(coords))
     if reduce == "mean":
@@ -47,8 +47,53 @@ def voxelize(
     return SparseTensor(pooled, coords[first].to(box.dtype(torch.int32))), inverse
 
 
-def _check_rows(points: Tensor, features: Tensor, batch: Tensor | None) -> None:
-    given = {"points": (points, 2), "features": (features, 2)} | ({} if batch is None else {"batch": (batch, 1)})
+def devoxelize(
+    x: SparseTensor,
+    points: Tensor,
+    voxel_size: float | Sequence[float],
+    batch: Tensor | None = None,
+    *,
+    mode: Literal["nearest", "trilinear"] = "nearest",
+) -> Tensor:
+    """Features [n, channels] at any `points`, for voxels of `voxel_size`; zeros where there is no voxel.
+
+    "nearest" reads the voxel that holds the point. "trilinear" blends the 2^D voxel centres around it, with
+    the weights of the occupied ones scaled to add up to 1.
+    """
+    check_sparse(x, "devoxelize")
+    _check_rows(points, batch)
+    if mode == "trilinear" and not x.dtype.is_floating_point:
+        raise TypeError(f"cannot blend {x.dtype} features: convert them, or pass mode='nearest'")
+    if mode not in ("nearest", "trilinear"):
+        raise ValueError(f"mode must be 'nearest' or 'trilinear', got {mode!r}")
+    position = _in_voxels(points, voxel_size) - (0.5 if mode == "trilinear" else 0)
+    corners = Grid.of(_coords(position.detach(), batch), None, None)
+    x._grid.check_alike(corners, "devoxelize")
+    geometry = Geometry.of("regular", corners.ndim, 2 if mode == "trilinear" else 1)
+    backend = backends.choose(x.device, x.dtype if x.dtype.is_floating_point else torch.float32)
+    table, _, twins = corners.map_from(x._grid, geometry, backend).gather(False)
+    features = x.features if twins is None else twins.append_sums(x.features)
+    # Absent corners read a row of zeros, so that a NaN elsewhere cannot reach them.
+    rows = table.entries[:, : table.rows].long() + 1
+    values = take_rows(torch.nn.functional.pad(features, (0, 0, 1, 0)), rows.flatten()).unflatten(0, rows.shape)
+    if mode == "nearest":
+        return values[0]
+    weights = position.new_ones(1, len(position))
+    for fraction in (position - position.floor()).T:
+        weights = torch.stack([weights * (1 - fraction), weights * fraction], 1).flatten(0, 1)
+    weights = weights * (rows > 0)
+    total = weights.sum(0)
+    weights = (weights / torch.where(total > 0, total, 1)).to(accumulator_dtype(x.dtype))
+    return (values * weights[:, :, None]).sum(0).to(x.dtype)
+
+
+def _coords(position: Tensor, batch: Tensor | None) -> Tensor:
+    cells = position.floor().long()
+    return torch.cat([cells.new_zeros(len(cells), 1) if batch is None else batch.long()[:, None], cells], 1)
+
+
+def _check_rows(points: Tensor, batch: Tensor | None, **others: tuple[Tensor, int]) -> None:
+    given = {"points": (points, 2)} | others | ({} if batch is None else {"batch": (batch, 1)})
     for name, (tensor, ndim) in given.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
@@ -64,17 +109,17 @@ def _check_rows(points: Tensor, features: Tensor, batch: Tensor | None) -> None:
         raise TypeError(f"batch must hold integers, got {batch.dtype}")
 
 
-def _cells(points: Tensor, voxel_size: float | Sequence[float]) -> Tensor:
+def _in_voxels(points: Tensor, voxel_size: float | Sequence[float]) -> Tensor:
     dtype = torch.promote_types(points.dtype, torch.float32) if points.is_floating_point() else torch.float64
     size = torch.as_tensor(voxel_size, dtype=dtype, device="cpu").flatten()
     if len(size) not in (1, points.shape[1]) or not bool(((size > 0) & size.isfinite()).all()):
         raise ValueError(f"voxel_size must be one positive number or {points.shape[1]}, got {voxel_size}")
     # A tensor as divisor: a GPU multiplies by a scalar's reciprocal, which moves points on a boundary.
-    cells = (points.to(dtype) / size.to(points.device)).floor()
+    cells = points.to(dtype) / size.to(points.device)
     bad = ~(cells.abs() <= MAX_COORDINATE).all(1)
     if bool(bad.any()):
         row = int(bad.nonzero()[0])
         finite = bool(points[row].isfinite().all())
         cause = f"more than 2^61 voxels of size {voxel_size} from the origin" if finite else "non-finite"
         raise ValueError(f"{int(bad.sum())} point(s) have no voxel; row {row}, {points[row].tolist()}, is {cause}")
-    return cells.long()
+    return cells

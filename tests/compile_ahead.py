@@ -1,4 +1,4 @@
-"""Compiles recorded launches for a GPU that need not be there. It runs as a process of its own, outside the interpreter."""
+"""Compiles recorded launches for a GPU that need not be there. Run it outside the interpreter."""
 
 import importlib
 import json
@@ -47,4 +47,4 @@ if __name__ == "__main__":
         compiled = build(Launch(*fields), int(sys.argv[1]))
         ptx = compiled.asm["ptx"]
         facts = {"shared": compiled.metadata.shared, "async": "cp.async" in ptx, "mma": "mma" in ptx}
-        print(json.dumps({"name": fields[1], "tf32": ".tf32" in ptx, **facts}))
+        print(json.dumps({"name": fields[1], **facts}))

@@ -7,13 +7,35 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-if not torch.cuda.is_available():
+import spconv_gs as sg
+
+
+def start_interpreter():
+    """Triton patches its language again at every inner call, which takes most of the time. Once a launch will do."""
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patched, launch, call = set(), InterpretedFunction.run, InterpretedFunction.__call__
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    def call_patched(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    InterpretedFunction.run, InterpretedFunction.__call__ = launch_afresh, call_patched
+
+
+if not torch.cuda.is_available():
+    start_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 os.environ.pop("SPCONV_GS_BACKEND", None)
 
-import spconv_gs as sg
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

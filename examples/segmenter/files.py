@@ -128,8 +128,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def _check_kind(path: Path, scheme: Scheme) -> None:
     if path.suffix.lower() not in scheme.suffixes:
         raise ValueError(f"{path}: the classes `{scheme.name}` go with {' or '.join(scheme.suffixes)} files")
-    if path.name.lower().endswith(".pcd.bin"):
-        raise ValueError(f"{path} is named like a nuScenes sweep, with 5 values a point; a KITTI scan has 4")
 
 
 def _label_path(scan: Path) -> Path:
@@ -137,6 +135,10 @@ def _label_path(scan: Path) -> Path:
 
 
 def _scan_points(path: Path) -> int:
+    if path.suffix.lower() != ".bin":
+        raise ValueError(f"{path} is not a .las, .laz or KITTI .bin file")
+    if path.name.lower().endswith(".pcd.bin"):
+        raise ValueError(f"{path} is named like a nuScenes sweep, with 5 values a point; a KITTI scan has 4")
     points, rest = divmod(path.stat().st_size, _SCAN_POINT_BYTES)
     if rest:
         raise ValueError(f"{path} is cut short or is no KITTI scan: its size is no multiple of 16 bytes")

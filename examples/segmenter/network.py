@@ -48,8 +48,9 @@ class Segmenter(nn.Module):
         for up, merge in zip(self.up, self.merge, strict=True):
             x = merge(up(x) + skips.pop())
         # One voxel may hold both ground and the grass on it, so the head sees each point's own features too.
-        # As an embedding, the gather has a gradient that is summed in a fixed order on every device.
-        return self.head(torch.cat([nn.functional.embedding(inverse, x.features), point_features], 1))
+        # Torch sums the gradient of each of these gathers in a fixed order on one kind of device only.
+        context = x.features[inverse] if inverse.is_cuda else x.features.index_select(0, inverse)
+        return self.head(torch.cat([context, point_features], 1))
 
     @property
     def device(self) -> torch.device:

@@ -39,8 +39,12 @@ def use_backend(name: str, dataflow: str | None = None) -> Iterator[None]:
         _forced.reset(token)
 
 
+def requested() -> str:
+    return _forced.get() or os.environ.get(VARIABLE) or "auto"
+
+
 def choose(device: torch.device, dtype: torch.dtype) -> Backend:
-    return _resolve(_forced.get() or os.environ.get(VARIABLE) or "auto", device, dtype)
+    return resolve(requested(), device, dtype)
 
 
 def load(name: str, dataflow: str | None, device: torch.device, dtype: torch.dtype) -> Backend:
@@ -69,7 +73,7 @@ def _parse(request: str, source: str) -> tuple[str, str | None]:
 
 
 @functools.cache
-def _resolve(request: str, device: torch.device, dtype: torch.dtype) -> Backend:
+def resolve(request: str, device: torch.device, dtype: torch.dtype) -> Backend:
     name, dataflow = _parse(request, VARIABLE)
     if name == "auto":
         name = "reference"

@@ -1,6 +1,7 @@
-"""What a back end must offer."""
+"""What a back end must offer. Planning a layer is separate from calling it, so that a call is cheap."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -27,8 +28,38 @@ class Epilogue(NamedTuple):
         return sums.relu_() if self.relu else sums
 
 
+class Problem(NamedTuple):
+    """Each of `groups` takes `depth` channels to `width`. The weight is [groups * width, offsets, depth]."""
+
+    device: torch.device
+    dtype: torch.dtype
+    offsets: int
+    groups: int
+    depth: int
+    width: int
+    tf32: bool = False
+
+    def transposed(self) -> "Problem":
+        return self._replace(depth=self.width, width=self.depth)
+
+
+# (features, weight, table, mirrored, epilogue): `out[row] = sum over k of features[table[k, row]] @ weight[:, k].T`.
+# `mirrored` takes the weight's offsets last to first.
+Conv = Callable[[Tensor, Tensor, Table, bool, Epilogue | None], Tensor]
+# (features, gradient, table, swapped, dtype): each offset's sum over its pairs of `outer(gradient, features)`.
+# The table's rows are the gradient's and its entries the features', or the other way round if `swapped`.
+Wgrad = Callable[[Tensor, Tensor, Table, bool, torch.dtype], Tensor]
+
+
+class Plan(NamedTuple):
+    conv: Conv
+    # The same weight, from its output side to its input side.
+    transposed_conv: Conv
+    wgrad: Wgrad
+
+
 class Backend(ABC):
-    """Two kernels over a `Table`, and a way to build tables. Sums are kept in at least fp32."""
+    """Kernels over a `Table`, and a way to build tables. Sums are kept in at least fp32."""
 
     name: str
     sites: type[Sites]
@@ -42,26 +73,16 @@ class Backend(ABC):
         """Why this back end cannot run such tensors, or None if it can."""
 
     @abstractmethod
-    def conv(
-        self,
-        features: Tensor,
-        weight: Tensor,
-        table: Table,
-        mirrored: bool,
-        transposed: bool,
-        groups: int,
-        epilogue: Epilogue | None,
-    ) -> Tensor:
-        """`out[row] = sum over k of features[table[k, row]] @ weight[:, k].T`, for [out, *kernel, in / groups].
-
-        `mirrored` takes the weight's offsets last to first. `transposed` maps its `out` side to its `in` side.
-        """
+    def plan(self, problem: Problem) -> Plan: ...
 
     @abstractmethod
-    def wgrad(
-        self, features: Tensor, gradient: Tensor, table: Table, swapped: bool, groups: int, dtype: torch.dtype
-    ) -> Tensor:
-        """[out, offsets, in / groups]: each offset's sum over its pairs of `outer(gradient, features)`.
+    def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:
+        """The sum of the rows in each window, times that window's `row_scale`."""
 
-        The table's rows are the gradient's and its entries the features', or the other way if `swapped`.
-        """
+    @abstractmethod
+    def max_pool(self, features: Tensor, table: Table) -> tuple[Tensor, Tensor]:
+        """The maximum of each window, or 0 if it is empty, and the first offset that holds it, as int16."""
+
+    @abstractmethod
+    def max_pool_gradient(self, gradient: Tensor, table: Table, marks: Tensor, own_marks: Tensor | None) -> Tensor:
+        """The sum of the entries of `gradient` whose `marks` equal their offset, or the row's `own_marks`."""

@@ -1,17 +1,21 @@
 """Plain torch: any device and any floating-point dtype."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from kernel_maps.segments import accumulator_dtype
 from kernel_maps.sorted_sites import SortedSites
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Backend, Epilogue
+from spconv_gs.backends.base import Backend, Epilogue, Plan, Problem
 
 _GATHERED_ELEMENTS = 2**22
 
 
 class Reference(Backend):
+    """Targets are distinct within an offset, so `index_add_` adds in a fixed order on a GPU too."""
+
     name = "reference"
     sites = SortedSites
     # Without tiles to skip, the fused dataflow multiplies every absent neighbour too.
@@ -22,14 +26,18 @@ class Reference(Backend):
             return f"it computes in float16, bfloat16, float32 or float64, not {dtype}"
         return None
 
-    def conv(
+    def plan(self, problem: Problem) -> Plan:
+        conv, transposed = (functools.partial(self._conv, problem.groups, flag) for flag in (False, True))
+        return Plan(conv, transposed, functools.partial(_wgrad, problem.groups))
+
+    def _conv(
         self,
+        groups: int,
+        transposed: bool,
         features: Tensor,
         weight: Tensor,
         table: Table,
         mirrored: bool,
-        transposed: bool,
-        groups: int,
         epilogue: Epilogue | None,
     ) -> Tensor:
         wide = accumulator_dtype(features.dtype)
@@ -41,18 +49,27 @@ class Reference(Backend):
             sums = run(features.to(wide), blocks.contiguous(), table)
         return (epilogue.apply(sums) if epilogue else sums).to(features.dtype)
 
-    def wgrad(
-        self, features: Tensor, gradient: Tensor, table: Table, swapped: bool, groups: int, dtype: torch.dtype
-    ) -> Tensor:
-        wide = accumulator_dtype(features.dtype)
-        blocks = []
-        with torch.autocast(features.device.type, enabled=False):
-            for pair in table.pairs:
-                in_rows, out_rows = pair[::-1] if swapped else pair
-                inputs = _by_group(features.index_select(0, in_rows).to(wide), groups)
-                outputs = _by_group(gradient.index_select(0, out_rows).to(wide), groups)
-                blocks.append((outputs.mT @ inputs).flatten(0, 1))
-            return torch.stack(blocks, 1).to(dtype)
+    def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:
+        sums = features.new_zeros(table.rows, features.shape[1], dtype=accumulator_dtype(features.dtype))
+        for sources, targets in table.pairs:
+            sums.index_add_(0, targets, features.index_select(0, sources).to(sums.dtype))
+        return (sums if row_scale is None else sums.mul_(row_scale[:, None])).to(features.dtype)
+
+    def max_pool(self, features: Tensor, table: Table) -> tuple[Tensor, Tensor]:
+        peaks = features.new_zeros(table.rows, features.shape[1])
+        winners = torch.full_like(peaks, -1, dtype=torch.int16)
+        for offset, (sources, targets) in enumerate(table.pairs):
+            values, peak, winner = features[sources], peaks[targets], winners[targets]
+            wins = (winner < 0) | (values > peak) | values.isnan()
+            peaks[targets], winners[targets] = torch.where(wins, values, peak), winner.masked_fill_(wins, offset)
+        return peaks, winners
+
+    def max_pool_gradient(self, gradient: Tensor, table: Table, marks: Tensor, own_marks: Tensor | None) -> Tensor:
+        sums = gradient.new_zeros(table.rows, gradient.shape[1], dtype=accumulator_dtype(gradient.dtype))
+        for offset, (sources, targets) in enumerate(table.pairs):
+            matches = marks[sources] == (offset if own_marks is None else own_marks[targets])
+            sums.index_add_(0, targets, torch.where(matches, gradient[sources], 0).to(sums.dtype))
+        return sums.to(gradient.dtype)
 
 
 def _by_group(rows: Tensor, groups: int) -> Tensor:
@@ -65,7 +82,6 @@ def _per_offset(features: Tensor, blocks: Tensor, table: Table) -> Tensor:
     sums = features.new_zeros(table.rows, groups * width)
     for block, (sources, targets) in zip(blocks, table.pairs, strict=True):
         products = _by_group(features.index_select(0, sources), groups) @ block
-        # Targets are distinct within an offset, so the order of the additions is fixed on a GPU too.
         sums.index_add_(0, targets, products.transpose(0, 1).flatten(1))
     return sums
 
@@ -74,9 +90,21 @@ def _fused(features: Tensor, blocks: Tensor, table: Table) -> Tensor:
     offsets, groups, depth, width = blocks.shape
     matrices = blocks.transpose(0, 1).flatten(1, 2)
     # An entry of -1 reads the row of zeros at the end.
-    padded = torch.nn.functional.pad(features, (0, 0, 0, 1)).unflatten(1, (groups, depth)).transpose(0, 1)
+    padded = _by_group(torch.nn.functional.pad(features, (0, 0, 0, 1)), groups)
     sums = features.new_empty(table.rows, groups * width)
     step = max(_GATHERED_ELEMENTS // (offsets * groups * depth), 1)
     for part, entries in zip(sums.split(step), table.entries.T[: table.rows].split(step), strict=True):
         _by_group(part, groups).copy_(padded[:, entries].flatten(2) @ matrices)
     return sums
+
+
+def _wgrad(groups: int, features: Tensor, gradient: Tensor, table: Table, swapped: bool, dtype: torch.dtype) -> Tensor:
+    wide = accumulator_dtype(features.dtype)
+    blocks = []
+    with torch.autocast(features.device.type, enabled=False):
+        for pair in table.pairs:
+            in_rows, out_rows = pair[::-1] if swapped else pair
+            inputs = _by_group(features.index_select(0, in_rows).to(wide), groups)
+            outputs = _by_group(gradient.index_select(0, out_rows).to(wide), groups)
+            blocks.append((outputs.mT @ inputs).flatten(0, 1))
+        return torch.stack(blocks, 1).to(dtype)

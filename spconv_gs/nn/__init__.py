@@ -1,4 +1,4 @@
-"""Layers that take and return SparseTensors, and compose in `torch.nn.Sequential`."""
+"""Layers that take SparseTensors, and compose in `torch.nn.Sequential`."""
 
 from spconv_gs.nn.conv import (
     Conv1d,
@@ -18,11 +18,37 @@ from spconv_gs.nn.conv import (
     SubMConv3d,
     SubMConv4d,
 )
-from spconv_gs.nn.rowwise import ELU, GELU, BatchNorm, LeakyReLU, Linear, ReLU, Sigmoid, SiLU, Tanh
+from spconv_gs.nn.norm import BatchNorm, GroupNorm, InstanceNorm
+from spconv_gs.nn.pool import (
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    AvgPool4d,
+    GlobalAvgPool,
+    GlobalMaxPool,
+    GlobalSumPool,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+    MaxPool4d,
+    SumPool1d,
+    SumPool2d,
+    SumPool3d,
+    SumPool4d,
+    Unpool1d,
+    Unpool2d,
+    Unpool3d,
+    Unpool4d,
+)
+from spconv_gs.nn.rowwise import ELU, GELU, Dropout, LayerNorm, LeakyReLU, Linear, ReLU, Sigmoid, SiLU, Tanh
 
 __all__ = [
     "ELU",
     "GELU",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "AvgPool4d",
     "BatchNorm",
     "Conv1d",
     "Conv2d",
@@ -32,12 +58,23 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "ConvTranspose4d",
+    "Dropout",
+    "GlobalAvgPool",
+    "GlobalMaxPool",
+    "GlobalSumPool",
+    "GroupNorm",
+    "InstanceNorm",
     "InverseConv1d",
     "InverseConv2d",
     "InverseConv3d",
     "InverseConv4d",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "MaxPool4d",
     "ReLU",
     "SiLU",
     "Sigmoid",
@@ -45,5 +82,13 @@ __all__ = [
     "SubMConv2d",
     "SubMConv3d",
     "SubMConv4d",
+    "SumPool1d",
+    "SumPool2d",
+    "SumPool3d",
+    "SumPool4d",
     "Tanh",
+    "Unpool1d",
+    "Unpool2d",
+    "Unpool3d",
+    "Unpool4d",
 ]

@@ -6,9 +6,25 @@ from typing import ClassVar
 import torch
 from torch import nn
 
-from kernel_maps.geometry import Geometry, Kind, PerAxis, per_axis
-from spconv_gs import functional
+from kernel_maps.geometry import Geometry, Kind, PerAxis, Shape, per_axis
+from spconv_gs.functional.conv import conv
 from spconv_gs.tensor import SparseTensor
+
+
+def weight_shape(in_channels: int, out_channels: int, geometry: Geometry, groups: int) -> Shape:
+    counts = {"in_channels": in_channels, "out_channels": out_channels, "groups": groups}
+    in_channels, out_channels, groups = (per_axis(name, count, 1, 1)[0] for name, count in counts.items())
+    if in_channels % groups or out_channels % groups:
+        raise ValueError(f"groups={groups} must divide in_channels={in_channels} and out_channels={out_channels}")
+    return (out_channels, *geometry.size, in_channels // groups)
+
+
+def initialise(weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    """As torch's dense convolution does, so that one seed gives the same flat values."""
+    nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
+    if bias is not None:
+        bound = 1 / math.sqrt(math.prod(weight.shape[1:]))
+        nn.init.uniform_(bias, -bound, bound)
 
 
 class _Convolution(nn.Module):
@@ -16,7 +32,6 @@ class _Convolution(nn.Module):
 
     _kind: ClassVar[Kind]
     _ndim: ClassVar[int]
-    _inverse: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -29,32 +44,22 @@ class _Convolution(nn.Module):
         groups: int = 1,
         bias: bool = True,
         *,
+        floor: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self._geometry = Geometry.of(self._kind, self._ndim, kernel_size, stride, padding, dilation)
-        _, self.kernel_size, self.stride, self.padding, self.dilation, _ = self._geometry
-        (self.in_channels,) = per_axis("in_channels", in_channels, 1, 1)
-        (self.out_channels,) = per_axis("out_channels", out_channels, 1, 1)
-        (self.groups,) = per_axis("groups", groups, 1, 1)
-        if in_channels % groups or out_channels % groups:
-            raise ValueError(f"groups={groups} must divide in_channels={in_channels} and out_channels={out_channels}")
-        size = (out_channels, *self.kernel_size, in_channels // groups)
+        self._geometry = Geometry.of(self._kind, self._ndim, kernel_size, stride, padding, dilation, floor=floor)
+        self.kernel_size, self.stride, self.padding, self.dilation = self._geometry[1:5]
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        size = weight_shape(in_channels, out_channels, self._geometry, groups)
         self.weight = nn.Parameter(torch.empty(size, device=device, dtype=dtype))
         self.bias: nn.Parameter | None
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """The distribution of torch's dense convolution."""
-        bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
-        nn.init.uniform_(self.weight, -bound, bound)
-        if self.bias is not None:
-            nn.init.uniform_(self.bias, -bound, bound)
-
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        return functional.conv(x, self.weight, self.bias, self._geometry, self.groups, self._inverse)
+        initialise(self.weight, self.bias)
 
     def extra_repr(self) -> str:
         options = f", groups={self.groups}" * (self.groups != 1) + ", bias=False" * (self.bias is None)
@@ -69,11 +74,20 @@ class _SubMConv(_Convolution):
 
     _kind = "submanifold"
 
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return conv(x, self.weight, self.bias, self._geometry, self.groups)
 
-class _Conv(_Convolution):
+
+class _Resampling(_Convolution):
+    def forward(self, x: SparseTensor, onto: SparseTensor | torch.Tensor | None = None) -> SparseTensor:
+        """`onto` chooses the outputs, in the output grid's units: coordinates, or a tensor whose voxels to share."""
+        return conv(x, self.weight, self.bias, self._geometry, self.groups, False, onto)
+
+
+class _Conv(_Resampling):
     """`y[o] = bias + sum over taps j of W[j] @ x[o * stride - padding + j * dilation]`.
 
-    Outputs lie wherever a window holds an input.
+    Outputs lie wherever a window holds an input or, with `floor`, at `floor(input / stride)` alone.
     """
 
     _kind = "regular"
@@ -82,15 +96,17 @@ class _Conv(_Convolution):
 class _InverseConv(_Convolution):
     """`y[o * stride - padding + j * dilation] += W[j] @ x[o]`, on the grid that `x` came from.
 
-    It undoes the latest regular convolution, whose geometry it must repeat, and restores that layer's
+    It undoes the latest regular convolution or pool, whose geometry it must repeat, and restores that layer's
     input rows in their order.
     """
 
     _kind = "regular"
-    _inverse = True
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return conv(x, self.weight, self.bias, self._geometry, self.groups, True)
 
 
-class _ConvTranspose(_Convolution):
+class _ConvTranspose(_Resampling):
     """`y[i * stride - padding + j * dilation] += W[j] @ x[i]`, generating every site that it reaches."""
 
     _kind = "transposed"

@@ -1,25 +1,10 @@
-"""Layers that act on the features alone, with the arguments of their namesakes in torch.nn."""
+"""Layers that act on each row alone, with the arguments of their namesakes in torch.nn."""
 
 from typing import Any
 
 from torch import nn
 
-from spconv_gs.tensor import SparseTensor, check_sparse, on_grid
-
-
-class BatchNorm(nn.Module):
-    """Normalises each channel over all voxels of the batch.
-
-    The plain `BatchNorm1d` is its child `bn`, where `convert_sync_batchnorm` can replace it.
-    """
-
-    def __init__(self, num_features: int, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
-        self.bn = nn.BatchNorm1d(num_features, *args, **kwargs)
-
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        _check_channels(x, self, self.bn.num_features)
-        return on_grid(self.bn(x.features), x._grid)
+from spconv_gs.tensor import check_channels, check_sparse, on_grid
 
 
 class _OnFeatures(nn.Module):
@@ -32,7 +17,7 @@ class _OnFeatures(nn.Module):
 
 class Linear(_OnFeatures, nn.Linear):
     def forward(self, x: Any) -> Any:
-        _check_channels(x, self, self.in_features)
+        check_channels(x, "Linear", self.in_features)
         return super().forward(x)
 
 
@@ -64,9 +49,9 @@ class Tanh(_OnFeatures, nn.Tanh):
     pass
 
 
-def _check_channels(x: SparseTensor, layer: nn.Module, channels: int) -> None:
-    check_sparse(x, type(layer).__name__)
-    if x.features.shape[1] != channels:
-        raise ValueError(
-            f"{type(layer).__name__} takes {channels} channels but the features have {x.features.shape[1]}"
-        )
+class LayerNorm(_OnFeatures, nn.LayerNorm):
+    pass
+
+
+class Dropout(_OnFeatures, nn.Dropout):
+    pass

@@ -28,7 +28,7 @@ def below(index: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _place(GROUPS: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def place_of(GROUPS: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's tile, group and channels. Programs that gather the same rows run side by side."""
     BLOCKS: tl.constexpr = (WIDTH + BN - 1) // BN
     program = tl.program_id(0)
@@ -66,7 +66,7 @@ def _multiply(
 
 
 @triton.jit
-def _finish(
+def finish(
     sums: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
@@ -124,7 +124,7 @@ def fused_conv(
     The offsets come from the bits of the tile's mask: a list would add a dependent load to each step.
     """
     CHUNKS: tl.constexpr = (DEPTH + BK - 1) // BK
-    tile, group, n = _place(GROUPS, WIDTH, BN)
+    tile, group, n = place_of(GROUPS, WIDTH, BN)
     last_bundle = (offsets - 1) // BUNDLE
     mask = ((1 << last_bundle) - 1) * 2 + 1
     if arranged != 0:
@@ -146,7 +146,7 @@ def fused_conv(
         )  # fmt: skip
     row = tl.where(arranged != 0, tl.load(order + place), place)
     channel = group * WIDTH + n
-    _finish(sums, out, scale, bias, residual, row, row < rows, channel, below(n, WIDTH, BN), GROUPS * WIDTH, RELU)
+    finish(sums, out, scale, bias, residual, row, row < rows, channel, below(n, WIDTH, BN), GROUPS * WIDTH, RELU)
 
 
 @kernel
@@ -171,7 +171,7 @@ def narrow_conv(
 ) -> None:
     """For a network's first layer: 4 or 8 channels of several offsets share a step, and no tile is sorted."""
     PACKED: tl.constexpr = BK // DEPTH
-    tile, _, n = _place(1, WIDTH, BN)
+    tile, _, n = place_of(1, WIDTH, BN)
     row = tile * BM + tl.arange(0, BM)
     sums = tl.zeros((BM, BN), tl.float32)
     for first in range(0, offsets, PACKED):
@@ -183,7 +183,7 @@ def narrow_conv(
             weight + n[None, :] * offsets * DEPTH + k, (k < offsets * DEPTH) & below(n, WIDTH, BN)[None, :], 0.0
         )
         sums = dot(tl.reshape(x, (BM, BK)), w, sums, PRECISION)
-    _finish(sums, out, scale, bias, residual, row, row < rows, n, below(n, WIDTH, BN), WIDTH, RELU)
+    finish(sums, out, scale, bias, residual, row, row < rows, n, below(n, WIDTH, BN), WIDTH, RELU)
 
 
 @kernel
@@ -208,7 +208,7 @@ def offset_conv(
     BK: tl.constexpr,
 ) -> None:
     """One offset's gather-GEMM-scatter into fp32 totals. Its targets are distinct, so it needs no atomics."""
-    tile, group, n = _place(GROUPS, WIDTH, BN)
+    tile, group, n = place_of(GROUPS, WIDTH, BN)
     if tile * BM < tl.load(counts + offset):
         pair = (offset.to(tl.int64) * tiles + tile) * BM + tl.arange(0, BM)
         source, target = tl.load(sources + pair), tl.load(targets + pair)
@@ -219,4 +219,4 @@ def offset_conv(
                 DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN, BK,
             )  # fmt: skip
         channel, live = group * WIDTH + n, below(n, WIDTH, BN)
-        _finish(sums, totals, None, None, totals, target, target >= 0, channel, live, GROUPS * WIDTH, False)
+        finish(sums, totals, None, None, totals, target, target >= 0, channel, live, GROUPS * WIDTH, False)

@@ -32,7 +32,7 @@ def _window_key(
     """The stored key of the site at one tap of a row's window, or 0 if it is outside the header's box."""
     at = coords + row.to(tl.int64) * (AXES + 1)
     key = tl.load(at, valid, 0).to(tl.int64) - tl.load(header + LOW)
-    inside = valid
+    inside = valid & (key >= 0) & (key <= tl.load(header + HIGH) - tl.load(header + LOW))
     for axis in tl.static_range(AXES):
         low = tl.load(header + LOW + 1 + axis)
         extent = tl.load(header + HIGH + 1 + axis) - low + 1

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernel_maps.box import Box
 from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
-from kernel_maps.sites import Sites, check_rows, new_coords
+from kernel_maps.sites import Sites, check_rows
 from kernel_maps.streams import StreamOrder
 from kernel_maps.table import Table, padded_rows
 from spconv_gs.backends.triton import hash_kernels as kernels
@@ -73,14 +73,14 @@ class HashedSites(Sites):
         return cls(coords, box, bool(words[kernels.HAS_TWINS.value]), streams, table)
 
     def search(self, queries: Sites, geometry: Geometry, toward_fine: bool) -> Table:
-        assert isinstance(queries, HashedSites)
         if not self.rows:
             return Table.blank(geometry, queries.rows, self.coords.device)
         keys, owners, header, last_slot = self._hash
         offsets, pitch = geometry.offsets, padded_rows(queries.rows)
         entries = owners.new_empty((offsets, pitch))
         row_blocks = pitch // _SEARCH_ROWS
-        pointers = (queries.coords, queries._hash.header, header, keys, owners, entries)
+        query_header = queries._hash.header if isinstance(queries, HashedSites) else header.new_full((1,), queries.rows)
+        pointers = (queries.coords, query_header, header, keys, owners, entries)
         _searcher(geometry, toward_fine)(row_blocks * ceil_div(offsets, _SEARCH_TAPS), pointers, last_slot, row_blocks)
         return Table(entries, queries.rows, geometry.size)
 
@@ -96,12 +96,12 @@ class HashedSites(Sites):
         table = _Hash.empty(min(candidates, cells), 0, box, device)
         dtype = box.dtype(self.coords.dtype)
         if not candidates:
-            return HashedSites(new_coords(0, columns, dtype=dtype, device=device), box, False, self.streams, table)
+            return HashedSites(self.coords.new_empty(0, columns, dtype=dtype), box, False, self.streams, table)
         programs = ceil_div(candidates, _BLOCK)
         slots, ends = table.owners.new_empty(programs * _BLOCK), table.keys.new_empty(programs)
         table.fill(self.coords, self._hash.header, geometry, slots)
         _count_sites(programs, (slots, table.owners, ends))
-        coords = new_coords(check_rows(int(ends.cumsum_(0)[-1])), columns, dtype=dtype, device=device)
+        coords = self.coords.new_empty(check_rows(int(ends.cumsum_(0)[-1])), columns, dtype=dtype)
         _for_axes(columns - 1)[1](programs, (slots, table.owners, table.keys, ends, table.header, coords))
         return HashedSites(coords, box, False, self.streams, table)
 

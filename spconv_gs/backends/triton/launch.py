@@ -26,8 +26,9 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+    if tensor.is_contiguous() and not tensor.data_ptr() % 16:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def ceil_div(count: int, size: int) -> int:

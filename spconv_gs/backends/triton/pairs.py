@@ -24,6 +24,8 @@ def pairs_of(table: Table) -> Pairs:
     if found is None:
         entries, blocks = table.entries, ceil_div(table.pitch, _BLOCK)
         found = Pairs(torch.empty_like(entries), torch.empty_like(entries), entries.new_empty(table.offsets))
+        if not blocks:
+            found.counts.zero_()
         ends = entries.new_empty((table.offsets, blocks))
         _count(ends.numel(), (entries, ends), table.pitch // ROW_ALIGNMENT, blocks)
         _compact(ends.numel(), (entries, ends.cumsum_(1), *found), table.pitch // ROW_ALIGNMENT, blocks)

@@ -5,23 +5,14 @@ from typing import NamedTuple
 
 import torch
 
+from spconv_gs.backends.base import Problem
 from spconv_gs.backends.triton.launch import power_of_two
 
 
 class Target(NamedTuple):
-    tuned: bool
+    # Every other GPU gets small tiles that fit in 64 KB of shared memory.
+    hopper: bool
     processors: int
-
-
-class Problem(NamedTuple):
-    """Each of `groups` takes `depth` channels to `width`."""
-
-    target: Target
-    dtype: torch.dtype
-    precision: str
-    depth: int
-    width: int
-    groups: int
 
 
 class Tile(NamedTuple):
@@ -29,6 +20,7 @@ class Tile(NamedTuple):
     n: int
     k: int
     warps: int
+    # The index load takes half of the stages: five of them hold three buffers of rows.
     stages: int
 
 
@@ -40,23 +32,44 @@ def target_of(device: torch.device) -> Target:
     return Target(torch.version.hip is None and properties.major == 9, properties.multi_processor_count)
 
 
-def _block(channels: int, most: int) -> int:
-    return min(max(power_of_two(channels), 16), most)
+def precision(problem: Problem) -> str:
+    return "tf32" if problem.tf32 and torch.version.hip is None else "ieee"
 
 
 def conv_tile(problem: Problem) -> Tile:
-    if problem.dtype == torch.float32 or not problem.target.tuned:
+    if not _tuned(problem):
         return Tile(64, _block(problem.width, 64), _block(problem.depth, 32), 4, 3)
-    n, k = _block(problem.width, 128), 64 if problem.depth % 64 == 0 else _block(problem.depth, 32)
-    return Tile(128 if n <= 64 else 64, n, k, 4, 7)
+    k = 64 if problem.depth % 64 == 0 else _block(problem.depth, 32)
+    return Tile(128, _block(problem.width, 128), k, 4, 5 if k == 64 else 7)
 
 
 def narrow_tile(problem: Problem) -> Tile:
     return Tile(64, _block(problem.width, 64), 32 if problem.dtype == torch.float32 else 64, 4, 2)
 
 
+def channelwise_tile(channels: int) -> Tile:
+    n = _block(channels, 64)
+    return Tile(2048 // n, n, 1, 4, 1)
+
+
 def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
-    """The tile, and how many programs should share the pairs."""
-    if problem.dtype == torch.float32 or not problem.target.tuned:
-        return Tile(_block(problem.width, 64), _block(problem.depth, 64), 32, 4, 3), 4 * problem.target.processors
-    return Tile(_block(problem.width, 128), _block(problem.depth, 128), 64, 4, 5), 2 * problem.target.processors
+    """The tile, and how many programs should share the pairs: as many as run at once."""
+    processors = target_of(problem.device).processors
+    if problem.depth == problem.width == 1:
+        return Tile(1, _block(problem.groups, 64), 64, 4, 1), 8 * processors
+    if not _tuned(problem):
+        return Tile(_block(problem.width, 64), _block(problem.depth, 64), 32, 4, 3), 4 * processors
+    m, n = _block(problem.width, 128), _block(problem.depth, 128)
+    if m == 128 and problem.depth % 256 == 0:
+        return Tile(m, 256, 64, 8, 5), processors
+    if m * n <= 32 * 32:
+        return Tile(m, n, 64, 2, 5), 4 * processors
+    return Tile(m, n, 64, 4, 5), 2 * processors
+
+
+def _tuned(problem: Problem) -> bool:
+    return problem.dtype != torch.float32 and target_of(problem.device).hopper
+
+
+def _block(channels: int, most: int) -> int:
+    return min(max(power_of_two(channels), 16), most)

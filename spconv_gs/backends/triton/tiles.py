@@ -36,11 +36,12 @@ def tiles_of(table: Table) -> Tiles:
     if found is None:
         entries, tiles = table.entries, table.pitch // SMALL_TILE
         keys, masks = entries.new_empty(table.pitch), entries.new_empty(tiles)
-        found = table.views[Tiles] = Tiles(torch.empty_like(entries), keys, entries.new_empty(3 * tiles))
+        found = Tiles(torch.empty_like(entries), keys, entries.new_empty(3 * tiles))
         sort_keys, arrange = _launchers(table.offsets)
         sort_keys(tiles, (entries, _key_bits(table.kernel_size, entries.device), keys), table.rows, tiles)
         arrange(tiles, (entries, keys.sort(stable=True)[1], found.entries, found.order, masks), tiles)
         _schedule(2 * (MASK_BITS + 1), (masks, found.schedule), tiles)
+        table.views[Tiles] = found
     return found
 
 

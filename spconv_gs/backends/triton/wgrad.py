@@ -7,50 +7,55 @@ has brought into the cache is still there for the others.
 import functools
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from kernel_maps.table import Table
-from spconv_gs.backends.triton import targets
-from spconv_gs.backends.triton.conv_kernels import below, dot
-from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel, power_of_two
+from spconv_gs.backends.base import Problem, Wgrad
+from spconv_gs.backends.triton.conv_kernels import below, dot, place_of
+from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div, kernel, power_of_two
 from spconv_gs.backends.triton.pairs import pairs_of
-from spconv_gs.backends.triton.targets import Problem
+from spconv_gs.backends.triton.targets import precision, wgrad_tile
 
 _LEAST_PAIRS_PER_SHARE = 256
 
 
-def wgrad(
-    features: Tensor, gradient: Tensor, table: Table, swapped: bool, problem: Problem, dtype: torch.dtype
-) -> Tensor:
-    multiply, add, step, blocks, programs = _launchers(problem)
-    offsets, channels, depth = table.offsets, problem.groups * problem.width, problem.depth
-    sources, targets, counts = pairs_of(table)
+def plan_wgrad(problem: Problem) -> Wgrad:
+    _, _, offsets, groups, depth, width, _ = problem
+    tile, programs = wgrad_tile(problem)
+    if depth == width == 1:
+        multiply = Launcher(_depthwise_partial_sums, tile.warps, CHANNELS=groups, BN=tile.n, BK=tile.k)
+        blocks = ceil_div(groups, tile.n)
+    else:
+        shape = {"DEPTH": depth, "WIDTH": width, "GROUPS": groups, "PRECISION": precision(problem)}
+        multiply = Launcher(_partial_sums, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k)
+        blocks = groups * ceil_div(width, tile.m) * ceil_div(depth, tile.n)
     # Every offset needs a share of its own, and spare ones to even them out.
-    shares = max(programs // blocks, offsets + offsets // 4)
-    plan = table.views.get((wgrad, shares, step))
-    if plan is None:
-        plan = table.views[wgrad, shares, step] = counts.new_empty(offsets + 1)
-        _planner(power_of_two(offsets + 1))(1, (counts, plan), offsets, shares, step, _LEAST_PAIRS_PER_SHARE // step)
-    partials = features.new_empty((shares, channels, depth), dtype=torch.float32)
-    rows = (targets, sources) if swapped else (sources, targets)
-    multiply(shares * blocks, (features, gradient, partials, *rows, counts, plan), table.pitch // step, offsets)
-    out = features.new_empty((channels, offsets, depth), dtype=dtype)
-    add(offsets * ceil_div(channels * depth, add.constants["BLOCK"]), (partials, plan, out), offsets)
-    return out
-
-
-@functools.cache
-def _launchers(problem: Problem) -> tuple[Launcher, Launcher, int, int, int]:
-    tile, programs = targets.wgrad_tile(problem)
-    shape = {"DEPTH": problem.depth, "WIDTH": problem.width, "GROUPS": problem.groups, "PRECISION": problem.precision}
-    multiply = Launcher(_partial_sums, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k)
-    blocks = problem.groups * ceil_div(problem.width, tile.m) * ceil_div(problem.depth, tile.n)
-    elements = problem.groups * problem.width * problem.depth
+    shares, step, elements = max(programs // blocks, offsets + offsets // 4), tile.k, groups * width * depth
     # Small weights have many shares to add, and large ones few.
     block = min(max(power_of_two(elements) // 64, 32), 1024)
-    add = Launcher(_add_shares, DEPTH=problem.depth, ELEMENTS=elements, BLOCK=block, SHARES=2048 // block)
-    return multiply, add, tile.k, blocks, programs
+    add = Launcher(_add_shares, DEPTH=depth, ELEMENTS=elements, BLOCK=block, SHARES=2048 // block)
+    adders, key = offsets * ceil_div(elements, block), ("shares", shares, step)
+
+    def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, dtype: torch.dtype) -> Tensor:
+        sources, targets, counts = pairs_of(table)
+        plan = table.views.get(key)
+        if plan is None:
+            plan = counts.new_empty(offsets + 1)
+            _planner(power_of_two(offsets + 1))(
+                1, (counts, plan), offsets, shares, step, _LEAST_PAIRS_PER_SHARE // step
+            )
+            table.views[key] = plan
+        partials = features.new_empty(shares * elements, dtype=torch.float32)
+        rows = (targets, sources) if swapped else (sources, targets)
+        pointers = (aligned(features), aligned(gradient), partials, *rows, counts, plan)
+        multiply(shares * blocks, pointers, table.pitch // step, offsets)
+        out = features.new_empty(groups * width, offsets, depth, dtype=dtype)
+        add(adders, (partials, plan, out), offsets)
+        return out
+
+    return wgrad
 
 
 @functools.cache
@@ -80,6 +85,16 @@ def _divide_pairs(
     tl.store(plan + offset, tl.cumsum(taken, 0) - taken, offset <= offsets)
 
 
+@triton.jit
+def _offset_of(share: tl.tensor, plan: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """`offsets` for a share that no offset took."""
+    offset = 0
+    for start in range(0, offsets, 128):
+        earlier = start + tl.arange(0, 128)
+        offset += tl.sum((tl.load(plan + earlier + 1, earlier < offsets, 2**30) <= share).to(tl.int32))
+    return offset
+
+
 @kernel
 def _partial_sums(
     features: tl.tensor,
@@ -107,10 +122,7 @@ def _partial_sums(
     m = program // N_BLOCKS % M_BLOCKS * BM + tl.arange(0, BM)
     group = program // (N_BLOCKS * M_BLOCKS) % GROUPS
     share = program // (N_BLOCKS * M_BLOCKS * GROUPS)
-    offset = 0
-    for start in range(0, offsets, 128):
-        earlier = start + tl.arange(0, 128)
-        offset += tl.sum((tl.load(plan + earlier + 1, earlier < offsets, 2**30) <= share).to(tl.int32))
+    offset = _offset_of(share, plan, offsets)
     if offset < offsets:
         first = tl.load(plan + offset)
         line = offset.to(tl.int64) * line_steps * BK + tl.arange(0, BK)
@@ -125,6 +137,36 @@ def _partial_sums(
             )
         block = partials + (share * GROUPS + group).to(tl.int64) * (WIDTH * DEPTH)
         tl.store(block + m[:, None] * DEPTH + n[None, :], sums, live_m & live_n)
+
+
+@kernel
+def _depthwise_partial_sums(
+    features: tl.tensor,
+    gradient: tl.tensor,
+    partials: tl.tensor,
+    in_rows: tl.tensor,
+    out_rows: tl.tensor,
+    counts: tl.tensor,
+    plan: tl.tensor,
+    line_steps: tl.int32,
+    offsets: tl.int32,
+    CHANNELS: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    share, _, n = place_of(1, CHANNELS, BN)
+    offset, live = _offset_of(share, plan, offsets), below(n, CHANNELS, BN)
+    if offset < offsets:
+        first = tl.load(plan + offset)
+        line = offset.to(tl.int64) * line_steps * BK + tl.arange(0, BK)[:, None]
+        sums = tl.zeros((BK, BN), tl.float32)
+        for step in range(share - first, tl.cdiv(tl.load(counts + offset), BK), tl.load(plan + offset + 1) - first):
+            source, target = tl.load(in_rows + line + step * BK), tl.load(out_rows + line + step * BK)
+            present = (source >= 0) & live[None, :]
+            x = tl.load(features + source.to(tl.int64) * CHANNELS + n[None, :], present, 0.0)
+            g = tl.load(gradient + target.to(tl.int64) * CHANNELS + n[None, :], present, 0.0)
+            sums += x.to(tl.float32) * g.to(tl.float32)
+        tl.store(partials + share.to(tl.int64) * CHANNELS + n, tl.sum(sums, 0), live)
 
 
 @kernel

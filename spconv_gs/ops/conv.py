@@ -1,30 +1,17 @@
-"""Convolution with gradients, on flat tensors.
+"""Convolution. It is bilinear, so each gradient is again a convolution or a weight gradient, to any order."""
 
-The operation is bilinear, so each gradient is again a convolution or a weight gradient, to any order.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernel_maps.map_tables import MapTables
 from kernel_maps.segments import accumulator_dtype
-from spconv_gs.backends.base import Backend, Epilogue
+from spconv_gs.backends.base import Epilogue, Plan
 
-
-class Route(NamedTuple):
-    """Which way features travel through a map, and on what."""
-
-    backend: Backend
-    tables: MapTables
-    reverse: bool
-    groups: int
-    # Multiply by each offset's weights from the output's side, as the input gradient does.
-    transposed: bool = False
-
-    def adjoint(self) -> "Route":
-        return Route(self.backend, self.tables, not self.reverse, self.groups, not self.transposed)
+# (plan, map, reverse, transposed). `reverse` runs the map from its outputs to its inputs, as an inverse layer does,
+# and `transposed` does the same to the weight. The input gradient flips both.
+Route = tuple[Plan, MapTables, bool, bool]
 
 
 def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, route: Route) -> Tensor:
@@ -33,42 +20,53 @@ def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, route: Route
         features.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     ):
         return _Convolve.apply(features, weight, bias, route)
-    return _convolve(features, weight, bias, route)
-
-
-def _convolve(features: Tensor, weight: Tensor, bias: Tensor | None, route: Route) -> Tensor:
-    table, mirrored, twins = route.tables.gather(route.reverse)
+    plan, tables, reverse, transposed = route
+    table, mirrored, twins = tables.gather(reverse)
     if twins is not None:
         features = twins.append_sums(features)
-    if weight.dtype != features.dtype:
+    if weight.dtype is not features.dtype:
         weight = weight.to(features.dtype)
-    epilogue = None if bias is None else Epilogue(bias=bias)
-    return route.backend.conv(features, weight, table, mirrored, route.transposed, route.groups, epilogue)
+    conv = plan.transposed_conv if transposed else plan.conv
+    return conv(features, weight, table, mirrored, None if bias is None else Epilogue(None, bias))
+
+
+def _adjoint(route: Route) -> Route:
+    plan, tables, reverse, transposed = route
+    return plan, tables, not reverse, not transposed
 
 
 def _weight_gradient(features: Tensor, gradient: Tensor, like: Tensor, route: Route) -> Tensor:
-    if route.transposed:
-        features, gradient, route = gradient, features, route.adjoint()
+    if route[3]:
+        features, gradient, route = gradient, features, _adjoint(route)
     if torch.is_grad_enabled():
         return _WeightGradient.apply(features, gradient, like.detach(), route)
-    table, swapped = route.tables.complete_table(route.reverse)
-    return route.backend.wgrad(features, gradient, table, swapped, route.groups, like.dtype).view(like.shape)
+    plan, tables, reverse, _ = route
+    # A layer and its inverse share the pairs of the forward table.
+    table, _, twins = tables.gather(False)
+    if twins is not None and reverse:
+        gradient = twins.append_sums(gradient)
+    elif twins is not None:
+        features = twins.append_sums(features)
+    return plan.wgrad(features, gradient, table, reverse, like.dtype).view_as(like)
 
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, route: Route) -> Tensor:
-        ctx.save_for_backward(features, weight)
+        rounded = weight.to(features.dtype)
+        ctx.save_for_backward(features, weight, rounded)
         ctx.route = route
-        return _convolve(features, weight, bias, route)
+        return convolve(features, rounded, bias, route)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        features, weight = ctx.saved_tensors
+        features, weight, rounded = ctx.saved_tensors
         needs_features, needs_weight, needs_bias, _ = ctx.needs_input_grad
         gradient = gradient.contiguous()
+        # A second derivative has to reach the parameter itself.
+        factor = weight if torch.is_grad_enabled() else rounded
         return (
-            convolve(gradient, weight, None, ctx.route.adjoint()) if needs_features else None,
+            convolve(gradient, factor, None, _adjoint(ctx.route)) if needs_features else None,
             _weight_gradient(features, gradient, weight, ctx.route) if needs_weight else None,
             gradient.sum(0, dtype=accumulator_dtype(gradient.dtype)) if needs_bias else None,
             None,
@@ -87,7 +85,7 @@ class _WeightGradient(torch.autograd.Function):
         features, gradient = ctx.saved_tensors
         needs_features, needs_gradient, _, _ = ctx.needs_input_grad
         return (
-            convolve(gradient, weight, None, ctx.route.adjoint()) if needs_features else None,
+            convolve(gradient, weight, None, _adjoint(ctx.route)) if needs_features else None,
             convolve(features, weight, None, ctx.route) if needs_gradient else None,
             None,
             None,

@@ -1,0 +1,1 @@
+"""The parts of examples/benchmark_dense.py and examples/benchmark_network.py."""

@@ -1,0 +1,69 @@
+"""Time, memory, and the ceilings of the device."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
+DTYPE = torch.float16 if ON_GPU else torch.float32
+
+
+def describe() -> str:
+    device = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} thread(s)"
+    return f"{device}, {str(DTYPE).removeprefix('torch.')}, torch {torch.__version__}"
+
+
+def wall_ms(call: Callable[[], object], runs: int) -> float:
+    """The median of calls that each wait for the device, after a warm-up."""
+    times = []
+    for _ in range(runs + 2):
+        start = time.perf_counter()
+        call()
+        if ON_GPU:
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e3)
+    return statistics.median(times[2:])
+
+
+def peak_mb(call: Callable[[], object]) -> float:
+    """The most memory that a call holds, beyond what was there before it."""
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile.kineto_results is not None
+    changes = sorted((event.start_ns(), event.nbytes()) for event in profile.kineto_results.events())
+    return max(itertools.accumulate(change for _, change in changes)) / 2**20
+
+
+def check_equal(got: Tensor, want: Tensor, tolerance: float, what: str) -> None:
+    error = float((got.float() - want.float()).norm() / want.float().norm())
+    if not error < tolerance:
+        raise SystemExit(f"error: {what} differ by {error:.2g} in relative norm, so their times would mean nothing")
+
+
+class Ceilings(NamedTuple):
+    flops: float
+    bytes_per_second: float
+
+    @classmethod
+    def measure(cls) -> "Ceilings":
+        """From a large matrix product and a large copy."""
+        side = 8192 if ON_GPU else 1024
+        matrix = torch.randn(side, side, device=DEVICE, dtype=DTYPE)
+        source = torch.ones(2**30 if ON_GPU else 2**25, device=DEVICE, dtype=DTYPE)
+        target = torch.empty_like(source)
+        product, copy = wall_ms(lambda: matrix @ matrix, 5), wall_ms(lambda: target.copy_(source), 5)
+        return cls(2 * side**3 / product * 1e3, 2 * source.nbytes / copy * 1e3)
+
+    def floor_ms(self, flop: float, least_bytes: float) -> float:
+        return max(flop / self.flops, least_bytes / self.bytes_per_second) * 1e3

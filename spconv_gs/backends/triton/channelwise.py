@@ -1,0 +1,155 @@
+"""Kernels that keep channels apart: depthwise convolution and pooling. A program takes BM rows by BN channels."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernel_maps.table import Table
+from spconv_gs.backends.base import Epilogue
+from spconv_gs.backends.triton.conv import aligned_terms
+from spconv_gs.backends.triton.conv_kernels import below, finish, place_of
+from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div, kernel
+from spconv_gs.backends.triton.targets import channelwise_tile
+
+
+def depthwise(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
+    by_offset = weight.reshape(-1, table.offsets).T
+    return weighted_sum(features, table, aligned(by_offset.flip(0) if mirrored else by_offset), None, epilogue)
+
+
+def weighted_sum(
+    features: Tensor, table: Table, weight: Tensor | None, row_scale: Tensor | None, epilogue: Epilogue | None
+) -> Tensor:
+    out, epilogue = features.new_empty(table.rows, features.shape[1]), epilogue or Epilogue()
+    _run(_weighted_sum, table, features, (out, weight, row_scale, *aligned_terms(epilogue)), RELU=epilogue.relu)
+    return out
+
+
+def maximum(features: Tensor, table: Table) -> tuple[Tensor, Tensor]:
+    out = features.new_empty(table.rows, features.shape[1])
+    winners = torch.empty_like(out, dtype=torch.int16)
+    _run(_maximum, table, features, (out, winners))
+    return out, winners
+
+
+def matching_sum(features: Tensor, table: Table, marks: Tensor, own_marks: Tensor | None) -> Tensor:
+    out = features.new_empty(table.rows, features.shape[1])
+    _run(_matching_sum, table, features, (out, aligned(marks), None if own_marks is None else aligned(own_marks)))
+    return out
+
+
+def _run(function: Any, table: Table, features: Tensor, pointers: tuple[Tensor | None, ...], **constants: Any) -> None:
+    channels = features.shape[1]
+    if channels:
+        launch = _launcher(function, channels, **constants)
+        tiles = table.pitch // launch.constants["BM"]
+        programs = tiles * ceil_div(channels, launch.constants["BN"])
+        launch(programs, (aligned(features), table.entries, *pointers), table.rows, tiles, table.offsets)
+
+
+@functools.cache
+def _launcher(function: Any, channels: int, **constants: Any) -> Launcher:
+    tile = channelwise_tile(channels)
+    return Launcher(function, tile.warps, CHANNELS=channels, BM=tile.m, BN=tile.n, **constants)
+
+
+@triton.jit
+def _window_row(
+    entries: tl.tensor, row: tl.tensor, n: tl.tensor, CHANNELS: tl.constexpr, BN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where one offset's elements lie, and which of them exist."""
+    source = tl.load(entries + row)[:, None]
+    return source.to(tl.int64) * CHANNELS + n[None, :], (source >= 0) & below(n, CHANNELS, BN)[None, :]
+
+
+@kernel
+def _weighted_sum(
+    features: tl.tensor,
+    entries: tl.tensor,
+    out: tl.tensor,
+    weight: tl.tensor,
+    row_scale: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    rows: tl.int32,
+    tiles: tl.int32,
+    offsets: tl.int32,
+    CHANNELS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    RELU: tl.constexpr,
+) -> None:
+    tile, _, n = place_of(1, CHANNELS, BN)
+    row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
+    sums = tl.zeros((BM, BN), tl.float32)
+    for offset in tl.range(offsets, loop_unroll_factor=4):
+        at, present = _window_row(entries, row, n, CHANNELS, BN)
+        entries += tiles * BM
+        x = tl.load(features + at, present, 0.0).to(tl.float32)
+        if weight is not None:
+            x *= tl.load(weight + offset * CHANNELS + n, live, 0.0).to(tl.float32)[None, :]
+        sums += x
+    if row_scale is not None:
+        sums *= tl.load(row_scale + row, row < rows, 0.0)[:, None]
+    finish(sums, out, scale, bias, residual, row, row < rows, n, live, CHANNELS, RELU)
+
+
+@kernel
+def _maximum(
+    features: tl.tensor,
+    entries: tl.tensor,
+    out: tl.tensor,
+    winners: tl.tensor,
+    rows: tl.int32,
+    tiles: tl.int32,
+    offsets: tl.int32,
+    CHANNELS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    tile, _, n = place_of(1, CHANNELS, BN)
+    row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
+    peak, winner = tl.zeros((BM, BN), tl.float32), tl.full((BM, BN), -1, tl.int32)
+    for offset in range(offsets):
+        at, present = _window_row(entries, row, n, CHANNELS, BN)
+        entries += tiles * BM
+        x = tl.load(features + at, present, 0.0).to(tl.float32)
+        wins = present & ((winner < 0) | (x > peak) | (x != x))
+        peak, winner = tl.where(wins, x, peak), tl.where(wins, offset, winner)
+    finish(peak, out, None, None, None, row, row < rows, n, live, CHANNELS, False)
+    finish(winner, winners, None, None, None, row, row < rows, n, live, CHANNELS, False)
+
+
+@kernel
+def _matching_sum(
+    features: tl.tensor,
+    entries: tl.tensor,
+    out: tl.tensor,
+    marks: tl.tensor,
+    own_marks: tl.tensor,
+    rows: tl.int32,
+    tiles: tl.int32,
+    offsets: tl.int32,
+    CHANNELS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    tile, _, n = place_of(1, CHANNELS, BN)
+    row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
+    if own_marks is not None:
+        own = tl.load(
+            own_marks + row[:, None].to(tl.int64) * CHANNELS + n[None, :], (row < rows)[:, None] & live[None, :]
+        )
+    sums = tl.zeros((BM, BN), tl.float32)
+    for offset in range(offsets):
+        at, present = _window_row(entries, row, n, CHANNELS, BN)
+        entries += tiles * BM
+        mark = tl.load(marks + at, present)
+        matches = mark.to(tl.float32) == own.to(tl.float32) if own_marks is not None else mark == offset
+        sums += tl.load(features + at, present & matches, 0.0).to(tl.float32)
+    finish(sums, out, None, None, None, row, row < rows, n, live, CHANNELS, False)

@@ -1,0 +1,31 @@
+"""Making `import spconv` find this package."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+_PACKAGE = "spconv_gs.compat"
+_STAND_INS = Path(__file__).parent / "standins"
+
+
+def install() -> None:
+    """Answer `import spconv` from now on, in this process and in the Python processes that it starts."""
+    loaded = sys.modules.get("spconv")
+    source = Path(getattr(loaded, "__file__", None) or "")
+    if loaded is not None and _STAND_INS.parent not in source.parents:
+        raise RuntimeError(f"spconv is already imported, from {source}: call install() before anything imports it")
+    for name, module in list(sys.modules.items()):
+        if name == _PACKAGE or name.startswith(_PACKAGE + "."):
+            sys.modules["spconv" + name.removeprefix(_PACKAGE)] = module
+    _put_on_path(_STAND_INS / "spconv_name")
+    if importlib.util.find_spec("cumm") is None:
+        _put_on_path(_STAND_INS / "cumm_name")
+
+
+def _put_on_path(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    if str(folder) not in inherited:
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), *inherited])

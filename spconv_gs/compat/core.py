@@ -1,0 +1,9 @@
+"""spconv's choice of algorithm, which is accepted and has no effect."""
+
+import enum
+
+
+class ConvAlgo(enum.Enum):
+    Native = 0
+    MaskImplicitGemm = 1
+    MaskSplitImplicitGemm = 2

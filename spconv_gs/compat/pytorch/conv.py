@@ -1,0 +1,250 @@
+"""spconv's convolutions, with the quirks that trained weights depend on."""
+
+import math
+import warnings
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from kernel_maps.geometry import Geometry, PerAxis, per_axis
+from spconv_gs.compat.core import ConvAlgo
+from spconv_gs.compat.pytorch.core import SparseConvTensor, check_tensor
+from spconv_gs.compat.pytorch.voxels import IndiceData
+from spconv_gs.compat.pytorch.windowed import WindowedModule
+from spconv_gs.functional.conv import conv_on_grid, pointwise
+from spconv_gs.grid import Grid
+from spconv_gs.nn.conv import initialise, weight_shape
+from spconv_gs.tensor import on_grid
+
+
+class SparseConvolution(WindowedModule):
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        output_padding: PerAxis = 0,
+        transposed: bool = False,
+        inverse: bool = False,
+        indice_key: str | None = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        *,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        window = (kernel_size, stride, padding, dilation)
+        super().__init__(ndim, window, indice_key, algo, record_voxel_count and not (subm or inverse), name)
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.subm, self.transposed, self.inverse, self.fp32_accum = subm, transposed, inverse, fp32_accum
+        self.output_padding = list(per_axis("output_padding", output_padding, ndim, 0))
+        if subm and max(self.stride) > 1:
+            warnings.warn(f"a submanifold convolution keeps its sites: stride {self.stride} is ignored", stacklevel=3)
+        if subm:
+            self._geometry = Geometry.of("submanifold", ndim, kernel_size, dilation=dilation)
+        else:
+            self._geometry = Geometry.of("transposed" if transposed else "regular", ndim, *window)
+        if transposed:
+            # spconv's output shape leaves dilation out, which crops a dilated layer.
+            axes = zip(self.output_padding, self.kernel_size, self._geometry.spans, strict=True)
+            self._geometry = self._geometry._replace(output_padding=tuple(pad + k - 1 - span for pad, k, span in axes))
+        keeps_sites = subm or (max(self.stride) == 1 and not any(self.padding))
+        self.conv1x1 = math.prod(self.kernel_size) == 1 and keeps_sites and groups == 1
+        self.weight_shape = list(weight_shape(in_channels, out_channels, self._geometry, groups))
+        self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        initialise(self.weight, self.bias)
+
+    def is_inverseable(self) -> bool:
+        return self.indice_key is not None and not self.subm
+
+    def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
+        check_tensor(input, self)
+        grid, key = input._checked_grid(), self.indice_key
+        if self.conv1x1:
+            # A reshape, where a transpose would be right: checkpoints were trained this way.
+            matrix = self.weight.reshape(self.in_channels, self.out_channels)
+            output = input.replace_feature(pointwise(input._features, matrix.T, self.bias))
+        elif self.inverse:
+            partner = self._partner(input, grid)
+            features, _ = self._convolve(input, grid, partner.geometry, partner.grid)
+            output = input._moved(features, partner.grid, partner.restored())
+        elif self.subm:
+            output = input.replace_feature(self._convolve(input, grid, self._geometry)[0])
+            if key is not None and key not in input.indice_dict:
+                input.indice_dict[key] = IndiceData(input._voxels, grid, self._geometry)
+        else:
+            output = self._output(input, grid, on_grid(*self._convolve(input, grid, self._geometry)))
+        return output if add_input is None else output + add_input
+
+    def _convolve(
+        self, x: SparseConvTensor, grid: Grid, geometry: Geometry, back_to: Grid | None = None
+    ) -> tuple[Tensor, Grid]:
+        return conv_on_grid(x._features, grid, self.weight, self.bias, geometry, self.groups, self.inverse, back_to)
+
+    def _partner(self, x: SparseConvTensor, grid: Grid) -> IndiceData:
+        partner = x.indice_dict.get(self.indice_key)
+        if partner is None:
+            cause = f"no layer before it has that key; this tensor knows {list(x.indice_dict)}"
+        elif partner.is_subm:
+            cause = "that key belongs to a submanifold layer"
+        elif partner.geometry.size != self._geometry.size:
+            cause = f"it has kernel_size {self._geometry.size} and that key's layer has {partner.geometry.size}"
+        elif (shape := partner.geometry.output_shape(partner.grid.shape)) != grid.shape:
+            cause = f"that key's layer gave spatial_shape {shape}, and this tensor has {grid.shape}"
+        else:
+            return partner
+        raise ValueError(f"the inverse convolution cannot undo indice_key {self.indice_key!r}: {cause}")
+
+    def extra_repr(self) -> str:
+        window = f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
+        options = f"dilation={self.dilation}, groups={self.groups}, bias={self.bias is not None}"
+        return f"{self.in_channels}, {self.out_channels}, {window}, {options}, indice_key={self.indice_key!r}"
+
+
+class _Regular(SparseConvolution):
+    _ndim: ClassVar[int]
+    _transposed: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: str | None = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        shared = (self._ndim, in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        super().__init__(
+            *shared, False, 0, self._transposed, False, indice_key, algo, fp32_accum, record_voxel_count, name=name
+        )
+
+
+class _Submanifold(SparseConvolution):
+    _ndim: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: str | None = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        shared = (self._ndim, in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        super().__init__(*shared, subm=True, indice_key=indice_key, algo=algo, fp32_accum=fp32_accum, name=name)
+
+
+class _Inverse(SparseConvolution):
+    _ndim: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        indice_key: str,
+        bias: bool = True,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        options: dict[str, Any] = {"indice_key": indice_key, "algo": algo, "fp32_accum": fp32_accum, "name": name}
+        super().__init__(self._ndim, in_channels, out_channels, kernel_size, bias=bias, inverse=True, **options)
+
+
+class SparseConv1d(_Regular):
+    _ndim = 1
+
+
+class SparseConv2d(_Regular):
+    _ndim = 2
+
+
+class SparseConv3d(_Regular):
+    _ndim = 3
+
+
+class SparseConv4d(_Regular):
+    _ndim = 4
+
+
+class SparseConvTranspose1d(_Regular):
+    _ndim, _transposed = 1, True
+
+
+class SparseConvTranspose2d(_Regular):
+    _ndim, _transposed = 2, True
+
+
+class SparseConvTranspose3d(_Regular):
+    _ndim, _transposed = 3, True
+
+
+class SparseConvTranspose4d(_Regular):
+    _ndim, _transposed = 4, True
+
+
+class SubMConv1d(_Submanifold):
+    _ndim = 1
+
+
+class SubMConv2d(_Submanifold):
+    _ndim = 2
+
+
+class SubMConv3d(_Submanifold):
+    _ndim = 3
+
+
+class SubMConv4d(_Submanifold):
+    _ndim = 4
+
+
+class SparseInverseConv1d(_Inverse):
+    _ndim = 1
+
+
+class SparseInverseConv2d(_Inverse):
+    _ndim = 2
+
+
+class SparseInverseConv3d(_Inverse):
+    _ndim = 3
+
+
+class SparseInverseConv4d(_Inverse):
+    _ndim = 4

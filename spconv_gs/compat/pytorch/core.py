@@ -1,0 +1,173 @@
+"""spconv's tensor."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from kernel_maps.geometry import Geometry
+from spconv_gs.compat.core import ConvAlgo
+from spconv_gs.compat.pytorch.voxels import IndiceData, IndiceDict, Voxels
+from spconv_gs.grid import Grid
+from spconv_gs.tensor import SparseTensor, checked_features, on_grid
+
+__all__ = ["SparseConvTensor"]
+
+
+class SparseConvTensor:
+    """Every attribute may be assigned, and indices edited in place; they are checked when a layer uses them."""
+
+    # Accepted and carried along, to no effect.
+    grid: Any = None
+    voxel_num: Any = None
+    benchmark = False
+    benchmark_record: Any = None
+    thrust_allocator: Any = None
+    force_algo: ConvAlgo | None = None
+    int8_scale: Any = None
+    _timer: Any = None
+    is_quantized = False
+
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Any,
+        batch_size: int,
+        grid: Any = None,
+        voxel_num: Any = None,
+        indice_dict: dict[Hashable, IndiceData] | None = None,
+        benchmark: bool = False,
+        permanent_thrust_allocator: bool = False,
+        enable_timer: bool = False,
+        force_algo: ConvAlgo | None = None,
+    ) -> None:
+        self._features = features
+        self.spatial_shape = [int(size) for size in spatial_shape]
+        self.batch_size = batch_size
+        known = getattr(indice_dict, "voxels", None)
+        self._voxels: Voxels = known if known is not None and known.holds(indices) else _new_voxels(indices)
+        if indices.shape[1] != len(self.spatial_shape) + 1:
+            raise ValueError(
+                f"indices of shape {tuple(indices.shape)} do not fit spatial_shape {self.spatial_shape}: "
+                "they need one column for the sample and one for each axis"
+            )
+        self.indice_dict = _keys(self._voxels, {}) if indice_dict is None else indice_dict
+        self.grid, self.voxel_num, self.benchmark, self.force_algo = grid, voxel_num, benchmark, force_algo
+        self.benchmark_record = {}
+
+    @classmethod
+    def from_dense(cls, x: Tensor) -> "SparseConvTensor":
+        """From channels-last."""
+        sparse = SparseTensor.from_dense(x.movedim(-1, 1))
+        return cls(sparse.features, sparse.coords, x.shape[1:-1], x.shape[0])
+
+    @property
+    def features(self) -> Tensor:
+        return self._features
+
+    @features.setter
+    def features(self, features: Tensor) -> None:
+        self._features = features
+
+    @property
+    def indices(self) -> Tensor:
+        return self._voxels.indices
+
+    @indices.setter
+    def indices(self, indices: Tensor) -> None:
+        if not self._voxels.holds(indices):
+            self._voxels = _new_voxels(indices)
+            self.indice_dict = _keys(self._voxels, self.indice_dict)
+
+    @property
+    def spatial_size(self) -> int:
+        return math.prod(self.spatial_shape)
+
+    def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
+        other = SparseConvTensor.__new__(SparseConvTensor)
+        other.__dict__ = self.__dict__.copy()
+        other._features = feature
+        shape = self.spatial_shape
+        other.spatial_shape = shape[:] if type(shape) is list else [int(size) for size in shape]
+        return other
+
+    def shadow_copy(self) -> "SparseConvTensor":
+        return self.replace_feature(self._features)
+
+    def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
+        other = self.replace_feature(self._features[valid_indices])
+        other.indices = self.indices[valid_indices]
+        return other
+
+    def minus(self) -> "SparseConvTensor":
+        return self.replace_feature(-self._features)
+
+    def find_indice_pair(self, key: Hashable) -> IndiceData | None:
+        return self.indice_dict.get(key)
+
+    def dense(self, channels_first: bool = True) -> Tensor:
+        dense = self._native().dense()
+        return dense if channels_first else dense.movedim(1, -1).contiguous()
+
+    def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
+        if not isinstance(other, SparseConvTensor):
+            return self.replace_feature(self._features + other)
+        return self._from_native(self._native() + other._native())
+
+    __radd__ = __add__
+
+    def __iadd__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
+        self.__dict__ = (self + other).__dict__
+        return self
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self._features.shape}]"
+
+    def _checked_grid(self) -> Grid:
+        grid = self._voxels.grid(self.spatial_shape, self.batch_size)
+        checked_features(self._features, grid)
+        return grid
+
+    def _native(self) -> SparseTensor:
+        return on_grid(self._features, self._checked_grid())
+
+    def _from_native(self, x: SparseTensor) -> "SparseConvTensor":
+        if self._voxels.describes(x._grid):
+            return self.replace_feature(x.features)
+        return self._moved(x.features, x._grid, Voxels(None, x._grid))
+
+    def _moved(self, features: Tensor, grid: Grid, voxels: Voxels) -> "SparseConvTensor":
+        other = self.replace_feature(features)
+        other._voxels, other.indice_dict = voxels, _keys(voxels, self.indice_dict)
+        other.spatial_shape, other.batch_size = list(grid.shape or ()), grid.batch_size
+        return other
+
+    def _resampled(self, y: SparseTensor, source: Grid, geometry: Geometry, key: Hashable) -> "SparseConvTensor":
+        """The output `y` of a layer that took this tensor, on `source`, to other voxels."""
+        other = self._moved(y.features, y._grid, Voxels(None, y._grid))
+        if key is not None:
+            other.indice_dict[key] = IndiceData(self._voxels, source, geometry)
+        return other
+
+
+def check_tensor(x: object, layer: object) -> None:
+    if not isinstance(x, SparseConvTensor):
+        raise TypeError(f"{type(layer).__name__} takes a SparseConvTensor, got {type(x).__name__}")
+
+
+def _new_voxels(indices: Tensor) -> Voxels:
+    if not isinstance(indices, Tensor):
+        raise TypeError(f"indices must be a torch.Tensor, got {type(indices).__name__}")
+    if indices.is_floating_point():
+        raise TypeError(f"indices must be integers (int32 or int64), got {indices.dtype}")
+    if indices.ndim != 2:
+        raise ValueError(f"indices must be [rows, 1 + D], got shape {tuple(indices.shape)}")
+    return Voxels(indices)
+
+
+def _keys(voxels: Voxels, entries: dict[Hashable, IndiceData]) -> IndiceDict:
+    keys = IndiceDict(entries)
+    keys.voxels = voxels
+    return keys

@@ -1,0 +1,106 @@
+"""spconv's containers, and the torch layers that it wraps."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from spconv_gs.compat.pytorch.core import SparseConvTensor
+
+
+class SparseModule(nn.Module):
+    """Inside `SparseSequential`, a subclass gets the sparse tensor, and any other layer its features."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+        self._sparse_unique_name = ""
+
+
+class SparseSequential(SparseModule):
+    def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
+        super().__init__()
+        named = len(args) == 1 and isinstance(args[0], OrderedDict)
+        for name, module in [*(args[0].items() if named else enumerate(args)), *kwargs.items()]:
+            self.add(module, str(name))
+
+    def add(self, module: nn.Module, name: str | None = None) -> None:
+        name = str(len(self)) if name is None else name
+        if name in self._modules:
+            raise ValueError(f"this SparseSequential already has a layer named {name!r}")
+        self.add_module(name, module)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._modules.values())
+
+    def __getitem__(self, idx: int) -> Any:
+        return list(self)[idx]
+
+    def forward(self, input: Any) -> Any:
+        for module in self:
+            if isinstance(input, SparseConvTensor) and not is_spconv_module(module):
+                input = input.replace_feature(module(input.features))
+            else:
+                input = module(input)
+        return input
+
+
+class _OnFeatures(nn.Module):
+    """Runs the torch layer that follows it among a class's bases, on a sparse tensor or a plain one."""
+
+    def forward(self, input: Any) -> Any:
+        if isinstance(input, SparseConvTensor):
+            return input.replace_feature(super().forward(input.features))
+        return super().forward(input)
+
+
+class SparseBatchNorm(_OnFeatures, nn.BatchNorm1d):
+    pass
+
+
+class SparseSyncBatchNorm(_OnFeatures, nn.SyncBatchNorm):
+    pass
+
+
+class SparseReLU(_OnFeatures, nn.ReLU):
+    pass
+
+
+class SparseIdentity(_OnFeatures, nn.Identity):
+    pass
+
+
+class Identity(nn.Identity):
+    def input_spatial_size(self, out_size: Any) -> Any:
+        return out_size
+
+
+class ToDense(SparseModule):
+    def forward(self, x: SparseConvTensor) -> Any:
+        return x.dense()
+
+
+class RemoveGrid(SparseModule):
+    def forward(self, x: SparseConvTensor) -> SparseConvTensor:
+        x.grid = None
+        return x
+
+
+def is_spconv_module(module: object) -> bool:
+    return isinstance(module, (SparseModule, SparseBatchNorm, SparseReLU))
+
+
+def is_sparse_conv(module: object) -> bool:
+    from spconv_gs.compat.pytorch.conv import SparseConvolution
+
+    return isinstance(module, SparseConvolution)
+
+
+def assign_name_for_sparse_modules(module: nn.Module) -> None:
+    for name, child in module.named_modules():
+        if isinstance(child, SparseModule):
+            child._sparse_unique_name = name

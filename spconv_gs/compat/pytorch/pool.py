@@ -1,0 +1,95 @@
+"""spconv's pools."""
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from kernel_maps.geometry import Geometry, PerAxis
+from spconv_gs.compat.core import ConvAlgo
+from spconv_gs.compat.pytorch.core import SparseConvTensor, check_tensor
+from spconv_gs.compat.pytorch.modules import SparseModule
+from spconv_gs.compat.pytorch.windowed import WindowedModule
+from spconv_gs.functional.pool import global_pool, pool
+
+
+class _Pool(WindowedModule):
+    _ndim: ClassVar[int]
+
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        indice_key: str | None = None,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        window = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
+        super().__init__(self._ndim, window, indice_key, algo, record_voxel_count, name)
+        self._geometry = Geometry.of("regular", self._ndim, *window)
+
+    def extra_repr(self) -> str:
+        return f"{self._geometry}, indice_key={self.indice_key!r}"
+
+
+class SparseMaxPool(_Pool):
+    """Never below zero, and each tie takes the whole gradient: checkpoints were trained this way."""
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        check_tensor(input, self)
+        x = input._native()
+        y = pool(x, self._geometry, "max", every_tie=True)
+        return self._output(input, x._grid, y.with_features(y.features.clamp(min=0)))
+
+
+class SparseAvgPool(_Pool):
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        check_tensor(input, self)
+        x = input._native()
+        return self._output(input, x._grid, pool(x, self._geometry, "mean"))
+
+
+class SparseGlobalMaxPool(SparseModule):
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        check_tensor(input, self)
+        return global_pool(input._native(), "max")
+
+
+class SparseGlobalAvgPool(SparseModule):
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        check_tensor(input, self)
+        return global_pool(input._native(), "mean")
+
+
+class SparseMaxPool1d(SparseMaxPool):
+    _ndim = 1
+
+
+class SparseMaxPool2d(SparseMaxPool):
+    _ndim = 2
+
+
+class SparseMaxPool3d(SparseMaxPool):
+    _ndim = 3
+
+
+class SparseMaxPool4d(SparseMaxPool):
+    _ndim = 4
+
+
+class SparseAvgPool1d(SparseAvgPool):
+    _ndim = 1
+
+
+class SparseAvgPool2d(SparseAvgPool):
+    _ndim = 2
+
+
+class SparseAvgPool3d(SparseAvgPool):
+    _ndim = 3
+
+
+class SparseAvgPool4d(SparseAvgPool):
+    _ndim = 4

@@ -1,0 +1,34 @@
+"""spconv's layers over lists of tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from spconv_gs.compat.pytorch.core import SparseConvTensor
+from spconv_gs.compat.pytorch.functional import sparse_add
+from spconv_gs.compat.pytorch.modules import SparseModule
+from spconv_gs.tensor import cat
+
+
+class JoinTable(SparseModule):
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        return input[0]._from_native(cat([tensor._native() for tensor in input]))
+
+
+class AddTable(SparseModule):
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        return sparse_add(*input)
+
+
+class AddTableMisaligned(AddTable):
+    pass
+
+
+class ConcatTable(SparseModule):
+    def add(self, module: nn.Module) -> "ConcatTable":
+        self.add_module(str(len(self._modules)), module)
+        return self
+
+    def forward(self, input: Any) -> list[Any]:
+        return [module(input) for module in self._modules.values() if module is not None]

@@ -1,0 +1,51 @@
+"""What spconv's convolutions and pools share."""
+
+from typing import Any
+
+import torch
+
+from kernel_maps.geometry import Geometry, PerAxis, per_axis
+from spconv_gs.compat.core import ConvAlgo
+from spconv_gs.compat.pytorch.core import SparseConvTensor
+from spconv_gs.compat.pytorch.modules import SparseModule
+from spconv_gs.grid import Grid
+from spconv_gs.tensor import SparseTensor
+
+_MOST_VOXELS = "max_num_voxels_during_training"
+
+
+class WindowedModule(SparseModule):
+    _geometry: Geometry
+
+    def __init__(
+        self,
+        ndim: int,
+        window: tuple[PerAxis, PerAxis, PerAxis, PerAxis],
+        indice_key: str | None,
+        algo: ConvAlgo | None,
+        record_voxel_count: bool,
+        name: str | None,
+    ) -> None:
+        super().__init__(name)
+        self.ndim, self.indice_key, self.algo, self.record_voxel_count = ndim, indice_key, algo, record_voxel_count
+        self.kernel_size, self.stride, self.padding, self.dilation = (
+            list(per_axis(label, value, ndim, least))
+            for label, value, least in zip(
+                ("kernel_size", "stride", "padding", "dilation"), window, (1, 1, 0, 1), strict=True
+            )
+        )
+        if record_voxel_count:
+            self.register_buffer(_MOST_VOXELS, torch.zeros(1, dtype=torch.int32))
+            self._register_load_state_dict_pre_hook(_default_voxel_count)
+
+    def get_max_num_voxels(self) -> torch.Tensor | None:
+        return self._buffers.get(_MOST_VOXELS)
+
+    def _output(self, x: SparseConvTensor, source: Grid, y: SparseTensor) -> SparseConvTensor:
+        if (most := self.get_max_num_voxels()) is not None:
+            most.clamp_(min=y._grid.rows)
+        return x._resampled(y, source, self._geometry, self.indice_key)
+
+
+def _default_voxel_count(state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.setdefault(prefix + _MOST_VOXELS, torch.zeros(1, dtype=torch.int32))

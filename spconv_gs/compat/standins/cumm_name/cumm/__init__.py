@@ -1,0 +1,1 @@
+"""Stands in for cumm where it is absent, as far as voxelising needs it."""

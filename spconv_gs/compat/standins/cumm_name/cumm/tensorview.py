@@ -1,0 +1,5 @@
+"""The arrays that `Point2VoxelCPU3d` takes."""
+
+from spconv_gs.compat.utils import TensorView
+
+Tensor = from_numpy = TensorView

@@ -1,0 +1,57 @@
+"""Pooling over windows and over whole samples."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from kernel_maps.geometry import Geometry
+from spconv_gs import backends
+from spconv_gs.backends.base import Backend
+from spconv_gs.functional.conv import check_axes
+from spconv_gs.ops.pool import MaxPool, SumPool
+from spconv_gs.ops.samples import Samples
+from spconv_gs.tensor import SparseTensor, check_sparse, on_grid
+
+Reduction = Literal["max", "mean", "sum"]
+
+
+def pool(x: SparseTensor, geometry: Geometry, reduction: Reduction, every_tie: bool = False) -> SparseTensor:
+    backend = _backend(x, "pooling")
+    check_axes(geometry, x._grid.ndim)
+    tables, grid = x._grid.convolved(geometry, backend)
+    if reduction == "max":
+        return on_grid(MaxPool.apply(x.features, backend, tables, every_tie), grid)
+    return on_grid(SumPool.apply(x.features, backend, tables, False, reduction == "mean"), grid)
+
+
+def unpool(x: SparseTensor, geometry: Geometry) -> SparseTensor:
+    backend = _backend(x, "unpooling")
+    check_axes(geometry, x._grid.ndim)
+    tables, grid = x._grid.inverted(geometry, backend)
+    return on_grid(SumPool.apply(x.features, backend, tables, True, True), grid)
+
+
+def global_pool(x: SparseTensor, reduction: Reduction) -> Tensor:
+    return getattr(samples_of(x, "global pooling"), reduction)(x.features).to(x.dtype)
+
+
+def broadcast(values: Tensor, like: SparseTensor) -> SparseTensor:
+    """Give each voxel of `like` its sample's row of `values` [batch, channels]."""
+    samples = samples_of(like, "broadcast")
+    if values.ndim != 2 or len(values) != like.batch_size:
+        raise ValueError(f"values must be [{like.batch_size} samples, channels], got shape {tuple(values.shape)}")
+    if values.device != like.device:
+        raise ValueError(f"values are on device {values.device} but the voxels are on {like.device}")
+    return on_grid(samples.spread(values), like._grid)
+
+
+def samples_of(x: SparseTensor, user: str) -> Samples:
+    backend = _backend(x, user)
+    return x._grid.samples(backend)
+
+
+def _backend(x: SparseTensor, user: str) -> Backend:
+    check_sparse(x, user)
+    if not x.dtype.is_floating_point:
+        raise TypeError(f"{user} needs features of a floating-point dtype, got {x.dtype}")
+    return backends.choose(x.device, x.dtype)

@@ -1,0 +1,166 @@
+"""The choice of back end, the report, the epilogue, and what the kernels compile to."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import oracle
+import spconv_gs as sg
+from compile_ahead import Launch
+from helpers import DEVICE, TOLERANCE, assert_close, cloud, make_layer, sparse
+from oracle import cube
+from spconv_gs import __main__ as report
+from spconv_gs import backends
+from spconv_gs.backends.base import Epilogue, Problem
+from spconv_gs.backends.reference import Reference
+from spconv_gs.backends.triton import targets
+from spconv_gs.backends.triton.launch import Launcher
+from spconv_gs.functional import conv
+
+
+def chosen(dtype=torch.float32, device=DEVICE):
+    backend = backends.choose(device, dtype)
+    return backend.name, backend.dataflow
+
+
+def python(*arguments, **options):
+    """Outside the interpreter, as a user runs it."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment, **options)
+
+
+@pytest.fixture
+def replanned():
+    """For tests that change what a plan is made from."""
+    conv._plan.cache_clear()
+    yield
+    conv._plan.cache_clear()
+
+
+@pytest.fixture
+def launches(monkeypatch, replanned):
+    """Every distinct launch. Only the kernels that build maps really run."""
+    seen, launch = {}, Launcher.__call__
+
+    def record(self, programs, pointers, *integers):
+        seen[Launch.of(self, pointers)] = None
+        if not self.function.fn.__module__.endswith(("conv_kernels", "wgrad", "channelwise")):
+            launch(self, programs, pointers, *integers)
+
+    monkeypatch.setattr(Launcher, "__call__", record)
+    return seen
+
+
+def test_automatic_choice():
+    assert chosen() == (("triton", "fused") if DEVICE.type == "cuda" else ("reference", "per_offset"))
+    assert chosen(torch.float64)[0] == "reference"
+
+
+def test_use_backend_nests_and_overrides_the_variable(monkeypatch):
+    monkeypatch.setenv("SPCONV_GS_BACKEND", "triton:per_offset")
+    with sg.use_backend("reference", dataflow="fused"):
+        with pytest.raises(ZeroDivisionError), sg.use_backend("triton"):
+            assert chosen() == ("triton", "fused")
+            raise ZeroDivisionError
+        assert chosen() == ("reference", "fused")
+    assert chosen() == ("triton", "per_offset")
+
+
+def test_unknown_names_are_refused(monkeypatch):
+    with (
+        pytest.raises(ValueError, match="unknown dataflow 'tiled'; choose from fused"),
+        sg.use_backend("triton", "tiled"),
+    ):
+        pass
+    monkeypatch.setenv("SPCONV_GS_BACKEND", "cuda")
+    with pytest.raises(ValueError, match="SPCONV_GS_BACKEND names the unknown back end 'cuda'"):
+        make_layer("SubMConv", 2, 2, cube(3))(sparse(cloud(3), 2))
+
+
+def test_a_forced_back_end_raises_with_the_reason():
+    with sg.use_backend("triton"), pytest.raises(RuntimeError, match=r"triton back end cannot run.*not torch\.float64"):
+        make_layer("SubMConv", 2, 2, cube(3), torch.float64)(sparse(cloud(3), 2, torch.float64))
+
+
+def test_falling_back_on_an_accelerator_warns():
+    with pytest.warns(UserWarning, match="reference back end on mps: it has no kernels for mps"):
+        assert chosen(device=torch.device("mps"))[0] == "reference"
+
+
+def test_the_package_works_without_triton():
+    result = python(
+        "-c", "import sys; sys.modules['triton'] = None; from spconv_gs.__main__ import main; sys.exit(main([]))"
+    )
+    assert result.returncode == 0 and "triton: unavailable: Triton cannot be imported" in result.stdout
+
+
+def test_the_report():
+    result = python("-m", "spconv_gs")
+    assert result.returncode == 0 and "triton: unavailable: it needs a GPU" in result.stdout
+    assert result.stdout.count("self-check passed") == 2 + 4 * torch.cuda.device_count()
+
+
+def test_the_report_catches_a_wrong_kernel(monkeypatch, capsys, replanned):
+    right = Reference._conv
+    monkeypatch.setattr(Reference, "_conv", lambda *arguments: right(*arguments) * 1.05)
+    monkeypatch.setattr(backends, "NAMES", ("reference",))
+    assert report.main([]) == 1
+    assert "self-check FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("depth", "width", "groups"), [(4, 16, 1), (16, 19, 1), (1, 1, 6)])
+def test_the_epilogue(engine, depth, width, groups):
+    x, layer = (
+        sparse(cloud(40, (30,)), depth * groups),
+        make_layer("SubMConv", depth * groups, width * groups, cube(3, ndim=1), groups=groups),
+    )
+    backend = backends.choose(DEVICE, torch.float32)
+    table = x._grid.convolved(layer._geometry, backend)[0].gather(False).table
+    scale, bias, residual = (torch.randn(*rows, width * groups, device=DEVICE) for rows in ((), (), (40,)))
+    plan = backend.plan(Problem(DEVICE, torch.float32, 3, groups, depth, width))
+    got = plan.conv(x.features.detach(), layer.weight.detach(), table, False, Epilogue(scale, bias, residual, True))
+    sums = oracle.submanifold(x.coords, x.features.cpu().double(), layer.weight.cpu().double(), cube(3, ndim=1), groups)
+    assert_close(got, (sums.to(DEVICE) * scale + bias + residual).relu(), TOLERANCE[torch.float32])
+
+
+def train_step(rows, dtype=torch.float16):
+    kinds = [("SubMConv", 4, 96, 3), ("Conv", 96, 256, 2), ("SubMConv", 256, 256, 3), ("InverseConv", 256, 32, 2)]
+    layers = [make_layer(kind, i, o, cube(size, 2, ndim=2), dtype) for kind, i, o, size in kinds]
+    layers += [make_layer("SubMConv", 32, 32, cube(3, ndim=2), dtype, groups=32), sg.nn.MaxPool2d(2)]
+    torch.nn.Sequential(*layers)(sparse(cloud(rows, (40, 40)), 4, dtype)).features.sum().backward()
+
+
+def test_a_new_voxel_count_needs_no_new_kernel(launches):
+    with sg.use_backend("triton"):
+        train_step(300)
+        known = set(launches)
+        for rows in (1, 16, 1024):
+            train_step(rows)
+    assert set(launches) == known
+
+
+def test_tf32_follows_torch(launches):
+    for setting, precision in (("highest", "ieee"), ("high", "tf32"), ("highest", "ieee")):
+        launches.clear()
+        torch.set_float32_matmul_precision(setting)
+        with sg.use_backend("triton"):
+            make_layer("SubMConv", 16, 16, cube(3))(sparse(cloud(9), 16)).features.sum().backward()
+        assert {dict(launch.constants).get("PRECISION") for launch in launches} == {None, precision}
+
+
+@pytest.mark.parametrize(("capability", "shared_memory"), [(90, 227 * 1024), (86, 64 * 1024)])
+def test_kernels_compile_for_real_gpus(launches, monkeypatch, capability, shared_memory):
+    monkeypatch.setattr(targets, "target_of", lambda device: targets.Target(capability == 90, 100))
+    with sg.use_backend("triton"):
+        train_step(50)
+    result = python(Path(__file__).with_name("compile_ahead.py"), str(capability), input=json.dumps(list(launches)))
+    assert result.returncode == 0, result.stderr
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    assert len(kernels) == len(launches) and max(kernel["shared"] for kernel in kernels) <= shared_memory
+    gemms = [kernel for kernel in kernels if kernel["name"] in ("fused_conv", "_partial_sums")]
+    assert gemms and all(kernel["mma"] and kernel["async"] for kernel in gemms)

@@ -1,0 +1,152 @@
+"""Kernel maps against SciPy, and the hashed builder against the sorted one."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+
+import kernel_maps
+import oracle
+import spconv_gs as sg
+from helpers import DEVICE, TOLERANCE, assert_close, cases, cloud, make_layer, sparse
+from kernel_maps.geometry import Geometry
+from kernel_maps.map_tables import MapTables
+from kernel_maps.sorted_sites import SortedSites
+from oracle import cube
+from spconv_gs.backends.triton.hashed_sites import HashedSites
+
+
+def pairs_of(kernel_map):
+    """(output, input) for each offset, in the map's own order."""
+    pairs = (kernel_map.pairs(k) for k in range(kernel_map.num_offsets))
+    return [list(zip(out_rows.tolist(), in_rows.tolist(), strict=True)) for in_rows, out_rows in pairs]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@settings(max_examples=80)
+@given(case=cases())
+def test_resampling_pairs(transposed, case):
+    coords, window, shape = case
+    found = kernel_maps.build(coords, *window, transposed=transposed, shape=shape)
+    out = found.out_coords
+    assert out.dtype == coords.dtype and out.device == coords.device
+    assert sorted(map(tuple, out.tolist())) == sorted(oracle.sites(coords, window, transposed, shape))
+    if not len(out):
+        assert not any(pairs_of(found))
+        return
+    fine_coarse = oracle.pairs(out, coords, window) if transposed else oracle.pairs(coords, out, window)
+    want = [sorted(pair if transposed else pair[::-1] for pair in pairs) for pairs in fine_coarse]
+    assert pairs_of(found) == want
+    assert pairs_of(found.inverse()) == [sorted(pair[::-1] for pair in pairs) for pairs in want]
+    assert torch.equal(found.inverse().out_coords, coords)
+    first_reached = [
+        min((row, k) for k, pairs in enumerate(want) for o, row in pairs if o == site)
+        for site in range(min(len(out), 20))
+    ]
+    assert first_reached == sorted(first_reached)
+
+
+@settings(max_examples=80)
+@given(case=cases())
+def test_submanifold_pairs(case):
+    coords, window = case.coords, case.window.centred()
+    found = kernel_maps.build(coords, window.size, dilation=window.dilation, submanifold=True)
+    first = oracle.first_rows(coords).tolist()
+    want = [sorted((o, row) for row, o in pairs if first[row] == row) for pairs in oracle.pairs(coords, coords, window)]
+    want[window.taps.index(tuple((k - 1) // 2 for k in window.size))] = [(row, row) for row in range(len(coords))]
+    assert pairs_of(found) == want
+    assert torch.equal(found.out_coords, coords)
+
+
+def test_to_scipy_holds_each_offset_plus_one():
+    coords = torch.tensor([[0, 0, 0], [0, 0, 1], [0, 1, 1], [1, 0, 0]], device=DEVICE)
+    matrix = kernel_maps.build(coords, 3, submanifold=True).to_scipy()
+    assert np.array_equal(matrix.toarray(), [[5, 6, 9, 0], [4, 5, 8, 0], [1, 2, 5, 0], [0, 0, 0, 5]])
+    assert np.array_equal(kernel_maps.build(coords, 2, 2).to_scipy().toarray(), [[1, 2, 4, 0], [0, 0, 0, 1]])
+    assert kernel_maps.build(coords[:0], 2, 2).to_scipy().shape == (0, 0)
+
+
+def assert_builders_agree(coords, geometry, shape=None):
+    built = [
+        MapTables.generate(kind.index(coords, shape, None), geometry, geometry.output_shape(shape))
+        for kind in (SortedSites, HashedSites)
+    ]
+    assert torch.equal(built[0].outputs.coords, built[1].outputs.coords)
+    for reverse in (False, True):
+        assert torch.equal(*(tables.gather(reverse).table.entries for tables in built))
+
+
+@pytest.mark.parametrize("kind", ["regular", "transposed"])
+@settings(max_examples=10)
+@given(case=cases())
+def test_builders_agree_on_any_geometry(kind, case):
+    assert_builders_agree(case.coords, Geometry.of(kind, len(case.window.size), *case.window), case.shape)
+
+
+@pytest.mark.parametrize("window", [("submanifold", 2, 3), ("regular", 2, 3, 2, 1), ("transposed", 2, 2, 2)], ids=str)
+def test_builders_agree_on_a_crowded_table(window):
+    rows, side = (340_000, 700) if DEVICE.type == "cuda" else (2400, 60)
+    assert_builders_agree(cloud(rows, (side, side), shift=-30, duplicates=300), Geometry.of(*window))
+
+
+def test_maps_are_built_once_and_reused_on_the_way_up(backend, monkeypatch):
+    calls = []
+    builder = {"reference": SortedSites, "triton": HashedSites}[backend]
+    for name in ("search", "generate"):
+        method = getattr(builder, name)
+        monkeypatch.setattr(
+            builder, name, lambda *a, name=name, method=method, **k: calls.append(name) or method(*a, **k)
+        )
+    kinds = ["SubMConv", "SubMConv", "Conv", "SubMConv", "InverseConv", "SubMConv"]
+    net = torch.nn.Sequential(*(make_layer(k, 4, 4, cube(3 if k == "SubMConv" else 2, 2, ndim=1)) for k in kinds))
+    x = sparse(cloud(30, (30,)), 4)
+    for _ in range(2):
+        net(x).features.sum().backward()
+        # One table for each level, and one each way between them.
+        assert sorted(calls) == ["generate", *["search"] * 4]
+
+
+FAR_APART = {
+    "4096^3, batch 64": [[0, 0, 5, 5], [0, 256, 5, 6], [63, 4095, 4095, 4095], [63, 4095, 4095, 4094], [32, 0, 5, 5]],
+    "2048^3": [[0, 7, 7, 7], [4, 7, 7, 7], [4, 2047, 2047, 2047], [0, 0, 0, 0]],
+    "20 km strip at 5 cm in UTM": [
+        [0, 16_000_000, 199_600_000, -2000],
+        [0, 16_020_000, 200_000_000, 170_000],
+        [0, 16_020_000, 199_999_999, 170_000],
+    ],
+    "int32's ends": [[0, 2**31 - 1, 0, 0], [0, -(2**31), 0, 0], [0, 2**31 - 2, 0, 1]],
+    "beyond int32": [[0, 2**50, -(2**45), 3], [0, 2**50 + 1, -(2**45), 3], [0, 2**50 + 2**32, -(2**45), 3]],
+}
+
+
+@pytest.mark.parametrize("name", FAR_APART)
+def test_large_grids_keep_voxels_apart(backend, name):
+    sites = FAR_APART[name]
+    coords = torch.tensor(sites, device=DEVICE)
+    x = sg.SparseTensor(torch.eye(len(sites), device=DEVICE), coords if name == "beyond int32" else coords.int())
+    layer = make_layer("SubMConv", len(sites), len(sites), cube(3), bias=False)
+    layer.weight.data = torch.eye(len(sites), device=DEVICE)[:, None, None, None].repeat(1, 3, 3, 3, 1)
+    near = [[a[0] == b[0] and max(abs(p - q) for p, q in zip(a, b, strict=True)) <= 1 for b in sites] for a in sites]
+    assert layer(x).features.bool().tolist() == near
+    halved = make_layer("Conv", len(sites), 4, cube(2, 2))(x).coords.tolist()
+    assert list(map(tuple, halved)) == list(dict.fromkeys((b, *(v // 2 for v in rest)) for b, *rest in sites))
+    doubled = make_layer("ConvTranspose", len(sites), 4, cube(2, 2))(x).coords[::8].tolist()
+    assert doubled == [[b, *(v * 2 for v in rest)] for b, *rest in sites]
+
+
+def test_a_real_scan_matches_the_reference(data):
+    points = torch.from_numpy(np.load(data / "scans/kitti.npz")["xyz"])[: None if DEVICE.type == "cuda" else 500]
+    x, _ = sg.voxelize(points.to(DEVICE), torch.randn(len(points), 16, device=DEVICE), 0.05)
+    layer, results = make_layer("SubMConv", 16, 16, cube(3)), []
+    for name in ("triton", "reference"):
+        with sg.use_backend(name):
+            results.append(layer(sg.SparseTensor(x.features, x.coords)).features)
+    assert_close(*results, TOLERANCE[torch.float32])
+
+
+def test_kernel_maps_stands_alone():
+    code = "import sys, kernel_maps; sys.exit(any(name in sys.modules for name in ('spconv_gs', 'scipy')))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

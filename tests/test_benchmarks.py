@@ -1,0 +1,43 @@
+"""The benchmarks run, count the right work, and refuse to time unequal results."""
+
+import numpy as np
+import pytest
+import torch
+
+import benchmark_dense
+import benchmark_network
+import spconv_gs as sg
+from benchmarks import measure, peer
+from helpers import DEVICE
+
+
+def test_the_dense_benchmark(tmp_path, capsys):
+    benchmark_dense.main(["--size", "8", "--channels", "16", "--runs", "1", "--out", str(tmp_path / "plot.png")])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if " ms " in line]
+    assert (rows[0][:2], rows[-1][:2]) == (["0.1%", "1"], ["100%", "512"])
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_unequal_results_are_not_timed(monkeypatch):
+    monkeypatch.setattr(sg.nn.SubMConv3d, "forward", lambda self, x: x)
+    with pytest.raises(SystemExit, match="sparse and dense differ"):
+        benchmark_dense.compare(8, 16, 50, 1)
+
+
+def test_peak_memory_sees_a_temporary():
+    assert measure.peak_mb(lambda: torch.ones(2**20, device=DEVICE).sum()) == pytest.approx(4, abs=0.1)
+
+
+def test_work_counts_existing_pairs():
+    x = sg.SparseTensor(torch.ones(3, 4), torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 5, 5, 5]]))
+    work = benchmark_network.work_of(sg.nn.SubMConv3d(4, 8, 3), x, measure.Ceilings(1000, 1e30))
+    assert work == (2 * 5 * 4 * 8, pytest.approx(320))
+
+
+def test_the_network_benchmark(tmp_path, capsys):
+    np.savez(tmp_path / "scan.npz", xyz=np.random.default_rng(0).uniform(0, [20, 20, 1], (300, 3)))
+    threads = torch.get_num_threads()
+    benchmark_network.main([str(tmp_path / "scan.npz"), "--channels", "16", "--variant", "14A", "--runs", "1"])
+    torch.set_num_threads(threads)
+    rows = [line for line in capsys.readouterr().out.splitlines() if ", forward" in line]
+    assert len(rows) == 4 and len(rows[2].split()) == (10 if peer.INSTALLED else 8)

@@ -1,0 +1,194 @@
+"""The segmentation example, through its command line."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+laspy = pytest.importorskip("laspy", reason="the example needs laspy")
+
+import segmentation  # noqa: E402
+from segmenter import checkpoint, files, synthetic  # noqa: E402
+from segmenter.classes import SCHEMES  # noqa: E402
+from segmenter.features import describe  # noqa: E402
+from segmenter.network import Segmenter  # noqa: E402
+from segmenter.report import Scores  # noqa: E402
+
+
+def run(*arguments):
+    segmentation.main([str(argument) for argument in arguments])
+
+
+def train(data, out, *options, steps=2):
+    run("train", "--train", data, "--val", data, "--out", out, "--steps", steps, "--points", 4000, *options)
+
+
+@pytest.fixture
+def model(tmp_path):
+    checkpoint.save(Segmenter(SCHEMES["asprs"], 0.5), tmp_path / "model.pt")
+    return tmp_path / "model.pt"
+
+
+def small_scene(path, points=2000, **conversion):
+    las = synthetic.scene(0)
+    las.points = las.points[:points]
+    las = laspy.convert(las, **conversion)
+    las.write(path)
+    return las
+
+
+def test_it_learns_generated_scenes_and_labels_a_copy(tmp_path, capsys):
+    run("train", "--out", tmp_path / "m.pt", "--steps", 80, "--points", 12_000)
+    printed = capsys.readouterr().out
+    assert "SYNTHETIC" in printed and float(re.search(r"mIoU (\S+) over 30000 synthetic", printed)[1]) > 0.75
+    assert (tmp_path / "m_val.png").read_bytes().startswith(b"\x89PNG")
+    assert torch.load(tmp_path / "m.pt", weights_only=True)["format_version"] == 1
+    run("predict", tmp_path / "m.pt", tmp_path / "m_synthetic/val.laz", tmp_path / "out.las")
+    before, after = laspy.read(tmp_path / "m_synthetic/val.laz"), laspy.read(tmp_path / "out.las")
+    assert (np.array(before.classification) == np.array(after.classification)).mean() > 0.85
+
+
+@pytest.mark.parametrize(
+    ("name", "point_format", "points"), [("A.LAS", 1, 500), ("b.laz", 8, 500), ("one.las", 3, 1), ("none.las", 6, 0)]
+)
+def test_predict_keeps_every_other_field(tmp_path, model, name, point_format, points):
+    (tmp_path / "in/deep").mkdir(parents=True)
+    las = small_scene(tmp_path / "in/deep" / name, points, point_format_id=point_format)
+    las.add_extra_dim(laspy.ExtraBytesParams("range", np.float32))
+    las.range = np.arange(points)
+    las.vlrs.append(laspy.VLR("surveyor", 7, record_data=b"kept"))
+    las.write(tmp_path / "in/deep" / name)
+    run("predict", model, tmp_path / "in", tmp_path / "out")
+    after = laspy.read(tmp_path / "out/deep" / name)
+    assert set(after.classification) <= {2, 5, 6} and after.vlrs.get_by_id("surveyor")[0].record_data == b"kept"
+    for field in set(las.point_format.dimension_names) - {"classification"}:
+        assert np.array_equal(las[field], after[field]), field
+
+
+def kitti(root, points=3000):
+    scan = np.random.default_rng(0).uniform(0, 3, (points, 4)).astype("<f4")
+    scan[0, 0] = np.nan
+    for folder in ("velodyne", "labels", "voxels"):
+        (root / "sequences/00" / folder).mkdir(parents=True)
+    scan.tofile(root / "sequences/00/velodyne/000000.bin")
+    (root / "sequences/00/voxels/000000.bin").write_bytes(b"not a scan")
+    (np.where(scan[:, 2] > 1, 252, 60) | 7 << 16).astype("<u4").tofile(root / "sequences/00/labels/000000.label")
+    return root
+
+
+def test_the_semantickitti_layout(tmp_path, capsys):
+    root = kitti(tmp_path / "kitti")
+    train(root, tmp_path / "m.pt", "--classes", "semantickitti")
+    counts = dict(re.findall(r"^(car|road) +(\d+)", capsys.readouterr().out, re.MULTILINE))
+    assert int(counts["car"]) + int(counts["road"]) == 2999
+    run("predict", tmp_path / "m.pt", root, tmp_path / "out")
+    codes = np.fromfile(tmp_path / "out/sequences/00/predictions/000000.label", "<u4")
+    assert len(codes) == 3000 and codes[0] == 0 and codes[1:].all()
+    with pytest.raises(SystemExit, match="would replace the labels"):
+        run("predict", tmp_path / "m.pt", root / "sequences/00/velodyne", root / "sequences/00/labels")
+    (root / "sequences/00/labels/000000.label").write_bytes(bytes(40))
+    with pytest.raises(SystemExit, match=r"holds 10 labels but .* holds 3000 points"):
+        train(root, tmp_path / "m.pt", "--classes", "semantickitti")
+    with pytest.raises(SystemExit, match=r"`asprs` go with \.las or \.laz"):
+        train(root, tmp_path / "m.pt")
+
+
+def test_one_seed_gives_one_model(tmp_path):
+    small_scene(tmp_path / "a.las")
+    for name in ("m.pt", "n.pt"):
+        train(tmp_path / "a.las", tmp_path / name)
+    first, second = (checkpoint.load(tmp_path / name).state_dict().values() for name in ("m.pt", "n.pt"))
+    assert all(map(torch.equal, first, second))
+
+
+def test_a_tiny_cloud_trains(tmp_path, capsys):
+    small_scene(tmp_path / "a.las", 1)
+    train(tmp_path / "a.las", tmp_path / "m.pt")
+    assert "over 1 validation points" in capsys.readouterr().out
+
+
+def test_iou_counts_points_and_leaves_ignored_ones_out():
+    truth = SCHEMES["asprs"].decode(np.array([2, 2, 3, 4, 5, 1, 9]))
+    iou = Scores.of(truth, np.array([0, 1, 1, 1, 1, 2, 2]), 3).iou()
+    assert iou[:2].tolist() == [1 / 2, 3 / 4] and np.isnan(iou[2])
+
+
+@pytest.mark.parametrize("name", ["a.las", "a.laz"])
+@pytest.mark.parametrize("kept", [0, 0.005, 0.6])
+def test_a_cut_file_is_refused(tmp_path, model, name, kept):
+    small_scene(tmp_path / name)
+    whole = (tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(whole[: int(len(whole) * kept)])
+    with pytest.raises(SystemExit, match=f"{name} is cut short or is no LAS"):
+        run("predict", model, tmp_path / name, tmp_path / "out.las")
+
+
+def test_other_bad_input(tmp_path, model):
+    las = small_scene(tmp_path / "a.las")
+    with pytest.raises(SystemExit, match="missing does not exist"):
+        train(tmp_path / "missing", tmp_path / "m.pt")
+    with pytest.raises(SystemExit, match="would replace the labels"):
+        run("predict", model, tmp_path / "a.las", tmp_path / "a.las")
+    with pytest.raises(SystemExit, match="is one of the input files"):
+        train(tmp_path / "a.las", tmp_path / "a.las")
+    with pytest.raises(SystemExit, match=r"must end in \.las or \.laz"):
+        run("predict", model, tmp_path / "a.las", tmp_path / "a.ply")
+    las.classification[:] = 1
+    las.write(tmp_path / "a.las")
+    with pytest.raises(SystemExit, match="no training file has a point in the `asprs` classes"):
+        train(tmp_path / "a.las", tmp_path / "m.pt")
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_bad_models_are_refused_and_run_no_code(tmp_path, model):
+    stored = torch.load(model, weights_only=True)
+    for content, message in [
+        (Touch(tmp_path / "ran"), "holds more than tensors"),
+        (stored["state_dict"], "was not written by"),
+        (stored | {"format_version": 2}, "format version 2, and this release reads 1"),
+        (stored | {"state_dict": {}}, "is incomplete"),
+    ]:
+        torch.save(content, model)
+        with pytest.raises(ValueError, match=message):
+            checkpoint.load(model)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_format_version_1_still_means_the_same():
+    model = Segmenter(SCHEMES["asprs"], 0.5)
+    layout = repr([(name, tuple(value.shape)) for name, value in model.state_dict().items()])
+    assert hashlib.sha256(layout.encode()).hexdigest()[:12] == "2ad95ae6fb54"
+    for index, parameter in enumerate(model.parameters()):
+        parameter.data = torch.arange(index, index + parameter.numel()).view_as(parameter).sin() * 0.3
+    steps = np.arange(400.0)
+    xyz = np.stack([np.sin(steps) * 5, np.cos(steps * 0.7) * 5, steps % 7 * 0.31], 1)
+    cloud = files.Cloud(xyz, steps % 50, 1 + steps % 2, 1 + steps % 3, None)
+    logits = model.eval()(*describe(cloud, 0.5)[:2])
+    assert logits.std(0).tolist() == pytest.approx([0.30667, 0.28058, 0.20302], rel=1e-3)
+
+
+def test_a_failed_write_leaves_the_earlier_file(tmp_path):
+    (tmp_path / "a").write_bytes(b"earlier")
+    with pytest.raises(ZeroDivisionError), files.replacing(tmp_path / "a") as file:
+        file.write(b"half")
+        raise ZeroDivisionError
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "classes", "points"),
+    [("aerial/val", "asprs", 79_055), ("semantickitti/sequences/08", "semantickitti", 116_465)],
+)
+def test_real_files(data, tmp_path, capsys, folder, classes, points):
+    train(data / folder, tmp_path / "m.pt", "--classes", classes)
+    assert f"over {points} validation points" in capsys.readouterr().out

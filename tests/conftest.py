@@ -1,5 +1,6 @@
 """Every engine test runs on each back end and dataflow: on the GPU if there is one, else in Triton's interpreter."""
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -13,7 +14,10 @@ import spconv_gs as sg
 def start_interpreter():
     """Triton patches its language again at every inner call, which takes most of the time. Once a launch will do."""
     os.environ["TRITON_INTERPRET"] = "1"
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    # These checks assert only in debug builds, and triple the cost of all index arithmetic.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
 
     patched, launch, call = set(), InterpretedFunction.run, InterpretedFunction.__call__
 

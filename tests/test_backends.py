@@ -131,7 +131,11 @@ def test_the_epilogue(engine, depth, width, groups):
 def train_step(rows, dtype=torch.float16):
     kinds = [("SubMConv", 4, 96, 3), ("Conv", 96, 256, 2), ("SubMConv", 256, 256, 3), ("InverseConv", 256, 32, 2)]
     layers = [make_layer(kind, i, o, cube(size, 2, ndim=2), dtype) for kind, i, o, size in kinds]
-    layers += [make_layer("SubMConv", 32, 32, cube(3, ndim=2), dtype, groups=32), sg.nn.MaxPool2d(2)]
+    layers += [
+        make_layer("SubMConv", 32, 32, cube(3, ndim=2), dtype, groups=32),
+        sg.nn.MaxPool2d(2),
+        sg.nn.AvgPool2d(2),
+    ]
     torch.nn.Sequential(*layers)(sparse(cloud(rows, (40, 40)), 4, dtype)).features.sum().backward()
 
 

@@ -225,7 +225,8 @@ def test_tracing_is_refused():
 
 
 def test_thousands_of_clouds_leave_nothing_behind():
-    net, kept, watched = u_net(), [cloud(12, seed=seed) for seed in range(20)], []
+    net = spconv.SparseSequential(*list(u_net())[1:])
+    kept, watched = [cloud(12, seed=seed) for seed in range(20)], []
     gc.disable()
     try:
         for turn in range(2000):

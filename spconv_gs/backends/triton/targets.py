@@ -27,7 +27,7 @@ class Tile(NamedTuple):
 @functools.cache
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
-        return Target(False, 16)
+        return Target(False, 4)
     properties = torch.cuda.get_device_properties(device)
     return Target(torch.version.hip is None and properties.major == 9, properties.multi_processor_count)
 
@@ -65,6 +65,12 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
     if m * n <= 32 * 32:
         return Tile(m, n, 64, 2, 5), 4 * processors
     return Tile(m, n, 64, 4, 5), 2 * processors
+
+
+def reduction_block(problem: Problem) -> int:
+    """How many weights a program adds up. Small weights have many shares each, and need the parallelism."""
+    weights = problem.offsets * problem.groups * problem.width * problem.depth
+    return min(max(power_of_two(weights // (8 * target_of(problem.device).processors)), 32), 1024)
 
 
 def _tuned(problem: Problem) -> bool:

@@ -16,7 +16,7 @@ from spconv_gs.backends.base import Problem, Wgrad
 from spconv_gs.backends.triton.conv_kernels import below, dot, place_of
 from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div, kernel, power_of_two
 from spconv_gs.backends.triton.pairs import pairs_of
-from spconv_gs.backends.triton.targets import precision, wgrad_tile
+from spconv_gs.backends.triton.targets import precision, reduction_block, wgrad_tile
 
 _LEAST_PAIRS_PER_SHARE = 256
 
@@ -33,8 +33,7 @@ def plan_wgrad(problem: Problem) -> Wgrad:
         blocks = groups * ceil_div(width, tile.m) * ceil_div(depth, tile.n)
     # Every offset needs a share of its own, and spare ones to even them out.
     shares, step, elements = max(programs // blocks, offsets + offsets // 4), tile.k, groups * width * depth
-    # Small weights have many shares to add, and large ones few.
-    block = min(max(power_of_two(elements) // 64, 32), 1024)
+    block = reduction_block(problem)
     add = Launcher(_add_shares, DEPTH=depth, ELEMENTS=elements, BLOCK=block, SHARES=2048 // block)
     adders, key = offsets * ceil_div(elements, block), ("shares", shares, step)
 

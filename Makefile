@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+RUN = $(VENV)/bin/python
+INSTALL = $(RUN) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint wheel
+
+demo: $(VENV)/examples.installed
+	$(RUN) examples/segmentation.py train --out runs/demo.pt
+	$(RUN) examples/segmentation.py predict runs/demo.pt runs/demo_synthetic/val.laz runs/demo_predicted.laz
+
+test: $(VENV)/dev.installed
+	$(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/dev.installed
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+wheel: $(VENV)/dev.installed
+	$(RUN) -m build --wheel
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/examples.installed: pyproject.toml constraints.txt | $(RUN)
+	$(INSTALL) --editable '.[examples]'
+	touch $@
+
+# The tests need Triton's interpreter. A GPU build of torch has brought its own Triton, which must stay.
+$(VENV)/dev.installed: pyproject.toml constraints.txt | $(RUN)
+	$(INSTALL) --editable '.[dev]'
+	$(RUN) -c 'import triton' 2>/dev/null || $(INSTALL) triton==3.7.1
+	touch $@

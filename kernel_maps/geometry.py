@@ -97,6 +97,11 @@ class Geometry(NamedTuple):
         """The distance from the first tap to the last."""
         return tuple((k - 1) * d for k, d in zip(self.size, self.dilation, strict=True))
 
+    @property
+    def reach(self) -> "Geometry":
+        """The geometry whose windows choose the output sites."""
+        return Geometry.of("regular", len(self.size), self.stride, self.stride) if self.floor else self
+
     def output_shape(self, shape: Shape | None) -> Shape | None:
         """The rule of dense convolution; an unbounded grid stays unbounded."""
         if shape is None or self.kind == "submanifold":

@@ -32,11 +32,8 @@ class MapTables:
         """The map onto the outputs that the geometry itself gives."""
         if geometry.kind == "submanifold":
             return cls(inputs, inputs, geometry)
-        reach = (
-            Geometry.of("regular", len(geometry.size), geometry.stride, geometry.stride) if geometry.floor else geometry
-        )
         inputs.streams.join()
-        return cls(inputs, inputs.generate(reach, inputs.box.reached_by(reach, output_shape).check()), geometry)
+        return cls(inputs, inputs.generate(geometry.reach, output_shape), geometry)
 
     @classmethod
     def between(cls, inputs: Sites, outputs: Sites, geometry: Geometry) -> "MapTables":

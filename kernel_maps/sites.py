@@ -60,8 +60,8 @@ class Sites(ABC):
         """For each offset and query, the first of these rows in the query's window."""
 
     @abstractmethod
-    def generate(self, geometry: Geometry, box: Box) -> "Sites":
-        """The output sites within `box`, ordered by the first (row, offset) that reaches each."""
+    def generate(self, geometry: Geometry, output_shape: Shape | None) -> "Sites":
+        """The output sites within `output_shape`, ordered by the first (row, offset) that reaches each."""
 
     @cached_property
     def twins(self) -> Twins:

@@ -57,8 +57,8 @@ class SortedSites(Sites):
                 line.copy_(torch.where(self._keys.take(at) == keys, self._rows.take(at), -1))
         return table
 
-    def generate(self, geometry: Geometry, box: Box) -> Sites:
-        found = self.coords[:0]
+    def generate(self, geometry: Geometry, output_shape: Shape | None) -> Sites:
+        found, box = self.coords[:0], self.box.reached_by(geometry, output_shape).check()
         if self.rows and box.cells:
             keys = torch.cat(list(_window_keys(self.coords, geometry, geometry.kind == "transposed", box))).T
             keys = keys[keys >= 0]

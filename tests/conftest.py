@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import spconv_gs as sg
+from spconv_gs.backends.triton import foresight
 
 
 def start_interpreter():
@@ -48,6 +49,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def nothing_foreseen():
+    """So that which path a test takes does not depend on the tests before it."""
+    foresight._forecasts.clear()
 
 
 @pytest.fixture(params=["reference:per_offset", "reference:fused", "triton:fused", "triton:per_offset"])

@@ -17,6 +17,8 @@ from kernel_maps.map_tables import MapTables
 from kernel_maps.sorted_sites import SortedSites
 from oracle import cube
 from spconv_gs.backends.triton.hashed_sites import HashedSites
+from spconv_gs.backends.triton.launch import Launcher
+from spconv_gs.backends.triton.levels import Levels
 
 
 def pairs_of(kernel_map):
@@ -90,6 +92,67 @@ def test_builders_agree_on_any_geometry(kind, case):
 def test_builders_agree_on_a_crowded_table(window):
     rows, side = (340_000, 700) if DEVICE.type == "cuda" else (2400, 60)
     assert_builders_agree(cloud(rows, (side, side), shift=-30, duplicates=300), Geometry.of(*window))
+
+
+def u_net_maps(builder, coords, shape, depth=3):
+    """Every table of a U-Net, and each level's coordinates."""
+    axes, found = coords.shape[1] - 1, []
+    sites = builder.index(coords, shape, None)
+    for _ in range(depth):
+        same = MapTables.generate(sites, Geometry.of("submanifold", axes, 3), shape)
+        shape = (down := Geometry.of("regular", axes, 2, 2)).output_shape(shape)
+        halved = MapTables.generate(sites, down, shape)
+        sites = halved.outputs
+        found += [tables.gather(reverse).table.entries for tables in (same, halved) for reverse in (False, True)]
+        found.append(sites.coords)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("coords", "shape"),
+    [
+        (cloud(700, (43, 37)), (43, 37)),
+        (cloud(300, (9, 9, 9), shift=-5, duplicates=20).long(), None),
+        (cloud(3, (1,), batch=3, shift=14), (15,)),
+        (cloud(0), None),
+    ],
+    ids=["odd shape", "negative with duplicates", "dropped by the stride", "empty"],
+)
+def test_foreseen_maps_equal_those_built_one_by_one(coords, shape):
+    want = u_net_maps(SortedSites, coords, shape)
+    # The first two teach the forecast; the last two need more, and less, than it foresees.
+    for depth in (2, 2, 2, 3, 1):
+        got = u_net_maps(HashedSites, coords, shape, depth)
+        assert all(torch.equal(*pair) for pair in zip(got, want[: len(got)], strict=True))
+
+
+def test_a_foreseen_u_net_takes_one_read_back_and_few_launches(monkeypatch):
+    net, x = sg.models.MinkUNet(4, 2, "14"), sparse(cloud(400, (40, 40, 9)), 4)
+    names, launch, read = [], Launcher.__call__, Levels.read
+
+    def record(self, *arguments):
+        if "conv" not in self.function.fn.__name__:
+            names.append(self.function.fn.__name__)
+            launch(self, *arguments)
+
+    monkeypatch.setattr(Launcher, "__call__", record)
+    monkeypatch.setattr(Levels, "read", lambda levels: names.append("read") or read(levels))
+    with sg.use_backend("triton"), torch.no_grad():
+        for _ in range(3):
+            names.clear()
+            net.to(DEVICE).eval()(sg.SparseTensor(x.features, x.coords))
+    assert names.count("read") == 1 and len(names) <= 14, names
+
+
+def test_a_foreseen_network_gives_the_same_bits():
+    kinds = ["SubMConv", "Conv", "SubMConv", "Conv", "SubMConv", "InverseConv", "InverseConv", "SubMConv"]
+    layers = (make_layer(kind, 16, 16, cube(3 if kind == "SubMConv" else 2, 2, ndim=2)) for kind in kinds)
+    net, x, results = torch.nn.Sequential(*layers), sparse(cloud(500, (40, 40)), 16), []
+    with sg.use_backend("triton"):
+        for _ in range(3):
+            y = net(sg.SparseTensor(x.features, x.coords)).features
+            results.append([y, *torch.autograd.grad(y, [x.features, *net.parameters()], y.detach())])
+    assert all(torch.equal(*pair) for pair in zip(results[0], results[2], strict=True))
 
 
 def test_maps_are_built_once_and_reused_on_the_way_up(backend, monkeypatch):

@@ -44,8 +44,8 @@ def fused(problem: Problem, transposed: bool) -> Conv:
             assert not mirrored, "only the input gradient runs mirrored"
             launch(tiles * blocks, (*operands, entries), rows, tiles, offsets)
         else:
-            view = tiles_of(table) if arranged else (entries, entries, entries)
-            launch(tiles * blocks, operands + view, rows, tiles, offsets, int(mirrored), int(arranged))
+            view, first_block = tiles_of(table) if arranged else ((entries, entries, entries), 0)
+            launch(tiles * blocks, operands + view, rows, tiles, offsets, int(mirrored), int(arranged), first_block)
         return out
 
     return conv

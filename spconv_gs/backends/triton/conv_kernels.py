@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from spconv_gs.backends.triton.launch import INTERPRETED, kernel
-from spconv_gs.backends.triton.tiles import count_bits
+from spconv_gs.backends.triton.parts import BLOCK_ROWS
+from spconv_gs.backends.triton.tiles import SCHEDULE_WORDS_PER_BLOCK, count_bits
 
 # The interpreter multiplies the bit patterns of bfloat16.
 _WIDEN = tl.constexpr(INTERPRETED)
@@ -108,6 +109,7 @@ def fused_conv(
     offsets: tl.int32,
     mirrored: tl.int32,
     arranged: tl.int32,
+    first_block: tl.int32,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -127,8 +129,10 @@ def fused_conv(
     tile, group, n = place_of(GROUPS, WIDTH, BN)
     last_bundle = (offsets - 1) // BUNDLE
     mask = ((1 << last_bundle) - 1) * 2 + 1
+    entries += first_block.to(tl.int64) * offsets * BLOCK_ROWS
+    order += first_block * BLOCK_ROWS
     if arranged != 0:
-        turn = schedule + 2 * (tile + (BM // 128) * 2 * tiles)
+        turn = schedule + first_block * SCHEDULE_WORDS_PER_BLOCK + 2 * (tile + (BM // BLOCK_ROWS) * 2 * tiles)
         tile, mask = tl.load(turn), tl.load(turn + 1)
     place = tile * BM + tl.arange(0, BM)
     overhang = (mask >> last_bundle) * ((last_bundle + 1) * BUNDLE - offsets)

@@ -6,15 +6,19 @@ gives one layout whatever the order of the threads, and ends a miss at the first
 A candidate is one tap of one row's window, numbered `row * TAPS + tap`. Beside each key lies its owner: the first
 candidate to reach the site, and later the site's row. Keys are stored plus one and owners with their bits
 flipped, so that zero is empty and the maximum is the first.
+
+One launch can fill the tables of several levels. Level n holds the sites of level 0 halved n times.
 """
 
 import triton
 import triton.language as tl
 
 from spconv_gs.backends.triton.launch import kernel
+from spconv_gs.backends.triton.parts import BLOCK_ROWS, part_of, span_of
 
-# The header: what is known of a set of sites, kept on the device so that no kernel waits for the host.
-ROWS, HAS_TWINS, LOW, HIGH, HEADER_WORDS = (tl.constexpr(index) for index in (0, 1, 2, 7, 12))
+# A level's header: what is known of its sites, kept on the device so that no kernel waits for the host.
+# REPEATS says that two candidates reached one site. LOW and HIGH are the box, and SHAPE is zero if unbounded.
+ROWS, REPEATS, LOW, HIGH, SHAPE, HEADER_WORDS = (tl.constexpr(index) for index in (0, 1, 2, 7, 12, 16))
 _FLIP = tl.constexpr(2**31 - 1)
 
 
@@ -25,6 +29,7 @@ def _window_key(
     tap: tl.tensor,
     valid: tl.tensor,
     header: tl.tensor,
+    halvings: tl.tensor,
     AXES: tl.constexpr,
     WINDOW: tl.constexpr,
     TOWARD_FINE: tl.constexpr,
@@ -36,7 +41,8 @@ def _window_key(
     for axis in tl.static_range(AXES):
         low = tl.load(header + LOW + 1 + axis)
         extent = tl.load(header + HIGH + 1 + axis) - low + 1
-        site, exists = _along_axis(tl.load(at + 1 + axis, valid, 0).to(tl.int64), tap, low, WINDOW, axis, TOWARD_FINE)
+        position = (tl.load(at + 1 + axis, valid, 0) >> halvings).to(tl.int64)
+        site, exists = _along_axis(position, tap, low, WINDOW, axis, TOWARD_FINE)
         inside &= exists & (site < extent)
         key = key * extent + site
     # A box beyond the limit is refused after the read-back; until then its keys must only stay positive.
@@ -91,48 +97,85 @@ def _find(keys: tl.tensor, key: tl.tensor, last_slot: tl.tensor) -> tuple[tl.ten
     return slot, (held == key) & (key > 0)
 
 
+@triton.jit
+def _first_slot(level: tl.tensor, last_slot: tl.tensor) -> tl.tensor:
+    return level.to(tl.int64) * last_slot + level
+
+
 @kernel
 def reset(
     keys: tl.tensor,
     owners: tl.tensor,
-    header: tl.tensor,
+    headers: tl.tensor,
+    levels: tl.int32,
     rows: tl.int64,
-    low0: tl.int64,
-    low1: tl.int64,
-    low2: tl.int64,
-    low3: tl.int64,
-    low4: tl.int64,
-    high0: tl.int64,
-    high1: tl.int64,
-    high2: tl.int64,
-    high3: tl.int64,
-    high4: tl.int64,
+    low0: tl.int64, low1: tl.int64, low2: tl.int64, low3: tl.int64, low4: tl.int64,
+    high0: tl.int64, high1: tl.int64, high2: tl.int64, high3: tl.int64, high4: tl.int64,
+    size1: tl.int64, size2: tl.int64, size3: tl.int64, size4: tl.int64,
     BLOCK: tl.constexpr,
-) -> None:
-    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+) -> None:  # fmt: skip
+    program = tl.program_id(0)
+    slot = program.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(keys + slot, 0)
     tl.store(owners + slot, 0)
-    if tl.program_id(0) == 0:
-        words = (rows, rows * 0, low0, low1, low2, low3, low4, high0, high1, high2, high3, high4)
-        for word in tl.static_range(HEADER_WORDS):
-            tl.store(header + word, words[word])
+    if program < levels:
+        header = headers + program * HEADER_WORDS
+        tl.store(header + ROWS, tl.where(program == 0, rows, 0))
+        tl.store(header + REPEATS, 0)
+        box, shape = (low0, low1, low2, low3, low4, high0, high1, high2, high3, high4), (size1, size2, size3, size4)
+        for word in tl.static_range(len(box)):
+            tl.store(header + LOW + word, box[word])
+        for axis in tl.static_range(len(shape)):
+            tl.store(header + SHAPE + axis, shape[axis] >> program)
 
 
 @kernel
-def measure_box(coords: tl.tensor, header: tl.tensor, AXES: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    row = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.load(header + ROWS) - 1)
+def measure_box(
+    coords: tl.tensor, headers: tl.tensor, levels: tl.int32, AXES: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Level 0 gets the exact box, for the checks. The others end with their shapes."""
+    row = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.load(headers + ROWS) - 1)
+    level = tl.arange(0, 8)
     for column in tl.static_range(AXES + 1):
         values = tl.load(coords + row * (AXES + 1) + column)
-        tl.atomic_min(header + LOW + column, tl.min(values).to(tl.int64), sem="relaxed")
-        tl.atomic_max(header + HIGH + column, tl.max(values).to(tl.int64), sem="relaxed")
+        halvings = level * (column > 0)
+        low, high = tl.min(values).to(tl.int64) >> halvings, tl.max(values).to(tl.int64) >> halvings
+        if column > 0:
+            size = tl.load(headers + SHAPE + column - 1)
+            high = tl.where((size > 0) & (level > 0), tl.minimum(high, (size >> level) - 1), high)
+        tl.atomic_min(headers + level * HEADER_WORDS + LOW + column, low, level < levels, sem="relaxed")
+        tl.atomic_max(headers + level * HEADER_WORDS + HIGH + column, high, level < levels, sem="relaxed")
+
+
+@triton.jit
+def _candidates(
+    coords: tl.tensor,
+    source_header: tl.tensor,
+    headers: tl.tensor,
+    room: tl.tensor,
+    blocks: tl.tensor,
+    AXES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TAPS: tl.constexpr,
+    TOWARD_FINE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's level, candidates and keys. `coords` has `room` rows, which a header's count can overflow."""
+    level, candidate = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    row, header = candidate // TAPS, headers + level * HEADER_WORDS
+    valid = row < tl.minimum(tl.load(source_header + ROWS), room)
+    return level, candidate, _window_key(coords, row, candidate % TAPS, valid, header, level, AXES, WINDOW, TOWARD_FINE)
 
 
 @kernel
 def insert(
     coords: tl.tensor,
-    source_header: tl.tensor,
-    header: tl.tensor,
+    source_headers: tl.tensor,
+    headers: tl.tensor,
     keys: tl.tensor,
+    source_level: tl.int32,
+    room: tl.int32,
+    blocks: tl.int32,
     last_slot: tl.int32,
     AXES: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -140,10 +183,9 @@ def insert(
     TOWARD_FINE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    candidate = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row = candidate // TAPS
-    valid = row < tl.load(source_header + ROWS)
-    key = _window_key(coords, row, candidate % TAPS, valid, header, AXES, WINDOW, TOWARD_FINE)
+    source = source_headers + source_level * HEADER_WORDS
+    level, _, key = _candidates(coords, source, headers, room, blocks, AXES, WINDOW, TAPS, TOWARD_FINE, BLOCK)
+    keys += _first_slot(level, last_slot)
     slot = _home(key, last_slot)
     while tl.max(key) > 0:
         held = tl.atomic_max(keys + slot, key, key > 0, sem="relaxed")
@@ -154,11 +196,14 @@ def insert(
 @kernel
 def claim(
     coords: tl.tensor,
-    source_header: tl.tensor,
-    header: tl.tensor,
+    source_headers: tl.tensor,
+    headers: tl.tensor,
     keys: tl.tensor,
     owners: tl.tensor,
     slots: tl.tensor,
+    source_level: tl.int32,
+    room: tl.int32,
+    blocks: tl.int32,
     last_slot: tl.int32,
     AXES: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -166,86 +211,112 @@ def claim(
     TOWARD_FINE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Keys move while others are inserted, so owners are settled afterwards.
-
-    New sites record each candidate's slot. For given sites a second claim means a duplicate.
-    """
-    candidate = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row = candidate // TAPS
-    valid = row < tl.load(source_header + ROWS)
-    key = _window_key(coords, row, candidate % TAPS, valid, header, AXES, WINDOW, TOWARD_FINE)
-    slot, found = _find(keys, key, last_slot)
-    earlier = tl.atomic_max(owners + slot, candidate ^ _FLIP, found, sem="relaxed")
-    if slots is not None:
-        tl.store(slots + candidate, tl.where(found, slot, -1))
-    elif tl.max(tl.where(found, earlier, 0)) > 0:
-        tl.atomic_max(header + HAS_TWINS, 1, sem="relaxed")
+    """Keys move while others are inserted, so owners and each candidate's slot are settled afterwards."""
+    source = source_headers + source_level * HEADER_WORDS
+    level, candidate, key = _candidates(coords, source, headers, room, blocks, AXES, WINDOW, TAPS, TOWARD_FINE, BLOCK)
+    slot, found = _find(keys + _first_slot(level, last_slot), key, last_slot)
+    earlier = tl.atomic_max(owners + _first_slot(level, last_slot) + slot, candidate ^ _FLIP, found, sem="relaxed")
+    tl.store(slots + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.where(found, slot, -1))
+    if tl.max(tl.where(found, earlier, 0)) > 0:
+        tl.atomic_max(headers + level * HEADER_WORDS + REPEATS, 1, sem="relaxed")
 
 
 @triton.jit
-def _first_to_reach(slots: tl.tensor, owners: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    candidate = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    slot = tl.load(slots + candidate)
-    return slot, tl.load(owners + slot, slot >= 0, 0) == (candidate ^ _FLIP)
+def _first_to_reach(
+    slots: tl.tensor, owners: tl.tensor, level: tl.tensor, blocks: tl.tensor, last_slot: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where each candidate's site lies among all levels' slots, and whether the candidate owns it."""
+    candidate = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(slots + level * blocks * BLOCK + candidate)
+    at = _first_slot(level, last_slot) + slot
+    return at, tl.load(owners + at, slot >= 0, 0) == (candidate ^ _FLIP)
 
 
 @kernel
-def count_sites(slots: tl.tensor, owners: tl.tensor, counts: tl.tensor, BLOCK: tl.constexpr) -> None:
-    _, first = _first_to_reach(slots, owners, BLOCK)
-    tl.store(counts + tl.program_id(0), tl.sum(first.to(tl.int32)))
+def count_sites(
+    slots: tl.tensor,
+    owners: tl.tensor,
+    headers: tl.tensor,
+    counts: tl.tensor,
+    first_level: tl.int32,
+    blocks: tl.int32,
+    last_slot: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    level = first_level + tl.program_id(0) // blocks
+    _, first = _first_to_reach(slots, owners, level, blocks, last_slot, BLOCK)
+    count = tl.sum(first.to(tl.int32)).to(tl.int64)
+    tl.store(counts + tl.program_id(0), count)
+    tl.atomic_add(headers + level * HEADER_WORDS + ROWS, count, sem="relaxed")
 
 
 @kernel
 def number_sites(
     slots: tl.tensor,
     owners: tl.tensor,
+    headers: tl.tensor,
+    totals: tl.tensor,
     keys: tl.tensor,
-    ends: tl.tensor,
-    header: tl.tensor,
     coords: tl.tensor,
+    first_level: tl.int32,
+    blocks: tl.int32,
+    last_slot: tl.int32,
+    end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
     AXES: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:
-    """Give each site its row and its coordinates.
+) -> None:  # fmt: skip
+    """Give each site its row and its coordinates. Sites beyond a level's room all land on its last row.
 
     Another program may read an owner before or after it turns into a row. Neither can equal that program's
     candidate, which comes after the first one, while a row never exceeds its first candidate.
     """
-    slot, first = _first_to_reach(slots, owners, BLOCK)
-    end = tl.load(ends + tl.program_id(0))
-    row = end - tl.sum(first.to(tl.int32)) + tl.cumsum(first.to(tl.int32), 0) - 1
-    tl.store(owners + slot, row ^ _FLIP, first)
-    key = tl.load(keys + slot, first, 1) - 1
+    part = tl.program_id(0) // blocks
+    header = headers + (first_level + part) * HEADER_WORDS
+    at, first = _first_to_reach(slots, owners, first_level + part, blocks, last_slot, BLOCK)
+    start, row_blocks = span_of(part, (end0, end1, end2, end3, end4, end5))
+    row = tl.load(totals + tl.program_id(0)) - tl.sum(first.to(tl.int32)) + tl.cumsum(first.to(tl.int32), 0) - 1
+    row = tl.minimum(row, row_blocks * BLOCK_ROWS - 1)
+    tl.store(owners + at, row ^ _FLIP, first)
+    key = tl.load(keys + at, first, 1) - 1
     for column in tl.static_range(AXES, -1, -1):
         low = tl.load(header + LOW + column)
-        extent = tl.load(header + HIGH + column) - low + 1
-        tl.store(coords + row * (AXES + 1) + column, key % extent + low, first)
+        extent = tl.maximum(tl.load(header + HIGH + column) - low + 1, 1)
+        tl.store(coords + (start * BLOCK_ROWS + row) * (AXES + 1) + column, key % extent + low, first)
         key //= extent
-    if tl.program_id(0) == tl.num_programs(0) - 1:
-        tl.store(header + ROWS, end)
 
 
 @kernel
 def search(
-    coords: tl.tensor,
-    query_header: tl.tensor,
-    header: tl.tensor,
+    first_coords: tl.tensor,
+    later_coords: tl.tensor,
+    query_headers: tl.tensor,
+    headers: tl.tensor,
     keys: tl.tensor,
     owners: tl.tensor,
     entries: tl.tensor,
+    query_level: tl.int32,
+    level: tl.int32,
     last_slot: tl.int32,
-    row_blocks: tl.int32,
+    end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
     AXES: tl.constexpr,
     WINDOW: tl.constexpr,
     TAPS: tl.constexpr,
     TOWARD_FINE: tl.constexpr,
-    BLOCK: tl.constexpr,
     BLOCK_TAPS: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
+    """One table for each part: part n looks for the rows of `query_level + n` in `level + n`."""
     TAP_BLOCKS: tl.constexpr = (TAPS + BLOCK_TAPS - 1) // BLOCK_TAPS
-    row = (tl.program_id(0) // TAP_BLOCKS * BLOCK + tl.arange(0, BLOCK))[None, :]
+    block, ends = tl.program_id(0) // TAP_BLOCKS, (end0, end1, end2, end3, end4, end5)
+    part = part_of(block, ends)
+    start, blocks = span_of(part, ends)
+    coords = first_coords
+    if part > 0:
+        coords = later_coords + (start - end0).to(tl.int64) * (BLOCK_ROWS * (AXES + 1))
+    row = ((block - start) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[None, :]
     tap = (tl.program_id(0) % TAP_BLOCKS * BLOCK_TAPS + tl.arange(0, BLOCK_TAPS))[:, None]
-    key = _window_key(coords, row, tap, row < tl.load(query_header + ROWS), header, AXES, WINDOW, TOWARD_FINE)
-    slot, found = _find(keys, tl.where(tap < TAPS, key, 0), last_slot)
-    source = tl.where(found, tl.load(owners + slot, found, 0) ^ _FLIP, -1)
-    tl.store(entries + tap.to(tl.int64) * row_blocks * BLOCK + row, source, tap < TAPS)
+    valid = row < tl.load(query_headers + (query_level + part) * HEADER_WORDS + ROWS)
+    key = _window_key(coords, row, tap, valid, headers + (level + part) * HEADER_WORDS, 0, AXES, WINDOW, TOWARD_FINE)
+    first_slot = _first_slot(level + part, last_slot)
+    slot, found = _find(keys + first_slot, tl.where(tap < TAPS, key, 0), last_slot)
+    source = tl.where(found, tl.load(owners + first_slot + slot, found, 0) ^ _FLIP, -1)
+    tl.store(entries + (start.to(tl.int64) * TAPS + tap.to(tl.int64) * blocks) * BLOCK_ROWS + row, source, tap < TAPS)

@@ -1,138 +1,101 @@
-"""Neighbour search through a hash table, with one read-back for each new grid."""
+"""Neighbour search through hash tables. A grid and the halvings foreseen for it share one read-back."""
 
 import functools
-import math
-from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from kernel_maps.box import Box
-from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
+from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.sites import Sites, check_rows
 from kernel_maps.streams import StreamOrder
-from kernel_maps.table import Table, padded_rows
-from spconv_gs.backends.triton import hash_kernels as kernels
-from spconv_gs.backends.triton.launch import Launcher, ceil_div, power_of_two
+from kernel_maps.table import Table
+from spconv_gs.backends.triton.foresight import NOTHING, Forecast, Search, Usage, foresee
+from spconv_gs.backends.triton.levels import Levels, candidates_of
+from spconv_gs.backends.triton.parts import MAX_PARTS
+from spconv_gs.backends.triton.tiles import Sheaf
 
-_BLOCK = 256
-_RESET_BLOCK = 2048
-_BOX_BLOCK = 1024
-_SEARCH_ROWS = 128
-_SEARCH_TAPS = 4
-MAX_CANDIDATES = 2**30
-
-_reset = Launcher(kernels.reset, BLOCK=_RESET_BLOCK)
-_count_sites = Launcher(kernels.count_sites, BLOCK=_BLOCK)
+# Beyond this, launches cost little beside the work, and a table of full size for every level costs much.
+_MOST_ROWS_FORESEEN = 2**20
 
 
-class _Hash(NamedTuple):
-    keys: Tensor
-    owners: Tensor
-    header: Tensor
-    last_slot: int
+class Pyramid:
+    """Finished levels, and the tables that were built for several of them at once."""
 
-    @classmethod
-    def empty(cls, most_sites: int, rows: int, box: Box, device: torch.device) -> "_Hash":
-        slots = min(max(power_of_two(3 * most_sites), _RESET_BLOCK), 2**31)
-        keys = torch.empty(slots, dtype=torch.int64, device=device)
-        owners = torch.empty(slots, dtype=torch.int32, device=device)
-        header = keys.new_empty(kernels.HEADER_WORDS.value)
-        unused = (0,) * (MAX_DIMENSIONS + 1 - len(box.low))
-        _reset(slots // _RESET_BLOCK, (keys, owners, header), rows, *box.low, *unused, *box.high, *unused)
-        return cls(keys, owners, header, slots - 1)
+    def __init__(self, levels: Levels, boxes: list[Box], has_twins: bool, forecast: Forecast = NOTHING) -> None:
+        self.levels, self.boxes, self.has_twins, self._forecast = levels, boxes, has_twins, forecast
+        self._sheaves: dict[Search, Sheaf] = {}
 
-    def fill(self, coords: Tensor, source_header: Tensor, geometry: Geometry, slots: Tensor | None) -> None:
-        """Insert every site in the windows of `coords`."""
-        insert, claim, taps = _fillers(geometry)
-        programs = ceil_div(coords.shape[0] * taps, _BLOCK)
-        pointers = (coords, source_header, self.header, self.keys)
-        insert(programs, pointers, self.last_slot)
-        claim(programs, (*pointers, self.owners, slots), self.last_slot)
+    def shared_table(self, search: Search, level: int) -> Table | None:
+        geometry, toward_fine, step = search
+        levels, foreseen = self.levels, self._forecast.levels(search)
+        # Tables that touch duplicates are edited after the search, so they stay apart.
+        first = max((foreseen & -foreseen).bit_length() - 1, self.has_twins + (step < 0))
+        end = min(foreseen.bit_length(), levels.levels - (step > 0))
+        if not first <= level < end:
+            return None
+        sheaf = self._sheaves.get(search)
+        if sheaf is None:
+            sheaf = levels.search(first + step, levels.coords[first:end], levels.headers, first, geometry, toward_fine)
+            self._sheaves[search] = sheaf
+        return sheaf.table(level - first, levels.coords[level].shape[0])
 
 
 class HashedSites(Sites):
-    def __init__(self, coords: Tensor, box: Box, has_twins: bool, streams: StreamOrder, table: _Hash) -> None:
-        super().__init__(coords, box, has_twins, streams)
-        self._hash = table
+    """One level of a pyramid. `usage` is the record of the given grid that it is the `depth`-th halving of."""
+
+    def __init__(self, pyramid: Pyramid, level: int, streams: StreamOrder, usage: Usage, depth: int) -> None:
+        super().__init__(pyramid.levels.coords[level], pyramid.boxes[level], pyramid.has_twins and not level, streams)
+        self.pyramid, self.level, self._usage, self._depth = pyramid, level, usage, depth
 
     @classmethod
     def index(cls, coords: Tensor, shape: Shape | None, batch_size: int | None) -> Sites:
-        rows, columns = coords.shape
-        streams = StreamOrder(coords.device)
-        inside_out = Box((2**63 - 1,) * columns, (1 - 2**63,) * columns)
-        table = _Hash.empty(rows, rows, inside_out, coords.device)
-        if not rows:
-            return cls(coords, Box.around(coords), False, streams, table)
-        measure_box, _, itself = _for_axes(columns - 1)
-        measure_box(ceil_div(rows, _BOX_BLOCK), (coords, table.header))
-        table.fill(coords, table.header, itself, None)
-        words = table.header.tolist()
-        low, high = (tuple(words[start.value :][:columns]) for start in (kernels.LOW, kernels.HIGH))
-        box = Box(low, high).check(shape, batch_size)
-        return cls(coords, box, bool(words[kernels.HAS_TWINS.value]), streams, table)
+        (rows, columns), device = coords.shape, coords.device
+        streams = StreamOrder(device)
+        forecast, usage = foresee((device, columns))
+        halvings = min(forecast.halvings, MAX_PARTS - 1) if 0 < rows <= _MOST_ROWS_FORESEEN else 0
+        levels = Levels(1 + halvings, rows, columns, device)
+        levels.reset(rows, None if rows else Box.around(coords), shape)
+        slots = levels.index(coords)
+        totals = levels.count(slots) if halvings else None
+        headers = levels.read()
+        headers[0].box.check(shape, batch_size)
+        if totals is not None:
+            levels.number(slots, totals, [header.rows for header in headers[1:]], coords.dtype)
+        pyramid = Pyramid(levels, [header.box for header in headers], headers[0].repeats, forecast)
+        return cls(pyramid, 0, streams, usage, 0)
 
     def search(self, queries: Sites, geometry: Geometry, toward_fine: bool) -> Table:
-        if not self.rows:
-            return Table.blank(geometry, queries.rows, self.coords.device)
-        keys, owners, header, last_slot = self._hash
-        offsets, pitch = geometry.offsets, padded_rows(queries.rows)
-        entries = owners.new_empty((offsets, pitch))
-        row_blocks = pitch // _SEARCH_ROWS
-        query_header = queries._hash.header if isinstance(queries, HashedSites) else header.new_full((1,), queries.rows)
-        pointers = (queries.coords, query_header, header, keys, owners, entries)
-        _searcher(geometry, toward_fine)(row_blocks * ceil_div(offsets, _SEARCH_TAPS), pointers, last_slot, row_blocks)
-        return Table(entries, queries.rows, geometry.size)
+        levels = self.pyramid.levels
+        if not isinstance(queries, HashedSites):
+            headers, level = levels.headers.new_full((1,), queries.rows), 0
+        else:
+            headers, level = queries.pyramid.levels.headers, queries.level
+            if queries._usage is self._usage and abs(step := self._depth - queries._depth) <= 1:
+                search = (geometry, toward_fine, step)
+                self._usage.note(search, queries._depth)
+                if queries.pyramid is self.pyramid and (table := self.pyramid.shared_table(search, level)):
+                    return table
+        return levels.search(self.level, [queries.coords], headers, level, geometry, toward_fine).table(0, queries.rows)
 
-    def generate(self, geometry: Geometry, box: Box) -> Sites:
-        device, columns = self.coords.device, self.coords.shape[1]
-        taps, cells = _fillers(geometry)[2], box.cells
-        candidates = self.rows * taps if cells else 0
-        if candidates > MAX_CANDIDATES:
-            raise ValueError(
-                f"{self.rows} voxels that each reach {taps} outputs give {candidates} candidate sites; "
-                f"the limit is {MAX_CANDIDATES}"
-            )
-        table = _Hash.empty(min(candidates, cells), 0, box, device)
-        dtype = box.dtype(self.coords.dtype)
-        if not candidates:
-            return HashedSites(self.coords.new_empty(0, columns, dtype=dtype), box, False, self.streams, table)
-        programs = ceil_div(candidates, _BLOCK)
-        slots, ends = table.owners.new_empty(programs * _BLOCK), table.keys.new_empty(programs)
-        table.fill(self.coords, self._hash.header, geometry, slots)
-        _count_sites(programs, (slots, table.owners, ends))
-        coords = self.coords.new_empty(check_rows(int(ends.cumsum_(0)[-1])), columns, dtype=dtype)
-        _for_axes(columns - 1)[1](programs, (slots, table.owners, table.keys, ends, table.header, coords))
-        return HashedSites(coords, box, False, self.streams, table)
+    def generate(self, geometry: Geometry, output_shape: Shape | None) -> Sites:
+        if geometry != halving(len(geometry.size)):
+            return HashedSites(self._reached(geometry, output_shape), 0, self.streams, Usage(), 0)
+        usage, depth = self._usage, self._depth + 1
+        usage.halvings = max(usage.halvings, depth)
+        if self.level + 1 < self.pyramid.levels.levels:
+            return HashedSites(self.pyramid, self.level + 1, self.streams, usage, depth)
+        return HashedSites(self._reached(geometry, output_shape), 0, self.streams, usage, depth)
 
-
-def _window(geometry: Geometry, toward_fine: bool, taps: Shape) -> dict[str, Any]:
-    inner = [math.prod(taps[axis + 1 :]) for axis in range(len(taps))]
-    axes = zip(geometry.size, geometry.stride, geometry.padding, geometry.dilation, taps, inner, strict=True)
-    window = tuple(number for axis in axes for number in axis)
-    return {"AXES": len(taps), "WINDOW": window, "TAPS": math.prod(taps), "TOWARD_FINE": toward_fine}
+    def _reached(self, geometry: Geometry, output_shape: Shape | None) -> Pyramid:
+        box, source = self.box.reached_by(geometry, output_shape).check(), self.pyramid.levels
+        levels = Levels(1, min(candidates_of(self.rows, geometry), box.cells), source.columns, self.coords.device)
+        levels.reset(0, box, None)
+        slots = levels.fill(source, self.level, geometry)
+        totals = levels.count(slots)
+        levels.number(slots, totals, [check_rows(levels.read()[0].rows)], box.dtype(self.coords.dtype))
+        return Pyramid(levels, [box], False)
 
 
 @functools.cache
-def _fillers(geometry: Geometry) -> tuple[Launcher, Launcher, int]:
-    toward_fine = geometry.kind != "regular"
-    # Undilated, only every stride-th tap lands on a coarse site: one tap in all for size 2, stride 2.
-    axes = zip(geometry.size, geometry.stride, geometry.dilation, strict=True)
-    taps = tuple(size if toward_fine or dilation > 1 else ceil_div(size, stride) for size, stride, dilation in axes)
-    constants = _window(geometry, toward_fine, taps) | {"BLOCK": _BLOCK}
-    return Launcher(kernels.insert, **constants), Launcher(kernels.claim, **constants), constants["TAPS"]
-
-
-@functools.cache
-def _searcher(geometry: Geometry, toward_fine: bool) -> Launcher:
-    window = _window(geometry, toward_fine, geometry.size)
-    return Launcher(kernels.search, **window, BLOCK=_SEARCH_ROWS, BLOCK_TAPS=_SEARCH_TAPS)
-
-
-@functools.cache
-def _for_axes(axes: int) -> tuple[Launcher, Launcher, Geometry]:
-    return (
-        Launcher(kernels.measure_box, AXES=axes, BLOCK=_BOX_BLOCK),
-        Launcher(kernels.number_sites, AXES=axes, BLOCK=_BLOCK),
-        Geometry.of("submanifold", axes, 1),
-    )
+def halving(axes: int) -> Geometry:
+    return Geometry.of("regular", axes, 2, 2)

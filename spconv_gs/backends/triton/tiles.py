@@ -1,11 +1,12 @@
 """The tile view of a map: rows grouped by which offsets they use, so that a tile can skip the rest.
 
 A tile's mask has one bit for each bundle of consecutive offsets. A bundle is one offset unless there are more
-than 31 of them.
+than 28 of them, which leaves room in a 32-bit sort key for the part.
 """
 
 import functools
 import itertools
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,34 +15,64 @@ import triton.language as tl
 from torch import Tensor
 
 from kernel_maps.geometry import Shape
-from kernel_maps.table import Table
+from kernel_maps.table import ROW_ALIGNMENT, Table
 from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel
+from spconv_gs.backends.triton.parts import BLOCK_ROWS, Ends, ends_of, part_of, span_of
 
-MASK_BITS = 31
-SMALL_TILE = 64
+MASK_BITS = tl.constexpr(28)
+# A block of rows is one large tile or two small ones.
+SMALL_TILE = tl.constexpr(ROW_ALIGNMENT // 2)
+SCHEDULE_WORDS_PER_BLOCK = tl.constexpr(6)
 
 
 class Tiles(NamedTuple):
+    """Each field holds the parts of a sheaf in turn."""
+
     entries: Tensor  # the table's, with its rows in tile order
     order: Tensor  # the row at each place
-    schedule: Tensor  # (tile, mask), heaviest first: the tiles of 64 rows, then those of 128
+    schedule: Tensor  # (tile, mask), heaviest first: the small tiles, then the large
+
+
+class Sheaf:
+    """Tables of one kernel size that lie in one buffer, and are sorted into tiles together."""
+
+    def __init__(self, entries: Tensor, ends: Ends, kernel_size: Shape) -> None:
+        self._entries, self._ends, self._kernel_size = entries, ends, kernel_size
+        self._offsets = math.prod(kernel_size)
+        self._tiles: Tiles | None = None
+
+    def table(self, part: int, rows: int) -> Table:
+        start = self._ends[part - 1] if part else 0
+        offsets, pitch = self._offsets, (self._ends[part] - start) * ROW_ALIGNMENT
+        entries = self._entries.as_strided((offsets, pitch), (pitch, 1), start * ROW_ALIGNMENT * offsets)
+        table = Table(entries, rows, self._kernel_size)
+        table.views[Sheaf] = self, start
+        return table
+
+    def tiles(self) -> Tiles:
+        if self._tiles is None:
+            entries, ends = self._entries, self._ends
+            blocks = ends[-1]
+            keys, masks = entries.new_empty(blocks * ROW_ALIGNMENT), entries.new_empty(2 * blocks)
+            tiles = Tiles(torch.empty_like(entries), keys, entries.new_empty(SCHEDULE_WORDS_PER_BLOCK.value * blocks))
+            sort_keys, arrange = _launchers(self._offsets)
+            sort_keys(2 * blocks, (entries, _key_bits(self._kernel_size, entries.device), keys), *ends)
+            arrange(2 * blocks, (entries, keys.sort(stable=True)[1], tiles.entries, tiles.order, masks), *ends)
+            _schedule(64 * (ends.index(blocks) + 1), (masks, tiles.schedule), *ends)
+            self._tiles = tiles
+        return self._tiles
 
 
 def bundle_size(offsets: int) -> int:
-    return ceil_div(offsets, MASK_BITS)
+    return ceil_div(offsets, MASK_BITS.value)
 
 
-def tiles_of(table: Table) -> Tiles:
+def tiles_of(table: Table) -> tuple[Tiles, int]:
+    """The tiles of the table's sheaf, and the table's first block in them."""
     found = table.views.get(Tiles)
     if found is None:
-        entries, tiles = table.entries, table.pitch // SMALL_TILE
-        keys, masks = entries.new_empty(table.pitch), entries.new_empty(tiles)
-        found = Tiles(torch.empty_like(entries), keys, entries.new_empty(3 * tiles))
-        sort_keys, arrange = _launchers(table.offsets)
-        sort_keys(tiles, (entries, _key_bits(table.kernel_size, entries.device), keys), table.rows, tiles)
-        arrange(tiles, (entries, keys.sort(stable=True)[1], found.entries, found.order, masks), tiles)
-        _schedule(2 * (MASK_BITS + 1), (masks, found.schedule), tiles)
-        table.views[Tiles] = found
+        sheaf, start = table.views.get(Sheaf) or (Sheaf(table.entries, ends_of([table.rows]), table.kernel_size), 0)
+        found = table.views[Tiles] = sheaf.tiles(), start
     return found
 
 
@@ -54,12 +85,12 @@ def _key_bits(kernel_size: Shape, device: torch.device) -> Tensor:
     nearest = [min(distances[start : start + bundle]) for start in range(0, len(distances), bundle)]
     ranked = sorted(range(len(nearest)), key=nearest.__getitem__)
     bits = [1 << ranked.index(index) for index in range(len(ranked))]
-    return torch.tensor(bits + [0] * (MASK_BITS + 1 - len(bits)), dtype=torch.int32, device=device)
+    return torch.tensor(bits + [0] * (32 - len(bits)), dtype=torch.int32, device=device)
 
 
 @functools.cache
 def _launchers(offsets: int) -> tuple[Launcher, Launcher]:
-    constants = {"OFFSETS": offsets, "BUNDLE": bundle_size(offsets), "TILE": SMALL_TILE}
+    constants = {"OFFSETS": offsets, "BUNDLE": bundle_size(offsets)}
     return Launcher(_sort_keys, **constants), Launcher(_arrange, **constants)
 
 
@@ -72,28 +103,36 @@ def count_bits(mask: tl.tensor) -> tl.tensor:
     return (mask + (mask >> 16)) & 63
 
 
+@triton.jit
+def _small_tile(ends: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's part, that part's first row and pitch, and the tile's rows within it."""
+    part = part_of(tl.program_id(0) // 2, ends)
+    start, blocks = span_of(part, ends)
+    row = (tl.program_id(0) - 2 * start) * SMALL_TILE + tl.arange(0, SMALL_TILE)
+    return part, start.to(tl.int64) * BLOCK_ROWS, blocks.to(tl.int64) * BLOCK_ROWS, row
+
+
 @kernel
 def _sort_keys(
     entries: tl.tensor,
     key_bits: tl.tensor,
     keys: tl.tensor,
-    rows: tl.int32,
-    tiles: tl.int32,
+    end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
     OFFSETS: tl.constexpr,
     BUNDLE: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    row, bundle = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.arange(0, 32)[:, None]
-    source = tl.full((32, TILE), -1, tl.int32)
+) -> None:  # fmt: skip
+    part, first_row, pitch, row = _small_tile((end0, end1, end2, end3, end4, end5))
+    bundle = tl.arange(0, 32)[:, None]
+    source = tl.full((32, SMALL_TILE), -1, tl.int32)
     for member in range(BUNDLE):
         offset = bundle * BUNDLE + member
-        at = offset.to(tl.int64) * tiles * TILE + row[None, :]
+        at = first_row * OFFSETS + offset * pitch + row[None, :]
         source = tl.maximum(source, tl.load(entries + at, offset < OFFSETS, -1))
     key = tl.sum(tl.where(source >= 0, tl.load(key_bits + bundle), 0), 0)
     # The mask's rank in Gray order, where neighbours differ in few offsets.
     for shift in tl.static_range(5):
         key ^= key >> (1 << shift)
-    tl.store(keys + row, tl.where(row < rows, key, 2**31 - 1))
+    tl.store(keys + first_row + row, key | (part << MASK_BITS))
 
 
 @kernel
@@ -103,18 +142,18 @@ def _arrange(
     arranged: tl.tensor,
     order: tl.tensor,
     masks: tl.tensor,
-    tiles: tl.int32,
+    end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
     OFFSETS: tl.constexpr,
     BUNDLE: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    place, bundle = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.arange(0, 32)
-    row = tl.load(sorted_rows + place)
-    tl.store(order + place, row)
-    used = tl.full((32, TILE), -1, tl.int32)
+) -> None:  # fmt: skip
+    _, first_row, pitch, place = _small_tile((end0, end1, end2, end3, end4, end5))
+    bundle = tl.arange(0, 32)
+    row = tl.load(sorted_rows + first_row + place) - first_row
+    tl.store(order + first_row + place, row)
+    used = tl.full((32, SMALL_TILE), -1, tl.int32)
     for member in range(BUNDLE):
         offset = bundle[:, None] * BUNDLE + member
-        line = offset.to(tl.int64) * tiles * TILE
+        line = first_row * OFFSETS + offset * pitch
         source = tl.load(entries + line + row[None, :], offset < OFFSETS, -1)
         tl.store(arranged + line + place[None, :], source, offset < OFFSETS)
         used = tl.maximum(used, source)
@@ -128,11 +167,19 @@ def _tile_masks(masks: tl.tensor, tile: tl.tensor, tiles: tl.tensor, large: tl.t
 
 
 @kernel
-def _schedule_by_weight(masks: tl.tensor, schedule: tl.tensor, small_tiles: tl.int32, BLOCK: tl.constexpr) -> None:
-    """A counting sort: each program places the tiles of one size that have one number of bits set."""
-    weight, large = tl.program_id(0) % 32, tl.program_id(0) // 32
-    tiles = small_tiles >> large
-    place = large * small_tiles
+def _schedule_by_weight(
+    masks: tl.tensor,
+    schedule: tl.tensor,
+    end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A counting sort: each program places one part's tiles of one size that have one number of bits set."""
+    weight, large = tl.program_id(0) % 32, tl.program_id(0) // 32 % 2
+    first_block, blocks = span_of(tl.program_id(0) // 64, (end0, end1, end2, end3, end4, end5))
+    masks += 2 * first_block
+    schedule += SCHEDULE_WORDS_PER_BLOCK * first_block
+    tiles = 2 * blocks >> large
+    place = large * 2 * blocks
     for start in range(0, tiles, BLOCK):
         _, weights = _tile_masks(masks, start + tl.arange(0, BLOCK), tiles, large)
         place += tl.sum((weights > weight).to(tl.int32))

@@ -1,0 +1,49 @@
+"""Guesses which maps a new grid will need, from those that the grids before it needed.
+
+A network asks for its maps one at a time, but building them together takes one read-back and a few launches
+instead of dozens. A wrong guess costs time alone: the maps are the same however they are built.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from kernel_maps.geometry import Geometry
+
+# (geometry, toward_fine, the source's level less the query's)
+Search = tuple[Geometry, bool, int]
+
+
+class Usage:
+    """How often a grid was halved, and for each search the levels that asked for it, as bits."""
+
+    def __init__(self, halvings: int = 0, searches: dict[Search, int] | None = None) -> None:
+        self.halvings = halvings
+        self.searches = searches or {}
+
+    def note(self, search: Search, level: int) -> None:
+        self.searches[search] = self.searches.get(search, 0) | 1 << level
+
+
+class Forecast(NamedTuple):
+    """What both of two earlier grids needed, so that grids with different uses, taken in turn, waste nothing."""
+
+    older: Usage
+    newer: Usage
+
+    @property
+    def halvings(self) -> int:
+        return min(self.older.halvings, self.newer.halvings)
+
+    def levels(self, search: Search) -> int:
+        return self.older.searches.get(search, 0) & self.newer.searches.get(search, 0)
+
+
+NOTHING = Forecast(Usage(), Usage())
+_forecasts: dict[Hashable, Forecast] = {}
+
+
+def foresee(kind: Hashable) -> tuple[Forecast, Usage]:
+    """The forecast for a new grid of this kind, and the record to keep of it."""
+    forecast, usage = _forecasts.get(kind, NOTHING), Usage()
+    _forecasts[kind] = Forecast(forecast.newer, usage)
+    return forecast, usage

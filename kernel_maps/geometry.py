@@ -102,18 +102,20 @@ class Geometry(NamedTuple):
         """The geometry whose windows choose the output sites."""
         return Geometry.of("regular", len(self.size), self.stride, self.stride) if self.floor else self
 
-    def output_shape(self, shape: Shape | None) -> Shape | None:
+    def output_shape(self, shape: Shape | None, checked: bool = True) -> Shape | None:
         """The rule of dense convolution; an unbounded grid stays unbounded."""
         if shape is None or self.kind == "submanifold":
             return shape
-        axes = zip(shape, self.stride, self.padding, self.spans, self.output_padding, strict=True)
-        if self.kind == "transposed":
-            result = tuple((n - 1) * s - 2 * p + span + extra + 1 for n, s, p, span, extra in axes)
-        else:
-            result = tuple((n + 2 * p - span - 1) // s + 1 for n, s, p, span, _ in axes)
-        if min(result) < 1:
-            raise ValueError(f"{self} does not fit a grid of shape {shape}: the output shape would be {result}")
-        return result
+        result = []
+        for axis, n in enumerate(shape):
+            stride, padding, span = self.stride[axis], self.padding[axis], (self.size[axis] - 1) * self.dilation[axis]
+            if self.kind == "transposed":
+                result.append((n - 1) * stride - 2 * padding + span + self.output_padding[axis] + 1)
+            else:
+                result.append((n + 2 * padding - span - 1) // stride + 1)
+        if checked and min(result) < 1:
+            raise ValueError(f"{self} does not fit a grid of shape {shape}: the output shape would be {tuple(result)}")
+        return tuple(result)
 
     def __str__(self) -> str:
         text = f"kernel_size={self.size}, stride={self.stride}, padding={self.padding}, dilation={self.dilation}"

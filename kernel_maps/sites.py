@@ -22,8 +22,8 @@ def check_rows(rows: int) -> int:
     return rows
 
 
-def owned_coords(coords: Tensor) -> Tensor:
-    """A contiguous int32 or int64 copy, after the checks that need no look at the values."""
+def check_layout(coords: Tensor) -> torch.dtype:
+    """The checks that need no look at the values. Returns the dtype that the engine keeps them in."""
     if not isinstance(coords, Tensor):
         raise TypeError(f"coords must be a torch.Tensor, got {type(coords).__name__}")
     if coords.dtype not in (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8):
@@ -35,8 +35,13 @@ def owned_coords(coords: Tensor) -> Tensor:
             f"coords must be [rows, 1 + D], the sample and then 1 to {MAX_DIMENSIONS} axes, "
             f"got shape {tuple(coords.shape)}"
         )
-    check_rows(len(coords))
-    dtype = torch.int64 if coords.dtype == torch.int64 else torch.int32
+    return torch.int64 if coords.dtype == torch.int64 else torch.int32
+
+
+def owned_coords(coords: Tensor) -> Tensor:
+    """A contiguous int32 or int64 copy."""
+    dtype = check_layout(coords)
+    check_rows(coords.shape[0])
     return coords.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 

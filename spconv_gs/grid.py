@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from kernel_maps.box import MAX_COORDINATE, Box
 from kernel_maps.geometry import Geometry, PerAxis, Shape, per_axis
 from kernel_maps.map_tables import MapTables
-from kernel_maps.segments import group_by_first_appearance
 from kernel_maps.sites import Sites, owned_coords
 from spconv_gs.backends.base import Backend
+from spconv_gs.operators import grids as operators
+from spconv_gs.operators.cache import encode
 from spconv_gs.ops.samples import Samples
 
 
@@ -20,6 +23,10 @@ class WatchedTensor:
     """Notices edits in place."""
 
     def __init__(self, tensor: Tensor, copy: bool) -> None:
+        if is_dynamo_compiling():
+            # It may leave the graph, where it counts as edited.
+            self.tensor, self._version = tensor.clone() if copy else tensor, -1
+            return
         if copy or tensor.is_inference():
             # A tensor made in inference mode has no version counter.
             with torch.inference_mode(False):
@@ -29,14 +36,16 @@ class WatchedTensor:
 
     @property
     def edited(self) -> bool:
-        return self.tensor._version != self._version
+        return self._version < 0 or self.tensor._version != self._version
 
 
 class _Level:
     """The lasting part of a grid. It points only at levels made from it, so no cycle waits for the collector."""
 
-    def __init__(self, coords: Tensor, shape: Shape | None, sites: Sites | None = None) -> None:
+    def __init__(self, coords: Tensor, shape: Shape | None, sites: Sites | None = None, traced: bool = False) -> None:
         self.coords = coords
+        # Whether an operator made the coordinates, and so knows their bounds.
+        self.traced = traced
         # Users get a copy, so that an edit in place cannot reach a table that backward has yet to build.
         self.shown: WatchedTensor | None = None
         self.shape = shape
@@ -55,19 +64,28 @@ class Origin(NamedTuple):
 
 
 class Grid:
-    __slots__ = ("_batch_size", "_level", "device", "ndim", "origin", "rows", "shape")
+    __slots__ = ("_counted", "_level", "device", "device_type", "given_batch_size", "ndim", "origin", "rows", "shape")
 
     def __init__(self, level: _Level, batch_size: int | None, origin: Origin | None = None) -> None:
         self._level = level
-        self._batch_size = batch_size
+        self.given_batch_size = batch_size
+        self._counted: int | None = None
         self.origin = origin
         self.shape = level.shape
         self.device = level.coords.device
+        self.device_type = self.device.type
         self.rows, columns = level.coords.shape
         self.ndim = columns - 1
 
     @classmethod
     def of(cls, coords: Tensor, shape: PerAxis | None, batch_size: int | None, origin: Origin | None = None) -> "Grid":
+        if is_compiling():
+            sizes: Any = [shape] * (coords.shape[1] - 1) if isinstance(shape, int) else shape
+            sizes = None if sizes is None else traced_sizes(sizes)
+            coords = operators.grid(coords, sizes, batch_size, False)
+            return cls(_Level(coords, None if sizes is None else tuple(sizes), traced=True), batch_size, origin)
+        if isinstance(coords, FakeTensor):  # torch.export prepares its inputs before it starts to trace.
+            return cls(_Level(coords, cast(Shape, shape)), batch_size, origin)
         refuse_tracing()
         coords = owned_coords(coords)
         bounds = None if shape is None else per_axis("shape", shape, coords.shape[1] - 1, 1, MAX_COORDINATE)
@@ -75,29 +93,36 @@ class Grid:
             (batch_size,) = per_axis("batch_size", batch_size, 1, 0)
         grid = cls(_Level(coords, bounds), batch_size, origin)
         # On a GPU the check waits for the first map, whose read-back it shares.
-        if coords.device.type == "cpu":
+        if grid.device_type == "cpu":
             grid.checked_box(bounds)
         return grid
 
     def checked_box(self, shape: Shape | None) -> Box:
         """The exact bounding box, once it is known to lie within `shape` and the batch."""
-        return Box.around(self.coords).check(shape, self._batch_size)
+        return Box.around(self.coords).check(shape, self.given_batch_size)
 
     @property
     def batch_size(self) -> int:
-        if self._batch_size is None:
-            # A stride may drop the last sample's voxels, so the finest grid decides.
-            origin = self.origin
-            self._batch_size = origin.parent.batch_size if origin else self.checked_box(self.shape).high[0] + 1
-        return self._batch_size
+        if self.given_batch_size is not None:
+            return self.given_batch_size
+        # A stride may drop the last sample's voxels, so the finest grid decides.
+        if self.origin is not None:
+            return self.origin.parent.batch_size
+        if is_compiling():
+            return operators.count_samples(self.coords)
+        if self._counted is None:
+            self._counted = self.checked_box(self.shape).high[0] + 1
+        return self._counted
 
     @property
     def coords(self) -> Tensor:
         """For the engine alone."""
-        return self._unedited_level().coords
+        return (self._level if is_compiling() else self._unedited_level()).coords
 
     def shown_coords(self) -> Tensor:
         level = self._level
+        if is_compiling():
+            return level.coords.clone()
         if level.shown is None:
             level.shown = WatchedTensor(level.coords, copy=True)
         return level.shown.tensor
@@ -105,7 +130,7 @@ class Grid:
     def sites(self, backend: Backend) -> Sites:
         level = self._unedited_level()
         if level.sites is None:
-            level.sites = backend.sites.index(self.coords, self.shape, self._batch_size)
+            level.sites = backend.sites.index(self.coords, self.shape, self.given_batch_size)
         return level.sites
 
     def samples(self, backend: Backend) -> Samples:
@@ -130,7 +155,7 @@ class Grid:
         if child is None:
             return tables, self
         child.maps_in[geometry] = tables
-        return tables, Grid(child, self._batch_size, Origin(self, geometry))
+        return tables, Grid(child, self.given_batch_size, Origin(self, geometry))
 
     def map_from(self, source: "Grid", geometry: Geometry, backend: Backend) -> MapTables:
         """The map of a convolution from `source` onto this grid."""
@@ -143,16 +168,45 @@ class Grid:
 
     def inverted(self, geometry: Geometry, backend: Backend) -> tuple[MapTables, "Grid"]:
         """The map of the regular convolution or pool that made this grid, and the grid that it started from."""
+        parent, made_by = self._undone_by(geometry)
+        return self.map_from(parent, made_by, backend), parent
+
+    def traced_coords(self) -> Tensor:
+        """What stands for this grid in the operators."""
+        if self._level.traced:
+            return self._level.coords
+        return operators.grid(self._level.coords, self._sizes(), self.given_batch_size, True)
+
+    def traced_map(
+        self, geometry: Geometry, dtype: torch.dtype, inverse: bool = False, target: "Grid | None" = None
+    ) -> tuple[Tensor, Tensor, "Grid"]:
+        """The operators' view of a layer over this grid: its map's inputs and outputs, and the grid of its result."""
+        coords = self.traced_coords()
+        if target is None and inverse:
+            target = self._undone_by(geometry).parent
+        elif target is None and geometry.kind == "submanifold":
+            return coords, coords, self
+        elif target is None:
+            outputs = operators.generate(coords, encode(geometry), self._sizes(), dtype)
+            level = _Level(outputs, geometry.output_shape(self.shape, False), traced=True)
+            target = Grid(level, self.given_batch_size, Origin(self, geometry))
+        self.check_alike(target, "a convolution onto chosen coordinates")
+        return (target.traced_coords(), coords, target) if inverse else (coords, target.traced_coords(), target)
+
+    def _sizes(self) -> list[int] | None:
+        return None if self.shape is None else list(self.shape)
+
+    def _undone_by(self, geometry: Geometry) -> Origin:
         if self.origin is None or self.origin.geometry.kind != "regular":
             source = "given coordinates" if self.origin is None else "a transposed convolution"
             raise ValueError(
                 f"an inverse layer undoes a regular convolution or pool, but this tensor's grid comes from {source}. "
                 "Use ConvTranspose to generate new sites"
             )
-        parent, made_by = self.origin
+        made_by = self.origin.geometry
         if made_by[:5] != geometry[:5]:
             raise ValueError(f"the inverse layer has {geometry}, but the layer that it would undo had {made_by}")
-        return self.map_from(parent, made_by, backend), parent
+        return self.origin
 
     def select(self, rows: Tensor) -> "Grid":
         """Some of the rows, with this grid's ancestry."""
@@ -165,19 +219,21 @@ class Grid:
             raise ValueError(f"{operation} needs equal numbers of axes, got {self.ndim} and {other.ndim}")
 
     def has_voxels_of(self, other: "Grid") -> bool:
-        """Whether the two grids have the same rows in the same order."""
-        return other._level is self._level or (other.rows == self.rows and bool((other.coords == self.coords).all()))
+        """Whether the two grids have the same rows in the same order. A graph knows only of identical grids."""
+        if other._level is self._level or is_compiling():
+            return other._level is self._level
+        return other.rows == self.rows and bool((other.coords == self.coords).all())
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Grid":
         """The same coordinates and ancestry elsewhere. Maps stay behind, and come out the same when built again."""
         origin = self.origin and Origin(self.origin.parent.moved(move), self.origin.geometry)
-        return Grid.of(move(self.coords), self.shape, self._batch_size, origin)
+        return Grid.of(move(self.coords), self.shape, self.given_batch_size, origin)
 
     def pinned(self) -> "Grid":
-        return Grid(_Level(self.coords.pin_memory(), self.shape), self._batch_size, self.origin)
+        return Grid(_Level(self.coords.pin_memory(), self.shape), self.given_batch_size, self.origin)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Grid.of, (self.coords, self.shape, self._batch_size, self.origin)
+        return Grid.of, (self.coords, self.shape, self.given_batch_size, self.origin)
 
     def _unedited_level(self) -> _Level:
         level = self._level
@@ -195,23 +251,30 @@ def union(first: Grid, second: Grid) -> tuple[Grid, Tensor]:
     """The sites of both grids with the ancestry of the first, and the row there of each of their rows."""
     if first.shape != second.shape:
         raise ValueError(f"a union needs grids of one shape, got {first.shape} and {second.shape}")
-    (first_root, first_scale), (second_root, second_scale) = _descent(first), _descent(second)
-    if first_root is second_root and first_scale != second_scale:
-        sizes = " and ".join(" x ".join(map(str, scale)) for scale in (first_scale, second_scale))
+    (first_root, first_finer, first_coarser), (second_root, second_finer, second_coarser) = map(
+        _descent, (first, second)
+    )
+    axes = list(zip(first_coarser, first_finer, second_coarser, second_finer, strict=True))
+    if first_root is second_root and any(a * d != b * c for a, b, c, d in axes):
+        sizes = " and ".join(" x ".join(str(Fraction(*axis[at : at + 2])) for axis in axes) for at in (0, 2))
         raise ValueError(f"a union needs voxels of one size, but strides have made them {sizes}")
-    coords = torch.cat([first.coords, second.coords])
-    sites, row_of = group_by_first_appearance(Box.around(coords).check(first.shape).keys(coords))
-    return Grid.of(coords[sites], first.shape, max(first.batch_size, second.batch_size), first.origin), row_of
+    coords, row_of = (operators.union if is_compiling() else operators.united)(first.coords, second.coords)
+    return Grid.of(coords, first.shape, torch.sym_max(first.batch_size, second.batch_size), first.origin), row_of
 
 
-def _descent(grid: Grid) -> tuple[_Level, list[Fraction]]:
-    """The level that a grid descends from, and the size of its voxels in that level's."""
-    scale = [Fraction(1)] * grid.ndim
+def _descent(grid: Grid) -> tuple[_Level, list[int], list[int]]:
+    """The level that a grid descends from, and the products of the strides that made its voxels finer and coarser."""
+    products = {"transposed": [1] * grid.ndim, "regular": [1] * grid.ndim}
     while grid.origin is not None:
         grid, geometry = grid.origin
-        power = -1 if geometry.kind == "transposed" else 1
-        scale = [size * Fraction(stride) ** power for size, stride in zip(scale, geometry.stride, strict=True)]
-    return grid._level, scale
+        products[geometry.kind] = [a * b for a, b in zip(products[geometry.kind], geometry.stride, strict=True)]
+    return grid._level, products["transposed"], products["regular"]
+
+
+def traced_sizes(shape: Any) -> list[Any]:
+    """Plain integers, except that a symbolic size stays one."""
+    sizes = shape.tolist() if hasattr(shape, "tolist") else shape
+    return [size if isinstance(size, int | torch.SymInt) else size.item() for size in sizes]
 
 
 def refuse_tracing() -> None:

@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from kernel_maps.box import MAX_COORDINATE, Box
+from kernel_maps.box import MAX_COORDINATE
 from kernel_maps.geometry import MAX_DIMENSIONS, PerAxis, Shape, per_axis
 from kernel_maps.segments import sum_rows
-from spconv_gs.grid import Grid, union
+from spconv_gs import pytree
+from spconv_gs.grid import Grid, traced_sizes, union
+from spconv_gs.operators import grids as operators
+from spconv_gs.ops.dense import densified
 
 
 class SparseTensor:
@@ -73,15 +77,11 @@ class SparseTensor:
         shape = self.shape if shape is None else shape
         if shape is None:
             raise ValueError("dense() needs a shape, and this tensor has none: pass one here or to SparseTensor")
+        if is_compiling():
+            sizes = traced_sizes([shape] * self._grid.ndim if isinstance(shape, int) else shape)
+            return operators.dense(self._features, self._grid.coords, self.batch_size, sizes)
         size = per_axis("shape", shape, self._grid.ndim, 1, MAX_COORDINATE)
-        self._grid.checked_box(size)
-        size = (self.batch_size, *size)
-        whole = Box((0,) * len(size), tuple(n - 1 for n in size)).check()
-        keys, site_of_row = whole.keys(self._grid.coords).unique(return_inverse=True)
-        sums = sum_rows(self._features, site_of_row, len(keys)).to(self.dtype)
-        dense = sums.new_zeros(size[0], sums.shape[1], whole.pitches[0])
-        dense[keys // whole.pitches[0], :, keys % whole.pitches[0]] = sums
-        return dense.view(size[0], sums.shape[1], *size[1:])
+        return densified(self._features, self._grid.coords, self.batch_size, size)
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to`. A dtype applies to the features alone."""
@@ -112,10 +112,27 @@ class SparseTensor:
         """The rows where the mask `keep` is true. An inverse layer still finds its way back from them."""
         if not isinstance(keep, Tensor) or keep.dtype != torch.bool:
             raise TypeError(f"keep must be a tensor of bools, got {getattr(keep, 'dtype', type(keep).__name__)}")
-        if keep.shape != (self._grid.rows,):
+        if keep.ndim != 1 or (not is_compiling() and len(keep) != self._grid.rows):
             raise ValueError(f"keep must have one entry for each of {self._grid.rows} rows, got {tuple(keep.shape)}")
-        rows = keep.nonzero()[:, 0].to(self.device)
+        rows = operators.select(self._grid.coords, keep) if is_compiling() else keep.nonzero()[:, 0].to(self.device)
         return on_grid(self._features.index_select(0, rows), self._grid.select(rows))
+
+    # What layers that also take spconv's tensors ask of either kind.
+    _with_features = with_features
+
+    def _native(self) -> "SparseTensor":
+        return self
+
+    def _rows_on(self, grid: Grid, user: str) -> Tensor:
+        """The features, once their voxels are known to be those of `grid`."""
+        if grid is self._grid:
+            return self._features
+        grid.check_alike(self._grid, user)
+        if grid.has_voxels_of(self._grid):
+            return self._features
+        if is_compiling():
+            return operators.same_rows(self._features, self._grid.coords, grid.coords, user)
+        raise operators.differing_voxels(user, grid.rows, self._grid.rows)
 
     def __repr__(self) -> str:
         rows, channels = self._features.shape
@@ -124,7 +141,7 @@ class SparseTensor:
 
 def on_grid(features: Tensor, grid: Grid) -> SparseTensor:
     """Join features to a grid that they are known to fit."""
-    tensor = SparseTensor.__new__(SparseTensor)
+    tensor = object.__new__(SparseTensor)
     tensor._features, tensor._grid = features, grid
     return tensor
 
@@ -146,13 +163,8 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
         raise ValueError("cat needs at least one tensor")
     for tensor in tensors:
         check_sparse(tensor, "cat")
-        tensors[0]._grid.check_alike(tensor._grid, "cat")
-        if not tensors[0]._grid.has_voxels_of(tensor._grid):
-            raise ValueError(
-                "cat needs the same voxels in the same order, but the coordinates differ "
-                f"({tensors[0]._grid.rows} and {tensor._grid.rows} rows)"
-            )
-    return on_grid(torch.cat([tensor._features for tensor in tensors], 1), tensors[0]._grid)
+    grid = tensors[0]._grid
+    return on_grid(torch.cat([tensor._rows_on(grid, "cat") for tensor in tensors], 1), grid)
 
 
 def checked_features(features: Tensor, grid: Grid) -> Tensor:
@@ -161,8 +173,19 @@ def checked_features(features: Tensor, grid: Grid) -> Tensor:
     size = features.shape
     if len(size) != 2:
         raise ValueError(f"features must be [rows, channels], got shape {tuple(size)}")
-    if size[0] != grid.rows:
+    if is_compiling():
+        torch._check(size[0] == grid.coords.shape[0], lambda: "features and coords must have equal numbers of rows")
+    elif size[0] != grid.rows:
         raise ValueError(f"features have {size[0]} rows but coords have {grid.rows}")
     if features.device != grid.device:
         raise ValueError(f"features are on device {features.device} but coords are on {grid.device}")
     return features
+
+
+pytree.register(
+    SparseTensor,
+    "spconv_gs.SparseTensor",
+    lambda x: (x.features, x.coords, x.shape, x._grid.given_batch_size),
+    SparseTensor.with_features,
+    "coords",
+)

@@ -16,11 +16,12 @@ from helpers import DEVICE, TOLERANCE, assert_close, cloud, make_layer, sparse
 from oracle import cube
 from spconv_gs import __main__ as report
 from spconv_gs import backends
-from spconv_gs.backends.base import Epilogue, Problem
+from spconv_gs.backends.base import Activation, Epilogue, Problem
 from spconv_gs.backends.reference import Reference
 from spconv_gs.backends.triton import targets
 from spconv_gs.backends.triton.launch import Launcher
 from spconv_gs.functional import conv
+from spconv_gs.ops import planning
 
 
 def chosen(dtype=torch.float32, device=DEVICE):
@@ -37,9 +38,12 @@ def python(*arguments, **options):
 @pytest.fixture
 def replanned():
     """For tests that change what a plan is made from."""
-    conv._plan.cache_clear()
+    caches = (conv._plan, planning.plan)
+    for cache in caches:
+        cache.cache_clear()
     yield
-    conv._plan.cache_clear()
+    for cache in caches:
+        cache.cache_clear()
 
 
 @pytest.fixture
@@ -49,7 +53,7 @@ def launches(monkeypatch, replanned):
 
     def record(self, programs, pointers, *integers):
         seen[Launch.of(self, pointers)] = None
-        if not self.function.fn.__module__.endswith(("conv_kernels", "wgrad", "channelwise")):
+        if not self.function.fn.__module__.endswith(("conv_kernels", "wgrad", "channelwise", "norm_kernels")):
             launch(self, programs, pointers, *integers)
 
     monkeypatch.setattr(Launcher, "__call__", record)
@@ -113,8 +117,16 @@ def test_the_report_catches_a_wrong_kernel(monkeypatch, capsys, replanned):
     assert "self-check FAILED" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("depth", "width", "groups"), [(4, 16, 1), (16, 19, 1), (1, 1, 6)])
-def test_the_epilogue(engine, depth, width, groups):
+@pytest.mark.parametrize(
+    ("depth", "width", "groups", "activation", "function"),
+    [
+        (4, 16, 1, Activation("relu"), torch.nn.ReLU()),
+        (16, 19, 1, Activation("leaky_relu", 0.2), torch.nn.LeakyReLU(0.2)),
+        (16, 16, 1, Activation("gelu"), torch.nn.GELU()),
+        (1, 1, 6, Activation("silu"), torch.nn.SiLU()),
+    ],
+)
+def test_the_epilogue(engine, depth, width, groups, activation, function):
     x, layer = (
         sparse(cloud(40, (30,)), depth * groups),
         make_layer("SubMConv", depth * groups, width * groups, cube(3, ndim=1), groups=groups),
@@ -123,9 +135,11 @@ def test_the_epilogue(engine, depth, width, groups):
     table = x._grid.convolved(layer._geometry, backend)[0].gather(False).table
     scale, bias, residual = (torch.randn(*rows, width * groups, device=DEVICE) for rows in ((), (), (40,)))
     plan = backend.plan(Problem(DEVICE, torch.float32, 3, groups, depth, width))
-    got = plan.conv(x.features.detach(), layer.weight.detach(), table, False, Epilogue(scale, bias, residual, True))
+    got = plan.conv(
+        x.features.detach(), layer.weight.detach(), table, False, Epilogue(scale, bias, residual, activation)
+    )
     sums = oracle.submanifold(x.coords, x.features.cpu().double(), layer.weight.cpu().double(), cube(3, ndim=1), groups)
-    assert_close(got, (sums.to(DEVICE) * scale + bias + residual).relu(), TOLERANCE[torch.float32])
+    assert_close(got, function(sums.to(DEVICE) * scale + bias + residual), TOLERANCE[torch.float32])
 
 
 def train_step(rows, dtype=torch.float16):
@@ -133,7 +147,7 @@ def train_step(rows, dtype=torch.float16):
     layers = [make_layer(kind, i, o, cube(size, 2, ndim=2), dtype) for kind, i, o, size in kinds]
     layers += [
         make_layer("SubMConv", 32, 32, cube(3, ndim=2), dtype, groups=32),
-        sg.nn.MaxPool2d(2),
+        sg.nn.FusedBlock(sg.nn.MaxPool2d(2), sg.nn.BatchNorm(32), sg.nn.GELU()).to(DEVICE),
         sg.nn.AvgPool2d(2),
     ]
     torch.nn.Sequential(*layers)(sparse(cloud(rows, (40, 40)), 4, dtype)).features.sum().backward()
@@ -143,7 +157,7 @@ def test_a_new_voxel_count_needs_no_new_kernel(launches):
     with sg.use_backend("triton"):
         train_step(300)
         known = set(launches)
-        for rows in (1, 16, 1024):
+        for rows in (3, 16, 1024):
             train_step(rows)
     assert set(launches) == known
 

@@ -131,7 +131,7 @@ def test_a_foreseen_u_net_takes_one_read_back_and_few_launches(monkeypatch):
     names, launch, read = [], Launcher.__call__, Levels.read
 
     def record(self, *arguments):
-        if "conv" not in self.function.fn.__name__:
+        if not self.function.fn.__module__.endswith(("conv_kernels", "norm_kernels")):
             names.append(self.function.fn.__name__)
             launch(self, *arguments)
 

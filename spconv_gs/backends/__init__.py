@@ -16,6 +16,8 @@ NAMES = ("reference", "triton")
 DATAFLOWS = ("fused", "per_offset")
 VARIABLE = "SPCONV_GS_BACKEND"
 
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_VARIABLE_KEY = os.environ.encodekey(VARIABLE)
 _forced: ContextVar[str | None] = ContextVar("spconv_gs_backend", default=None)
 
 
@@ -40,7 +42,8 @@ def use_backend(name: str, dataflow: str | None = None) -> Iterator[None]:
 
 
 def requested() -> str:
-    return _forced.get() or os.environ.get(VARIABLE) or "auto"
+    # Every layer asks, and a miss in os.environ itself costs two exceptions.
+    return _forced.get() or (_VARIABLE_KEY in _ENVIRONMENT and os.environ[VARIABLE]) or "auto"
 
 
 def choose(device: torch.device, dtype: torch.dtype) -> Backend:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +11,22 @@ from kernel_maps.sites import Sites
 from kernel_maps.table import Table
 
 
+class Activation(NamedTuple):
+    name: Literal["relu", "leaky_relu", "gelu", "silu"]
+    slope: float = 0.0
+
+    def __call__(self, values: Tensor) -> Tensor:
+        function = getattr(torch.nn.functional, self.name)
+        return function(values, self.slope) if self.name == "leaky_relu" else function(values)
+
+
 class Epilogue(NamedTuple):
-    """`relu(sums * scale + bias + residual)`, applied before the sums are rounded."""
+    """`activation(sums * scale + bias + residual)`, applied before the sums are rounded."""
 
     scale: Tensor | None = None
     bias: Tensor | None = None
     residual: Tensor | None = None
-    relu: bool = False
+    activation: Activation | None = None
 
     def apply(self, sums: Tensor) -> Tensor:
         if self.scale is not None:
@@ -25,7 +34,7 @@ class Epilogue(NamedTuple):
         for term in (self.bias, self.residual):
             if term is not None:
                 sums.add_(term)
-        return sums.relu_() if self.relu else sums
+        return self.activation(sums) if self.activation else sums
 
 
 class Problem(NamedTuple):
@@ -58,6 +67,47 @@ class Plan(NamedTuple):
     wgrad: Wgrad
 
 
+class NormTerms(NamedTuple):
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class Running(NamedTuple):
+    """A batch norm's buffers. Without a momentum they hold the plain average over all batches."""
+
+    mean: Tensor
+    variance: Tensor
+    batches: Tensor
+    momentum: float | None
+
+
+class Norm(ABC):
+    """`activation((x - mean) / sqrt(variance + eps) * weight + bias + residual)`, for two rows or more."""
+
+    @abstractmethod
+    def moments(self, x: Tensor, running: Running | None) -> tuple[Tensor, Tensor]:
+        """Each channel's mean and biased variance. Updates `running` as torch does."""
+
+    @abstractmethod
+    def forward(self, x: Tensor, terms: NormTerms, residual: Tensor | None, eps: float) -> Tensor: ...
+
+    @abstractmethod
+    def backward(
+        self,
+        gradient: Tensor,
+        x: Tensor,
+        terms: NormTerms,
+        residual: Tensor | None,
+        out: Tensor | None,
+        eps: float,
+        batch_statistics: bool,
+        needs_residual: bool,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The gradients of `x`, the weight, the bias and the residual. A ReLU's `out` may replace the residual."""
+
+
 class Backend(ABC):
     """Kernels over a `Table`, and a way to build tables. Sums are kept in at least fp32."""
 
@@ -74,6 +124,10 @@ class Backend(ABC):
 
     @abstractmethod
     def plan(self, problem: Problem) -> Plan: ...
+
+    def plan_norm(self, device: torch.device, channels: int, activation: Activation | None) -> Norm | None:
+        """None where torch's own layers are the best that this back end has."""
+        return None
 
     @abstractmethod
     def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:

@@ -1,14 +1,19 @@
 """Convolution of SparseTensors."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends
-from spconv_gs.backends.base import Backend, Plan, Problem
+from spconv_gs.backends.base import Backend, Plan
 from spconv_gs.grid import Grid
+from spconv_gs.operators import conv as operators
+from spconv_gs.operators.cache import encode
+from spconv_gs.ops import planning
 from spconv_gs.ops.conv import convolve
 from spconv_gs.tensor import SparseTensor, check_sparse, on_grid
 
@@ -44,12 +49,10 @@ def conv_on_grid(
     inverse: bool = False,
     target: Grid | None = None,
 ) -> tuple[Tensor, Grid]:
+    device, dtype, kind = grid.device, features.dtype, grid.device_type
+    autocast_dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     # On one scan the host is the bottleneck, so everything that these values decide is checked and planned once.
-    device, dtype = grid.device, features.dtype
-    kind = device.type
-    computed = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    backend, plan, computed = _plan(
-        backends.requested(),
+    operands = (
         geometry,
         groups,
         grid.ndim,
@@ -58,9 +61,14 @@ def conv_on_grid(
         device,
         (weight.shape, weight.dtype, weight.device),
         None if bias is None else (bias.shape, bias.dtype, bias.device),
-        computed,
-        computed is None and dtype is torch.float32 and _allows_tf32(),
+        autocast_dtype,
     )
+    if is_compiling():
+        features = features.to(_checked_dtype(*operands))
+        inputs, outputs, grid = grid.traced_map(geometry, features.dtype, inverse, target)
+        return operators.conv(features, weight, bias, inputs, outputs, encode(geometry), groups, inverse, False), grid
+    tf32 = autocast_dtype is None and dtype is torch.float32 and planning.allows_tf32()
+    backend, plan, computed = _plan(backends.requested(), tf32, operands)
     if target is not None:
         source, end = (target, grid) if inverse else (grid, target)
         tables, grid = end.map_from(source, geometry, backend), target
@@ -91,19 +99,21 @@ def check_axes(geometry: Geometry, ndim: int) -> None:
 def _target(x: SparseTensor, onto: SparseTensor | Tensor, geometry: Geometry) -> Grid:
     if isinstance(onto, SparseTensor):
         return onto._grid
-    return Grid.of(onto, geometry.output_shape(x.shape), x.batch_size)
-
-
-def _allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    # Once the newer setting has been used, torch refuses to answer through the older one.
-    setting = getattr(matmul, "fp32_precision", None)
-    return matmul.allow_tf32 if setting is None else setting == "tf32"
+    return Grid.of(onto, geometry.output_shape(x.shape, not is_compiling()), x.batch_size)
 
 
 @functools.cache
-def _plan(
-    request: str,
+def _plan(request: str, tf32: bool, operands: tuple[Any, ...]) -> tuple[Backend, Plan, torch.dtype]:
+    _, groups, _, _, _, device, weight, *_ = operands
+    dtype = _checked_dtype(*operands)
+    return (
+        backends.resolve(request, device, dtype),
+        planning.plan(request, device, dtype, weight[0], groups, tf32),
+        dtype,
+    )
+
+
+def _checked_dtype(
     geometry: Geometry,
     groups: int,
     ndim: int,
@@ -113,8 +123,8 @@ def _plan(
     weight: _Signature,
     bias: _Signature | None,
     autocast_dtype: torch.dtype | None,
-    tf32: bool,
-) -> tuple[Backend, Plan, torch.dtype]:
+) -> torch.dtype:
+    """The dtype to compute in."""
     check_axes(geometry, ndim)
     size = weight[0]
     if size[1:-1] != geometry.size or size[0] % groups:
@@ -130,12 +140,9 @@ def _plan(
         raise TypeError(f"features must have a floating-point dtype, got {dtype}")
     if dtype not in _AUTOCAST_DTYPES:
         autocast_dtype = None
-    for name, (_, its_dtype, its_device) in ({"weight": weight} | ({"bias": bias} if bias else {})).items():
+    for name, (_, its_dtype, its_device) in [("weight", weight)] + ([("bias", bias)] if bias else []):
         if its_device != device:
             raise ValueError(f"features are on device {device} but the {name} is on {its_device}")
-        if its_dtype != dtype and not (autocast_dtype and its_dtype in _AUTOCAST_DTYPES):
+        if its_dtype != dtype and (autocast_dtype is None or its_dtype not in _AUTOCAST_DTYPES):
             raise TypeError(f"features have dtype {dtype} but the {name} has {its_dtype}: convert one, or use autocast")
-    computed = autocast_dtype or dtype
-    backend = backends.resolve(request, device, computed)
-    problem = Problem(device, computed, geometry.offsets, groups, size[-1], size[0] // groups, tf32)
-    return backend, backend.plan(problem), computed
+    return dtype if autocast_dtype is None else autocast_dtype

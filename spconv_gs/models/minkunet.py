@@ -1,5 +1,7 @@
 """The residual U-Net of Choy, Gwak and Savarese, "4D Spatio-Temporal ConvNets" (2019)."""
 
+from collections import OrderedDict
+
 import torch
 
 from spconv_gs import nn
@@ -20,28 +22,18 @@ _DECODER_WIDTHS = {
 }
 
 
-class _Normed(torch.nn.Module):
-    """A layer, its batch norm, an optional residual and a ReLU."""
-
-    def __init__(self, layer: torch.nn.Module, channels: int) -> None:
-        super().__init__()
-        self.conv = layer
-        self.norm = nn.BatchNorm(channels)
-
-    def forward(self, x: SparseTensor, residual: SparseTensor | None = None) -> SparseTensor:
-        y = self.norm(self.conv(x))
-        features = y.features if residual is None else y.features + residual.features
-        return y.with_features(features.relu())
+def _normed(layer: torch.nn.Module, channels: int) -> nn.FusedBlock:
+    return nn.FusedBlock(OrderedDict(conv=layer, norm=nn.BatchNorm(channels), activation=nn.ReLU()))
 
 
 class _Block(torch.nn.Module):
     def __init__(self, in_channels: int, channels: int) -> None:
         super().__init__()
-        self.first = _Normed(nn.SubMConv3d(in_channels, channels, 3, bias=False), channels)
-        self.second = _Normed(nn.SubMConv3d(channels, channels, 3, bias=False), channels)
+        self.first = _normed(nn.SubMConv3d(in_channels, channels, 3, bias=False), channels)
+        self.second = _normed(nn.SubMConv3d(channels, channels, 3, bias=False), channels)
         self.shortcut: torch.nn.Module = torch.nn.Identity()
         if in_channels != channels:
-            self.shortcut = torch.nn.Sequential(nn.Linear(in_channels, channels, bias=False), nn.BatchNorm(channels))
+            self.shortcut = nn.FusedBlock(nn.Linear(in_channels, channels, bias=False), nn.BatchNorm(channels))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         return self.second(self.first(x), self.shortcut(x))
@@ -63,17 +55,17 @@ class MinkUNet(torch.nn.Module):
         if variant not in _DECODER_WIDTHS:
             raise ValueError(f"variant must be one of {list(_DECODER_WIDTHS)}, got {variant!r}")
         blocks = iter(_BLOCKS[variant[:2]])
-        self.stem = _Normed(nn.SubMConv3d(in_channels, _STEM_WIDTH, 5, bias=False), _STEM_WIDTH)
+        self.stem = _normed(nn.SubMConv3d(in_channels, _STEM_WIDTH, 5, bias=False), _STEM_WIDTH)
         self.down, self.encoder = torch.nn.ModuleList(), torch.nn.ModuleList()
         self.up, self.decoder = torch.nn.ModuleList(), torch.nn.ModuleList()
         channels, skips = _STEM_WIDTH, []
         for width in _ENCODER_WIDTHS:
             skips.append(channels)
-            self.down.append(_Normed(nn.Conv3d(channels, channels, 2, stride=2, bias=False), channels))
+            self.down.append(_normed(nn.Conv3d(channels, channels, 2, stride=2, bias=False), channels))
             self.encoder.append(_stage(channels, width, next(blocks)))
             channels = width
         for width in _DECODER_WIDTHS[variant]:
-            self.up.append(_Normed(nn.InverseConv3d(channels, width, 2, stride=2, bias=False), width))
+            self.up.append(_normed(nn.InverseConv3d(channels, width, 2, stride=2, bias=False), width))
             self.decoder.append(_stage(width + skips.pop(), width, next(blocks)))
             channels = width
         self.head = nn.Linear(channels, num_classes)

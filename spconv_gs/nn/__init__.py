@@ -18,6 +18,7 @@ from spconv_gs.nn.conv import (
     SubMConv3d,
     SubMConv4d,
 )
+from spconv_gs.nn.fused import FusedBlock
 from spconv_gs.nn.norm import BatchNorm, GroupNorm, InstanceNorm
 from spconv_gs.nn.pool import (
     AvgPool1d,
@@ -59,6 +60,7 @@ __all__ = [
     "ConvTranspose3d",
     "ConvTranspose4d",
     "Dropout",
+    "FusedBlock",
     "GlobalAvgPool",
     "GlobalMaxPool",
     "GlobalSumPool",

@@ -20,6 +20,11 @@ def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, route: Route
         features.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     ):
         return _Convolve.apply(features, weight, bias, route)
+    return finished(features, weight, route, None if bias is None else Epilogue(None, bias))
+
+
+def finished(features: Tensor, weight: Tensor, route: Route, epilogue: Epilogue | None) -> Tensor:
+    """The convolution and its epilogue, outside autograd."""
     plan, tables, reverse, transposed = route
     table, mirrored, twins = tables.gather(reverse)
     if twins is not None:
@@ -27,7 +32,7 @@ def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, route: Route
     if weight.dtype is not features.dtype:
         weight = weight.to(features.dtype)
     conv = plan.transposed_conv if transposed else plan.conv
-    return conv(features, weight, table, mirrored, None if bias is None else Epilogue(None, bias))
+    return conv(features, weight, table, mirrored, epilogue)
 
 
 def _adjoint(route: Route) -> Route:
@@ -35,7 +40,7 @@ def _adjoint(route: Route) -> Route:
     return plan, tables, not reverse, not transposed
 
 
-def _weight_gradient(features: Tensor, gradient: Tensor, like: Tensor, route: Route) -> Tensor:
+def weight_gradient(features: Tensor, gradient: Tensor, like: Tensor, route: Route) -> Tensor:
     if route[3]:
         features, gradient, route = gradient, features, _adjoint(route)
     if torch.is_grad_enabled():
@@ -67,7 +72,7 @@ class _Convolve(torch.autograd.Function):
         factor = weight if torch.is_grad_enabled() else rounded
         return (
             convolve(gradient, factor, None, _adjoint(ctx.route)) if needs_features else None,
-            _weight_gradient(features, gradient, weight, ctx.route) if needs_weight else None,
+            weight_gradient(features, gradient, weight, ctx.route) if needs_weight else None,
             gradient.sum(0, dtype=accumulator_dtype(gradient.dtype)) if needs_bias else None,
             None,
         )
@@ -78,7 +83,7 @@ class _WeightGradient(torch.autograd.Function):
     def forward(ctx: Any, features: Tensor, gradient: Tensor, like: Tensor, route: Route) -> Tensor:
         ctx.save_for_backward(features, gradient)
         ctx.route = route
-        return _weight_gradient(features, gradient, like, route)
+        return weight_gradient(features, gradient, like, route)
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:

@@ -11,18 +11,36 @@ from kernel_maps.segments import accumulator_dtype
 from spconv_gs.backends.base import Backend
 
 
+def mean_scale(tables: MapTables, reverse: bool, dtype: torch.dtype) -> Tensor:
+    table = tables.gather(reverse).table
+    return (table.entries >= 0).sum(0, dtype=accumulator_dtype(dtype))[: table.rows].clamp_(min=1).reciprocal_()
+
+
+def window_sums(features: Tensor, backend: Backend, tables: MapTables, reverse: bool, scale: Tensor | None) -> Tensor:
+    table, _, twins = tables.gather(reverse)
+    return backend.sum_pool(features if twins is None else twins.append_sums(features), table, scale)
+
+
+def window_peaks(
+    features: Tensor, backend: Backend, tables: MapTables, every_tie: bool
+) -> tuple[Tensor, tuple[Tensor, Tensor | None]]:
+    """The maxima, and the marks that `Backend.max_pool_gradient` takes."""
+    table, _, twins = tables.gather(False)
+    sums = features if twins is None else twins.append_sums(features)
+    peaks, winners = backend.max_pool(sums, table)
+    if not every_tie:
+        return peaks, (winners, None)
+    return peaks, (peaks, features if twins is None else sums[twins.stand_ins])
+
+
 class SumPool(torch.autograd.Function):
     """The sum over each window, or its mean over the occupied sites."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, backend: Backend, tables: MapTables, reverse: bool, mean: bool) -> Tensor:
-        table, _, twins = tables.gather(reverse)
-        scale = None
-        if mean:
-            occupied = (table.entries >= 0).sum(0, dtype=accumulator_dtype(features.dtype))
-            scale = occupied[: table.rows].clamp_(min=1).reciprocal_()
+        scale = mean_scale(tables, reverse, features.dtype) if mean else None
         ctx.state = backend, tables, reverse, scale
-        return backend.sum_pool(features if twins is None else twins.append_sums(features), table, scale)
+        return window_sums(features, backend, tables, reverse, scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -36,13 +54,8 @@ class MaxPool(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, backend: Backend, tables: MapTables, every_tie: bool) -> Tensor:
-        table, _, twins = tables.gather(False)
-        sums = features if twins is None else twins.append_sums(features)
-        peaks, winners = backend.max_pool(sums, table)
-        if every_tie:
-            ctx.save_for_backward(peaks, features if twins is None else sums[twins.stand_ins])
-        else:
-            ctx.save_for_backward(winners, None)
+        peaks, marks = window_peaks(features, backend, tables, every_tie)
+        ctx.save_for_backward(*marks)
         ctx.state = backend, tables
         return peaks
 

@@ -83,6 +83,10 @@ class _Max(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        values, peaks = ctx.saved_tensors
-        ties = (values == ctx.samples.spread(peaks)) | values.isnan()
-        return torch.where(ties, ctx.samples.spread(gradient / ctx.samples.sum(ties.to(values.dtype))), 0), None
+        return tie_shares(ctx.samples, gradient, *ctx.saved_tensors), None
+
+
+def tie_shares(samples: Any, gradient: Tensor, values: Tensor, peaks: Tensor) -> Tensor:
+    """The gradient of each sample's maximum."""
+    ties = (values == samples.spread(peaks)) | values.isnan()
+    return torch.where(ties, samples.spread(gradient / samples.sum(ties.to(values.dtype))), 0)

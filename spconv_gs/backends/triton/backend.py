@@ -5,10 +5,11 @@ import triton
 from torch import Tensor
 
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Backend, Plan, Problem
+from spconv_gs.backends.base import Activation, Backend, Norm, Plan, Problem
 from spconv_gs.backends.triton import channelwise, conv
 from spconv_gs.backends.triton.hashed_sites import HashedSites
 from spconv_gs.backends.triton.launch import INTERPRETED
+from spconv_gs.backends.triton.norm import TritonNorm
 from spconv_gs.backends.triton.padding import padded_problem, with_padding
 from spconv_gs.backends.triton.wgrad import plan_wgrad
 
@@ -44,6 +45,9 @@ class Triton(Backend):
         dataflow = conv.fused if self.dataflow == "fused" else conv.per_offset
         plan = Plan(dataflow(padded, False), dataflow(padded.transposed(), True), plan_wgrad(padded))
         return plan if padded == problem else with_padding(plan, problem)
+
+    def plan_norm(self, device: torch.device, channels: int, activation: Activation | None) -> Norm:
+        return TritonNorm(device, channels, activation)
 
     def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:
         return channelwise.weighted_sum(features, table, None, row_scale, None)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Epilogue
+from spconv_gs.backends.triton.activations import constants_of
 from spconv_gs.backends.triton.conv import aligned_terms
 from spconv_gs.backends.triton.conv_kernels import below, finish, place_of
 from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div, kernel
@@ -25,7 +26,8 @@ def weighted_sum(
     features: Tensor, table: Table, weight: Tensor | None, row_scale: Tensor | None, epilogue: Epilogue | None
 ) -> Tensor:
     out, epilogue = features.new_empty(table.rows, features.shape[1]), epilogue or Epilogue()
-    _run(_weighted_sum, table, features, (out, weight, row_scale, *aligned_terms(epilogue)), RELU=epilogue.relu)
+    pointers = (out, weight, row_scale, *aligned_terms(epilogue))
+    _run(_weighted_sum, table, features, pointers, **constants_of(epilogue.activation))
     return out
 
 
@@ -82,7 +84,8 @@ def _weighted_sum(
     CHANNELS: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
-    RELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
 ) -> None:
     tile, _, n = place_of(1, CHANNELS, BN)
     row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
@@ -96,7 +99,7 @@ def _weighted_sum(
         sums += x
     if row_scale is not None:
         sums *= tl.load(row_scale + row, row < rows, 0.0)[:, None]
-    finish(sums, out, scale, bias, residual, row, row < rows, n, live, CHANNELS, RELU)
+    finish(sums, out, scale, bias, residual, row, row < rows, n, live, CHANNELS, ACTIVATION, SLOPE)
 
 
 @kernel
@@ -121,8 +124,8 @@ def _maximum(
         x = tl.load(features + at, present, 0.0).to(tl.float32)
         wins = present & ((winner < 0) | (x > peak) | (x != x))
         peak, winner = tl.where(wins, x, peak), tl.where(wins, offset, winner)
-    finish(peak, out, None, None, None, row, row < rows, n, live, CHANNELS, False)
-    finish(winner, winners, None, None, None, row, row < rows, n, live, CHANNELS, False)
+    finish(peak, out, None, None, None, row, row < rows, n, live, CHANNELS, "none", 0.0)
+    finish(winner, winners, None, None, None, row, row < rows, n, live, CHANNELS, "none", 0.0)
 
 
 @kernel
@@ -152,4 +155,4 @@ def _matching_sum(
         mark = tl.load(marks + at, present)
         matches = mark.to(tl.float32) == own.to(tl.float32) if own_marks is not None else mark == offset
         sums += tl.load(features + at, present & matches, 0.0).to(tl.float32)
-    finish(sums, out, None, None, None, row, row < rows, n, live, CHANNELS, False)
+    finish(sums, out, None, None, None, row, row < rows, n, live, CHANNELS, "none", 0.0)

@@ -9,6 +9,7 @@ from torch import Tensor
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Conv, Epilogue, Problem
 from spconv_gs.backends.triton import conv_kernels, targets
+from spconv_gs.backends.triton.activations import constants_of
 from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div
 from spconv_gs.backends.triton.pairs import pairs_of
 from spconv_gs.backends.triton.targets import Tile
@@ -23,7 +24,7 @@ _UNSORTED_WEIGHTS = 256 * 256
 def fused(problem: Problem, transposed: bool) -> Conv:
     offsets, channels = problem.offsets, problem.groups * problem.width
     narrow = problem.depth <= _NARROW_DEPTH and problem.groups == 1 and not transposed
-    arranged = offsets > _UNSORTED_OFFSETS or problem.depth * problem.width > _UNSORTED_WEIGHTS
+    arranged = int(offsets > _UNSORTED_OFFSETS or problem.depth * problem.width > _UNSORTED_WEIGHTS)
     tile = targets.narrow_tile(problem) if narrow else targets.conv_tile(problem)
     tile_rows, blocks = tile.m, problem.groups * ceil_div(problem.width, tile.n)
     if narrow:
@@ -31,21 +32,25 @@ def fused(problem: Problem, transposed: bool) -> Conv:
     else:
         constants = {"GROUPS": problem.groups, "TRANSPOSED": transposed, "BUNDLE": bundle_size(offsets)}
         bind = functools.partial(_bind, conv_kernels.fused_conv, problem, tile, **constants)
-    plain, rectified = bind(RELU=False), bind(RELU=True)
+    plain = bind(**constants_of(None))
+    plain.uniform = True
+    with_epilogue = functools.cache(lambda activation: bind(**constants_of(activation)))
 
     def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
         rows, tiles, entries = table.rows, table.pitch // tile_rows, table.entries
-        out = features.new_empty(rows, channels)
-        launch, terms = (plain, (None, None, None)) if epilogue is None else (
-            rectified if epilogue.relu else plain, aligned_terms(epilogue)
-        )  # fmt: skip
-        operands = (aligned(features), aligned(weight), out, *terms)
+        out = features.new_empty((rows, channels))
+        operands: tuple[Tensor | None, ...]
+        if epilogue is None:
+            launch, operands = plain, (aligned(features), aligned(weight), out, None, None, None)
+        else:
+            launch = with_epilogue(epilogue.activation)
+            operands = (aligned(features), aligned(weight), out, *aligned_terms(epilogue))
         if narrow:
             assert not mirrored, "only the input gradient runs mirrored"
             launch(tiles * blocks, (*operands, entries), rows, tiles, offsets)
         else:
             view, first_block = tiles_of(table) if arranged else ((entries, entries, entries), 0)
-            launch(tiles * blocks, operands + view, rows, tiles, offsets, int(mirrored), int(arranged), first_block)
+            launch(tiles * blocks, operands + view, rows, tiles, offsets, 1 if mirrored else 0, arranged, first_block)
         return out
 
     return conv

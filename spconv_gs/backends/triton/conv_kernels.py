@@ -7,6 +7,7 @@ Each group takes DEPTH channels to WIDTH. The weight is [GROUPS * WIDTH, offsets
 import triton
 import triton.language as tl
 
+from spconv_gs.backends.triton.activations import activate
 from spconv_gs.backends.triton.launch import INTERPRETED, kernel
 from spconv_gs.backends.triton.parts import BLOCK_ROWS
 from spconv_gs.backends.triton.tiles import SCHEDULE_WORDS_PER_BLOCK, count_bits
@@ -78,7 +79,8 @@ def finish(
     channel: tl.tensor,
     live_channels: tl.tensor,
     CHANNELS: tl.constexpr,
-    RELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
 ) -> None:
     at = row[:, None].to(tl.int64) * CHANNELS + channel[None, :]
     live = live_rows[:, None] & live_channels[None, :]
@@ -88,9 +90,7 @@ def finish(
         sums += tl.load(bias + channel, live_channels).to(tl.float32)[None, :]
     if residual is not None:
         sums += tl.load(residual + at, live).to(tl.float32)
-    if RELU:
-        sums = tl.where(sums < 0, 0.0, sums)  # keeps a NaN
-    tl.store(out + at, sums.to(out.dtype.element_ty), live)
+    tl.store(out + at, activate(sums, ACTIVATION, SLOPE).to(out.dtype.element_ty), live)
 
 
 @kernel
@@ -119,7 +119,8 @@ def fused_conv(
     BN: tl.constexpr,
     BK: tl.constexpr,
     BUNDLE: tl.constexpr,
-    RELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
 ) -> None:
     """Every offset that a tile uses, in one flat loop, so that the pipeline never drains between them.
 
@@ -149,8 +150,8 @@ def fused_conv(
             DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN, BK,
         )  # fmt: skip
     row = tl.where(arranged != 0, tl.load(order + place), place)
-    channel = group * WIDTH + n
-    finish(sums, out, scale, bias, residual, row, row < rows, channel, below(n, WIDTH, BN), GROUPS * WIDTH, RELU)
+    channel, live = group * WIDTH + n, below(n, WIDTH, BN)
+    finish(sums, out, scale, bias, residual, row, row < rows, channel, live, GROUPS * WIDTH, ACTIVATION, SLOPE)
 
 
 @kernel
@@ -171,7 +172,8 @@ def narrow_conv(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    RELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
 ) -> None:
     """For a network's first layer: 4 or 8 channels of several offsets share a step, and no tile is sorted."""
     PACKED: tl.constexpr = BK // DEPTH
@@ -187,7 +189,7 @@ def narrow_conv(
             weight + n[None, :] * offsets * DEPTH + k, (k < offsets * DEPTH) & below(n, WIDTH, BN)[None, :], 0.0
         )
         sums = dot(tl.reshape(x, (BM, BK)), w, sums, PRECISION)
-    finish(sums, out, scale, bias, residual, row, row < rows, n, below(n, WIDTH, BN), WIDTH, RELU)
+    finish(sums, out, scale, bias, residual, row, row < rows, n, below(n, WIDTH, BN), WIDTH, ACTIVATION, SLOPE)
 
 
 @kernel
@@ -223,4 +225,4 @@ def offset_conv(
                 DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN, BK,
             )  # fmt: skip
         channel, live = group * WIDTH + n, below(n, WIDTH, BN)
-        finish(sums, totals, None, None, totals, target, target >= 0, channel, live, GROUPS * WIDTH, False)
+        finish(sums, totals, None, None, totals, target, target >= 0, channel, live, GROUPS * WIDTH, "none", 0.0)

@@ -1,6 +1,6 @@
 """Launching Triton kernels at a fraction of the JIT entry's cost.
 
-A kernel's parameters are its pointers, then its integers, then its constants. Pointers are 16-byte aligned and
+A kernel's parameters are its pointers, then its numbers, then its constants. Pointers are 16-byte aligned and
 integers are never specialised, so the constants and the dtypes alone select the code: a new size compiles nothing.
 """
 
@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-if tuple(int(part) for part in triton.__version__.split(".")[:2]) < (3, 6):
+_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+if _VERSION < (3, 6):
     raise ImportError(f"the kernels need Triton 3.6 or later, and this is {triton.__version__}")
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -42,30 +43,42 @@ def power_of_two(least: int) -> int:
 class Launcher:
     """A kernel with its constants bound. It runs on the device of its first pointer, on the current stream."""
 
-    def __init__(self, function: Any, warps: int = 4, stages: int = 1, **constants: Any) -> None:
+    def __init__(self, function: Any, warps: int = 4, stages: int = 1, /, **constants: Any) -> None:
         self.function = function
         self.constants = constants
         self.options = {"num_warps": warps, "num_stages": stages}
+        # A promise that the pointers' dtypes never change, which saves looking at them.
+        self.uniform = False
         self._trailing = tuple(constants[name] for name in function.arg_names[-len(constants) :])
-        self._compiled: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
+        self._compiled: dict[Any, tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
-    def __call__(self, programs: int, pointers: tuple[Any, ...], *integers: int) -> None:
+    def __call__(self, programs: int, pointers: tuple[Any, ...], *numbers: float) -> None:
         if not programs:
             return
         device = pointers[0].get_device()
         if INTERPRETED:
-            self.function[(programs,)](*pointers, *integers, **self.constants)
+            self.function[(programs,)](*pointers, *numbers, **self.constants)
         elif device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                self(programs, pointers, *integers)
+                self(programs, pointers, *numbers)
         else:
-            key = (device, *[None if pointer is None else pointer.dtype for pointer in pointers])
+            key = device if self.uniform else (device, *[None if each is None else each.dtype for each in pointers])
             found = self._compiled.get(key)
             if found is None:
-                compiled = self.function[(programs,)](*pointers, *integers, **self.constants, **self.options)
-                self._compiled[key] = compiled.run, compiled.function, compiled.packed_metadata
+                compiled = self.function[(programs,)](*pointers, *numbers, **self.constants, **self.options)
+                self._compiled[key] = _entry(compiled)
                 return
-            run, function, metadata = found
+            run, settings = found
             addresses = [None if pointer is None else pointer.data_ptr() for pointer in pointers]
             stream = torch._C._cuda_getCurrentRawStream(device)
-            run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *integers, *self._trailing)
+            run(programs, 1, 1, stream, *settings, *addresses, *numbers, *self._trailing)
+
+
+def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """What launches a compiled kernel, and its arguments between the stream and the kernel's own."""
+    run, metadata_and_hooks = compiled.run, (compiled.packed_metadata, None, None, None)
+    # The C function beneath has another signature in each release and for each vendor.
+    if _VERSION == (3, 6) and torch.version.hip is None and not (run.global_scratch_size or run.profile_scratch_size):
+        options = (run.launch_cooperative_grid, run.launch_pdl, None, None)
+        return run.launch, (compiled.function, *options, *metadata_and_hooks)
+    return run, (compiled.function, *metadata_and_hooks)

@@ -22,7 +22,7 @@ def with_padding(plan: Plan, problem: Problem) -> Plan:
             weight = torch.nn.functional.pad(blocks, (0, _padded(depth) - depth, 0, 0, 0, _padded(width) - width))
             if epilogue is not None:
                 scale, bias, residual = (None if term is None else _pad(term, groups) for term in epilogue[:3])
-                epilogue = Epilogue(scale, bias, residual, epilogue.relu)
+                epilogue = Epilogue(scale, bias, residual, epilogue.activation)
             out = inner(_pad(features, groups), weight, table, mirrored, epilogue)
             if _padded(channels) == channels:
                 return out

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from spconv_gs.backends.base import Problem
-from spconv_gs.backends.triton.launch import power_of_two
+from spconv_gs.backends.triton.launch import ceil_div, power_of_two
 
 
 class Target(NamedTuple):
@@ -50,6 +50,12 @@ def narrow_tile(problem: Problem) -> Tile:
 def channelwise_tile(channels: int) -> Tile:
     n = _block(channels, 64)
     return Tile(2048 // n, n, 1, 4, 1)
+
+
+def norm_tile(device: torch.device, channels: int) -> tuple[Tile, int]:
+    """The tile, and how many programs should share each block of channels."""
+    n = next((n for n in (128, 64, 32) if channels % n == 0), _block(channels, 32))
+    return Tile(2048 // n, n, 1, 4, 1), max(min(8 * target_of(device).processors // ceil_div(channels, n), 1024), 1)
 
 
 def wgrad_tile(problem: Problem) -> tuple[Tile, int]:

@@ -193,4 +193,4 @@ def _schedule_by_weight(
         place += tl.sum(mine.to(tl.int32))
 
 
-_schedule = Launcher(_schedule_by_weight, warps=8, BLOCK=2048)
+_schedule = Launcher(_schedule_by_weight, 8, BLOCK=2048)

@@ -59,7 +59,7 @@ def plan_wgrad(problem: Problem) -> Wgrad:
 
 @functools.cache
 def _planner(block: int) -> Launcher:
-    return Launcher(_divide_pairs, warps=1 if block <= 128 else 4, BLOCK=block)
+    return Launcher(_divide_pairs, 1 if block <= 128 else 4, BLOCK=block)
 
 
 @kernel

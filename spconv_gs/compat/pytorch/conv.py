@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from kernel_maps.geometry import Geometry, PerAxis, per_axis
 from spconv_gs.compat.core import ConvAlgo
 from spconv_gs.compat.pytorch.core import SparseConvTensor, check_tensor
-from spconv_gs.compat.pytorch.voxels import IndiceData
+from spconv_gs.compat.pytorch.voxels import IndiceData, Voxels
 from spconv_gs.compat.pytorch.windowed import WindowedModule
 from spconv_gs.functional.conv import conv_on_grid, pointwise
 from spconv_gs.grid import Grid
@@ -85,8 +86,12 @@ class SparseConvolution(WindowedModule):
             features, _ = self._convolve(input, grid, partner.geometry, partner.grid)
             output = input._moved(features, partner.grid, partner.restored())
         elif self.subm:
-            output = input.replace_feature(self._convolve(input, grid, self._geometry)[0])
-            if key is not None and key not in input.indice_dict:
+            features = conv_on_grid(input._features, grid, self.weight, self.bias, self._geometry, self.groups)[0]
+            if is_compiling() and not input._voxels.describes(grid):
+                output = input._moved(features, grid, Voxels(None, grid))
+            else:
+                output = input.replace_feature(features)
+            if key is not None and not is_compiling() and key not in input.indice_dict:
                 input.indice_dict[key] = IndiceData(input._voxels, grid, self._geometry)
         else:
             output = self._output(input, grid, on_grid(*self._convolve(input, grid, self._geometry)))
@@ -105,7 +110,7 @@ class SparseConvolution(WindowedModule):
             cause = "that key belongs to a submanifold layer"
         elif partner.geometry.size != self._geometry.size:
             cause = f"it has kernel_size {self._geometry.size} and that key's layer has {partner.geometry.size}"
-        elif (shape := partner.geometry.output_shape(partner.grid.shape)) != grid.shape:
+        elif (shape := partner.geometry.output_shape(partner.grid.shape, False)) != grid.shape:
             cause = f"that key's layer gave spatial_shape {shape}, and this tensor has {grid.shape}"
         else:
             return partner

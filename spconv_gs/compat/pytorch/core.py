@@ -5,14 +5,18 @@ from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from kernel_maps.geometry import Geometry
+from spconv_gs import pytree
 from spconv_gs.compat.core import ConvAlgo
-from spconv_gs.compat.pytorch.voxels import IndiceData, IndiceDict, Voxels
+from spconv_gs.compat.pytorch.voxels import IndiceData, IndiceDict, Voxels, sizes_of
 from spconv_gs.grid import Grid
 from spconv_gs.tensor import SparseTensor, checked_features, on_grid
 
 __all__ = ["SparseConvTensor"]
+
+_FIELDS = ("_features", "_voxels", "spatial_shape", "batch_size", "indice_dict")
 
 
 class SparseConvTensor:
@@ -44,7 +48,7 @@ class SparseConvTensor:
         force_algo: ConvAlgo | None = None,
     ) -> None:
         self._features = features
-        self.spatial_shape = [int(size) for size in spatial_shape]
+        self.spatial_shape = sizes_of(spatial_shape)
         self.batch_size = batch_size
         known = getattr(indice_dict, "voxels", None)
         self._voxels: Voxels = known if known is not None and known.holds(indices) else _new_voxels(indices)
@@ -86,12 +90,18 @@ class SparseConvTensor:
         return math.prod(self.spatial_shape)
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
-        other = SparseConvTensor.__new__(SparseConvTensor)
-        other.__dict__ = self.__dict__.copy()
+        other = object.__new__(SparseConvTensor)
+        if is_compiling():
+            for name in _FIELDS:
+                setattr(other, name, getattr(self, name))
+        else:
+            other.__dict__ = self.__dict__.copy()
         other._features = feature
         shape = self.spatial_shape
-        other.spatial_shape = shape[:] if type(shape) is list else [int(size) for size in shape]
+        other.spatial_shape = shape[:] if type(shape) is list else sizes_of(shape)
         return other
+
+    _with_features = replace_feature
 
     def shadow_copy(self) -> "SparseConvTensor":
         return self.replace_feature(self._features)
@@ -119,7 +129,9 @@ class SparseConvTensor:
     __radd__ = __add__
 
     def __iadd__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
-        self.__dict__ = (self + other).__dict__
+        total = self + other
+        for name in _FIELDS:
+            setattr(self, name, getattr(total, name))
         return self
 
     def __repr__(self) -> str:
@@ -171,3 +183,12 @@ def _keys(voxels: Voxels, entries: dict[Hashable, IndiceData]) -> IndiceDict:
     keys = IndiceDict(entries)
     keys.voxels = voxels
     return keys
+
+
+pytree.register(
+    SparseConvTensor,
+    "spconv_gs.compat.SparseConvTensor",
+    lambda x: (x.features, x.indices, x.spatial_shape, x.batch_size),
+    SparseConvTensor.replace_feature,
+    "indices",
+)

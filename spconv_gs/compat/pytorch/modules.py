@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from spconv_gs.compat.pytorch.core import SparseConvTensor
+from spconv_gs.nn import FusedBlock
 
 
 class SparseModule(nn.Module):
@@ -91,7 +92,7 @@ class RemoveGrid(SparseModule):
 
 
 def is_spconv_module(module: object) -> bool:
-    return isinstance(module, (SparseModule, SparseBatchNorm, SparseReLU))
+    return isinstance(module, (SparseModule, SparseBatchNorm, SparseReLU, FusedBlock))
 
 
 def is_sparse_conv(module: object) -> bool:

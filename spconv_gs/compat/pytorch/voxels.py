@@ -5,9 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from kernel_maps.geometry import Geometry
-from spconv_gs.grid import Grid, WatchedTensor
+from spconv_gs.grid import Grid, WatchedTensor, traced_sizes
+
+
+def sizes_of(shape: Any) -> list[int]:
+    return traced_sizes(shape) if is_compiling() else [int(size) for size in shape]
 
 
 class Voxels:
@@ -26,21 +31,32 @@ class Voxels:
         if self._watched is None:
             assert self._grid is not None and self._shape is not None
             coords = self._grid.coords
-            self._watched = WatchedTensor(coords.int() if max(self._shape) <= 2**31 else coords, copy=True)
+            narrow = coords.dtype != torch.int32 and (is_compiling() or max(self._shape) <= 2**31)
+            self._watched = WatchedTensor(coords.int() if narrow else coords, copy=True)
         return self._watched.tensor
 
     def holds(self, indices: Tensor) -> bool:
         return self._watched is not None and self._watched.tensor is indices
 
     def describes(self, grid: Grid) -> bool:
+        if is_dynamo_compiling():
+            return self._watched is None and self._grid is grid
         return self._grid is grid and not (self._watched is not None and self._watched.edited)
 
     def grid(self, shape: Any, batch_size: Any) -> Grid:
         """The grid of the indices as they are now."""
         grid, watched = self._grid, self._watched
         if type(shape) is not list:
-            shape = [int(size) for size in shape]
-        if grid is None or shape != self._shape or batch_size != self._batch_size or (watched and watched.edited):
+            shape = sizes_of(shape)
+        if is_dynamo_compiling() and watched is not None:
+            # Dynamo cannot see edits in place, so indices that the program holds are read afresh.
+            return Grid.of(watched.tensor, shape, batch_size)
+        if (
+            grid is None
+            or shape != self._shape
+            or batch_size != self._batch_size
+            or (watched is not None and watched.edited)
+        ):
             grid = self._grid = Grid.of(self.indices, shape, batch_size)
             self._watched, self._shape, self._batch_size = WatchedTensor(self.indices, False), shape[:], grid.batch_size
         return grid

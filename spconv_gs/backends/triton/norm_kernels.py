@@ -1,0 +1,249 @@
+"""Batch norm, residual and activation over rows. A program takes BM rows by BN channels at a time.
+
+Sums over rows are split into shares, which take the tiles in turn and are then added in a fixed order.
+"""
+
+import triton
+import triton.language as tl
+
+from spconv_gs.backends.triton.activations import activate, pull_back
+from spconv_gs.backends.triton.conv_kernels import below, place_of
+from spconv_gs.backends.triton.launch import kernel
+
+
+@triton.jit
+def _elements(
+    tile: tl.tensor, n: tl.tensor, rows: tl.tensor, CHANNELS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    row = (tile * BM + tl.arange(0, BM))[:, None]
+    return row.to(tl.int64) * CHANNELS + n[None, :], (row < rows) & below(n, CHANNELS, BN)[None, :]
+
+
+@triton.jit
+def _rows_in(share: tl.tensor, shares: tl.tensor, rows: tl.tensor, BM: tl.constexpr) -> tl.tensor:
+    tiles = tl.cdiv(rows, BM)
+    missing = tl.where((tiles - 1) % shares == share, tiles * BM - rows, 0)
+    return tl.where(share < shares, tl.cdiv(tiles - share, shares) * BM - missing, 0).to(tl.float32)
+
+
+@triton.jit
+def _terms(
+    mean: tl.tensor,
+    variance: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    eps: tl.tensor,
+    n: tl.tensor,
+    live: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The mean, the inverse deviation, the weight and the bias, each as a row."""
+    inverse = 1 / tl.sqrt(tl.load(variance + n, live, 1.0).to(tl.float32) + eps)
+    gain, shift = tl.full(n.shape, 1.0, tl.float32), tl.zeros(n.shape, tl.float32)
+    if weight is not None:
+        gain = tl.load(weight + n, live, 0.0).to(tl.float32)
+    if bias is not None:
+        shift = tl.load(bias + n, live, 0.0).to(tl.float32)
+    return tl.load(mean + n, live, 0.0).to(tl.float32)[None, :], inverse[None, :], gain[None, :], shift[None, :]
+
+
+@kernel
+def partial_moments(
+    x: tl.tensor,
+    partials: tl.tensor,
+    batches: tl.tensor,
+    rows: tl.int32,
+    shares: tl.int32,
+    CHANNELS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    """Each share's mean and squared deviations, summed about its first tile's mean so that little cancels."""
+    share, _, n = place_of(1, CHANNELS, BN)
+    at, live = _elements(share, n, rows, CHANNELS, BM, BN)
+    centre = tl.sum(tl.load(x + at, live, 0.0).to(tl.float32), 0) / tl.minimum(rows - share * BM, BM)
+    sums, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+    for tile in range(share, tl.cdiv(rows, BM), shares):
+        at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
+        deviation = tl.where(live, tl.load(x + at, live, 0.0).to(tl.float32) - centre[None, :], 0.0)
+        sums += deviation
+        squares += deviation * deviation
+    total = tl.sum(sums, 0)
+    drift, pair = total / _rows_in(share, shares, rows, BM), partials + share * 2 * CHANNELS + n
+    tl.store(pair, centre + drift, below(n, CHANNELS, BN))
+    tl.store(pair + CHANNELS, tl.sum(squares, 0) - total * drift, below(n, CHANNELS, BN))
+    if batches is not None:
+        tl.store(batches, tl.load(batches) + 1, tl.program_id(0) == 0)
+
+
+@triton.jit
+def _load_partials(
+    partials: tl.tensor, shares: tl.tensor, CHANNELS: tl.constexpr, SHARES: tl.constexpr, BN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    n, share = tl.program_id(0) * BN + tl.arange(0, BN), tl.arange(0, SHARES)[:, None]
+    pair, live = partials + share * 2 * CHANNELS + n[None, :], (share < shares) & below(n, CHANNELS, BN)[None, :]
+    return n, tl.load(pair, live, 0.0), tl.load(pair + CHANNELS, live, 0.0)
+
+
+@kernel
+def merge_moments(
+    partials: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    running_mean: tl.tensor,
+    running_variance: tl.tensor,
+    batches: tl.tensor,
+    rows: tl.int32,
+    shares: tl.int32,
+    momentum: tl.float32,
+    CHANNELS: tl.constexpr,
+    BM: tl.constexpr,
+    SHARES: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    """A negative momentum asks for the plain average over all batches."""
+    n, means, squares = _load_partials(partials, shares, CHANNELS, SHARES, BN)
+    counts, live = _rows_in(tl.arange(0, SHARES)[:, None], shares, rows, BM), below(n, CHANNELS, BN)
+    centre = tl.sum(means * counts, 0) / rows
+    apart = tl.where(counts > 0, means - centre[None, :], 0.0)
+    spread = tl.sum(squares + apart * apart * counts, 0)
+    spread = tl.where(spread < 0, 0.0, spread)
+    tl.store(mean + n, centre, live)
+    tl.store(variance + n, spread / rows, live)
+    if running_mean is not None:
+        step = tl.where(momentum < 0, 1 / tl.load(batches).to(tl.float32), momentum)
+        old_mean, old_variance = tl.load(running_mean + n, live), tl.load(running_variance + n, live)
+        tl.store(running_mean + n, (1 - step) * old_mean.to(tl.float32) + step * centre, live)
+        tl.store(running_variance + n, (1 - step) * old_variance.to(tl.float32) + step * spread / (rows - 1), live)
+
+
+@kernel
+def normalise(
+    x: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    eps: tl.float32,
+    CHANNELS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> None:
+    tile, _, n = place_of(1, CHANNELS, BN)
+    centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
+    at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
+    y = (tl.load(x + at, live).to(tl.float32) - centre) * inverse * gain + shift
+    if residual is not None:
+        y += tl.load(residual + at, live).to(tl.float32)
+    tl.store(out + at, activate(y, ACTIVATION, SLOPE).to(out.dtype.element_ty), live)
+
+
+@triton.jit
+def _before_activation(
+    gradient: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    terms: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The standardised rows, and the gradient before the activation. A ReLU's output can stand in for its input."""
+    centre, inverse, gain, shift = terms
+    standard = tl.where(live, (tl.load(x + at, live, 0.0).to(tl.float32) - centre) * inverse, 0.0)
+    y = standard * gain + shift
+    if out is not None:
+        y = tl.load(out + at, live, 0.0).to(tl.float32)
+    if residual is not None:
+        y += tl.load(residual + at, live, 0.0).to(tl.float32)
+    return standard, pull_back(tl.load(gradient + at, live, 0.0).to(tl.float32), y, ACTIVATION, SLOPE)
+
+
+@kernel
+def partial_gradients(
+    gradient: tl.tensor,
+    x: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    rows: tl.int32,
+    shares: tl.int32,
+    eps: tl.float32,
+    CHANNELS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> None:
+    share, _, n = place_of(1, CHANNELS, BN)
+    terms = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
+    of_weight, of_bias = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+    for tile in range(share, tl.cdiv(rows, BM), shares):
+        at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
+        standard, inner = _before_activation(gradient, x, residual, out, at, live, terms, ACTIVATION, SLOPE)
+        of_weight += inner * standard
+        of_bias += inner
+    pair = partials + share * 2 * CHANNELS + n
+    tl.store(pair, tl.sum(of_weight, 0), below(n, CHANNELS, BN))
+    tl.store(pair + CHANNELS, tl.sum(of_bias, 0), below(n, CHANNELS, BN))
+
+
+@kernel
+def merge_gradients(
+    partials: tl.tensor,
+    of_weight: tl.tensor,
+    of_bias: tl.tensor,
+    shares: tl.int32,
+    CHANNELS: tl.constexpr,
+    SHARES: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    n, weights, biases = _load_partials(partials, shares, CHANNELS, SHARES, BN)
+    tl.store(of_weight + n, tl.sum(weights, 0), below(n, CHANNELS, BN))
+    tl.store(of_bias + n, tl.sum(biases, 0), below(n, CHANNELS, BN))
+
+
+@kernel
+def row_gradients(
+    gradient: tl.tensor,
+    x: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    of_weight: tl.tensor,
+    of_bias: tl.tensor,
+    of_x: tl.tensor,
+    of_residual: tl.tensor,
+    rows: tl.int32,
+    eps: tl.float32,
+    CHANNELS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> None:
+    """Without `of_weight` and `of_bias`, the statistics are constants."""
+    tile, _, n = place_of(1, CHANNELS, BN)
+    channels = below(n, CHANNELS, BN)
+    terms = _terms(mean, variance, weight, bias, eps, n, channels)
+    at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
+    standard, inner = _before_activation(gradient, x, residual, out, at, live, terms, ACTIVATION, SLOPE)
+    if of_residual is not None:
+        tl.store(of_residual + at, inner.to(of_residual.dtype.element_ty), live)
+    if of_weight is not None:
+        inner -= (tl.load(of_bias + n, channels) / rows)[None, :]
+        inner -= standard * (tl.load(of_weight + n, channels) / rows)[None, :]
+    tl.store(of_x + at, (inner * (terms[1] * terms[2])).to(of_x.dtype.element_ty), live)

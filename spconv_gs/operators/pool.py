@@ -1,0 +1,143 @@
+"""Reductions over windows and over samples."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spconv_gs import backends
+from spconv_gs.operators.cache import entry_of, map_between, operator
+from spconv_gs.ops import pool
+from spconv_gs.ops.samples import tie_shares
+
+_ADJOINT = {"sum": "sum", "mean": "share", "share": "mean"}
+
+
+@operator
+def sum_pool(
+    features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], reverse: bool, weighting: str
+) -> Tensor:
+    """`weighting` is "sum", "mean", or "share", the adjoint of the mean in the other direction."""
+    tables = map_between(inputs, outputs, geometry, features.dtype)
+    if weighting == "share":
+        features = (features * pool.mean_scale(tables, not reverse, features.dtype)[:, None]).to(features.dtype)
+    scale = pool.mean_scale(tables, reverse, features.dtype) if weighting == "mean" else None
+    return pool.window_sums(features, backends.choose(features.device, features.dtype), tables, reverse, scale)
+
+
+@sum_pool.register_fake
+def _(features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], reverse: bool, weighting: str) -> Tensor:
+    return features.new_empty((inputs if reverse else outputs).shape[0], features.shape[1])
+
+
+def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:3])
+    ctx.adjoint = inputs[3], not inputs[4], _ADJOINT[inputs[5]]
+
+
+sum_pool.register_autograd(
+    lambda ctx, gradient: (sum_pool(gradient, *ctx.saved_tensors, *ctx.adjoint), *[None] * 5), setup_context=_save_sum
+)
+
+
+@operator
+def max_pool(features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], every_tie: bool) -> Tensor:
+    tables = map_between(inputs, outputs, geometry, features.dtype)
+    return pool.window_peaks(features, backends.choose(features.device, features.dtype), tables, every_tie)[0]
+
+
+@max_pool.register_fake
+def _(features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], every_tie: bool) -> Tensor:
+    return features.new_empty(outputs.shape[0], features.shape[1])
+
+
+@operator
+def max_pool_gradient(
+    gradient: Tensor, features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], every_tie: bool
+) -> Tensor:
+    tables = map_between(inputs, outputs, geometry, features.dtype)
+    backend = backends.choose(features.device, features.dtype)
+    _, marks = pool.window_peaks(features, backend, tables, every_tie)
+    return backend.max_pool_gradient(gradient, tables.gather(True).table, *marks)
+
+
+@max_pool_gradient.register_fake
+def _(gradient: Tensor, features: Tensor, *window: Any) -> Tensor:
+    return gradient.new_empty(features.shape)
+
+
+def _save_max(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.options = inputs[3:]
+
+
+max_pool.register_autograd(
+    lambda ctx, gradient: (max_pool_gradient(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 4),
+    setup_context=_save_max,
+)
+
+
+@operator
+def reduce_samples(values: Tensor, coords: Tensor, batch_size: int, reduction: str) -> Tensor:
+    """The "sum" or "max" of each sample's rows."""
+    with torch.no_grad():
+        return getattr(entry_of(coords).samples(batch_size, values.dtype), reduction)(values).to(values.dtype)
+
+
+@reduce_samples.register_fake
+def _(values: Tensor, coords: Tensor, batch_size: int, reduction: str) -> Tensor:
+    return values.new_empty(batch_size, values.shape[1])
+
+
+@operator
+def spread(values: Tensor, coords: Tensor, batch_size: int) -> Tensor:
+    if len(values) != batch_size:
+        raise ValueError(f"values must be [{batch_size} samples, channels], got shape {tuple(values.shape)}")
+    with torch.no_grad():
+        return entry_of(coords).samples(batch_size, values.dtype).spread(values)
+
+
+@spread.register_fake
+def _(values: Tensor, coords: Tensor, batch_size: int) -> Tensor:
+    return values.new_empty(coords.shape[0], values.shape[1])
+
+
+class TracedSamples:
+    """What `Samples` offers, through the operators."""
+
+    def __init__(self, coords: Tensor, batch_size: int) -> None:
+        self._grid = coords, batch_size
+
+    def sum(self, values: Tensor) -> Tensor:
+        return reduce_samples(values.to(torch.promote_types(values.dtype, torch.float32)), *self._grid, "sum")
+
+    def mean(self, values: Tensor) -> Tensor:
+        return self.sum(values) / self.sum(torch.ones_like(values[:, :1])).clamp(min=1)
+
+    def max(self, values: Tensor) -> Tensor:
+        return reduce_samples(values, *self._grid, "max")
+
+    def spread(self, values: Tensor) -> Tensor:
+        return spread(values, *self._grid)
+
+
+def _save_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1], *((inputs[0], output) if inputs[3] == "max" else ()))
+
+
+def _reduce_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    coords, *maximum = ctx.saved_tensors
+    samples = TracedSamples(coords, gradient.shape[0])
+    return tie_shares(samples, gradient, *maximum) if maximum else samples.spread(gradient), None, None, None
+
+
+def _save_spread(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.batch_size = inputs[0].shape[0]
+
+
+reduce_samples.register_autograd(_reduce_backward, setup_context=_save_reduction)
+spread.register_autograd(
+    lambda ctx, gradient: (reduce_samples(gradient, *ctx.saved_tensors, ctx.batch_size, "sum"), None, None),
+    setup_context=_save_spread,
+)

@@ -1,0 +1,128 @@
+"""FusedBlock against the same layers run one by one in float64."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import spconv_gs as sg
+import spconv_gs.compat.pytorch as spconv
+from helpers import DEVICE, TOLERANCE, assert_close, cloud, sparse
+from networks import settled
+from spconv_gs.ops.norm import NormStep
+
+ACTIVATIONS = [sg.nn.ReLU(), nn.LeakyReLU(0.2), sg.nn.GELU(), nn.SiLU(), nn.Tanh(), None]
+
+
+@pytest.fixture(autouse=True)
+def on_triton():
+    with sg.use_backend("triton"):
+        yield
+
+
+def block_of(channels, activation, **options):
+    return settled(sg.nn.FusedBlock(nn.Identity(), sg.nn.BatchNorm(channels, **options), *filter(None, [activation])))
+
+
+def unfused(block, features, residual):
+    y = block[1].bn(features) + (0 if residual is None else residual)
+    if len(block) == 2:
+        return y
+    plain = next(kind for kind in type(block[2]).__mro__ if kind.__module__.startswith("torch"))
+    return plain.forward(block[2], y)
+
+
+def check_block(block, rows, dtype=torch.float32, with_residual=True, mean=0.0, slack=4):
+    exact, channels = copy.deepcopy(block).double(), block[1].bn.num_features
+    for _ in range(2):
+        x = sparse(cloud(rows, (rows,)), channels, dtype)
+        x.features.data += mean
+        residual = x.with_features(torch.randn_like(x.features).requires_grad_()) if with_residual else None
+        leaves = [x.features, *([residual.features] if with_residual else [])]
+        wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
+        got, want = block(x, residual).features, unfused(exact, wide[0], wide[1] if with_residual else None)
+        assert got.dtype == dtype
+        assert_close(got, want, slack * TOLERANCE[dtype], "the output")
+        upstream = torch.randn_like(got)
+        found = torch.autograd.grad(got, [*leaves, *block.parameters()], upstream)
+        wanted = torch.autograd.grad(want, [*wide, *exact.parameters()], upstream.double())
+        for gradient, right in zip(found, wanted, strict=True):
+            assert_close(gradient, right, slack * TOLERANCE[dtype], "a gradient")
+    for buffer, right in zip(block.buffers(), exact.buffers(), strict=True):
+        assert_close(buffer, right, slack * TOLERANCE[torch.float32], "a running statistic")
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda module: type(module).__name__)
+@pytest.mark.parametrize("with_residual", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_outputs_gradients_and_statistics(activation, with_residual, training):
+    check_block(block_of(19, activation).train(training), 150, with_residual=with_residual)
+
+
+@pytest.mark.parametrize(("rows", "channels"), [(5, 1), (2500, 96), (700, 256)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision_with_wide_parameters(rows, channels, dtype):
+    check_block(block_of(channels, nn.ReLU()).train(), rows * (100 if DEVICE.type == "cuda" else 1), dtype)
+
+
+@pytest.mark.parametrize("options", [{"momentum": None}, {"affine": False}, {"track_running_stats": False}], ids=str)
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_options(options, training):
+    block = sg.nn.FusedBlock(nn.Identity(), sg.nn.BatchNorm(8, **options), nn.ReLU())
+    check_block(block.to(DEVICE).train(training), 100)
+
+
+def test_a_large_mean_does_not_swamp_the_variance():
+    check_block(block_of(8, None).train(), 3000, mean=1000.0, slack=100)
+
+
+def test_buffers_at_odd_addresses_are_updated():
+    block = block_of(8, None).train()
+    block[1].bn.running_mean = torch.zeros(9, device=DEVICE)[1:]
+    check_block(block, 100)
+
+
+def test_the_state_dict_is_that_of_a_sequential():
+    layers = [sg.nn.SubMConv3d(4, 8, 3), sg.nn.BatchNorm(8), sg.nn.ReLU()]
+    assert list(sg.nn.FusedBlock(*layers).state_dict()) == list(nn.Sequential(*layers).state_dict())
+
+
+def test_hooks_and_other_norms_run_as_themselves():
+    x, block, seen = sparse(cloud(30), 8), block_of(8, nn.ReLU()), []
+    assert isinstance(block(x).features.grad_fn, NormStep._backward_cls)
+    want = block(x).features
+    block[1].bn.register_forward_hook(lambda *_: seen.append(1))
+    assert_close(block(x).features, want, 1e-6)
+    assert seen == [1]
+    assert_close(nn.SyncBatchNorm.convert_sync_batchnorm(block).eval()(x).features, want, 1e-6)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.SiLU()], ids=str)
+@pytest.mark.parametrize("training", [False, True])
+def test_second_derivatives(activation, training):
+    block, x, results = block_of(6, activation).train(training), sparse(cloud(40), 6), []
+    for run in (lambda: block(x, x).features, lambda: unfused(block, x.features, x.features)):
+        (gradient,) = torch.autograd.grad(run().square().sum(), x.features, create_graph=True)
+        results.append(torch.autograd.grad(gradient.square().sum(), [x.features, *block.parameters()]))
+    for got, want in zip(*results, strict=True):
+        assert_close(got, want, 1e-4)
+
+
+def test_it_takes_spconv_layers_and_tensors():
+    layers = [spconv.SubMConv3d(8, 8, 3), nn.BatchNorm1d(8), nn.ReLU()]
+    x = spconv.SparseConvTensor(torch.randn(40, 8, device=DEVICE), cloud(40), [7, 6, 5], 2)
+    got, want = (settled(spconv.SparseSequential(*parts)) for parts in ([sg.nn.FusedBlock(*layers)], layers))
+    assert_close(got(x).features, want(x).features, 1e-6)
+
+
+def test_bad_blocks_and_residuals_are_refused():
+    with pytest.raises(ValueError, match="a layer, a norm and perhaps an activation, got 1"):
+        sg.nn.FusedBlock(nn.Identity())
+    block, x = block_of(8, None), sparse(cloud(30), 8)
+    with pytest.raises(ValueError, match="a residual needs the same voxels in the same order"):
+        block(x, sparse(cloud(30, seed=1), 8))
+    with pytest.raises(ValueError, match="the residual has 1 channels and the layer 8"):
+        block(x, x.with_features(x.features[:, :1]))
+    with pytest.raises(ValueError, match="takes 8 channels but the features have 4"):
+        block(sparse(cloud(30), 4))

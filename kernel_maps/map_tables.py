@@ -53,6 +53,13 @@ class MapTables:
             found = self._gathers[reverse] = build(reverse)
         return found
 
+    def build_like(self, other: "MapTables") -> None:
+        """Build now whatever another map has needed so far."""
+        for reverse, gather in other._gathers.items():
+            table = self.gather(reverse).table
+            for arrange in gather.table.arrangers:
+                arrange(table)
+
     def _resampling(self, reverse: bool) -> Gather:
         sources, targets = (self.outputs, self.inputs) if reverse else (self.inputs, self.outputs)
         table = sources.search(targets, self.geometry, toward_fine=reverse == (self.geometry.kind == "transposed"))

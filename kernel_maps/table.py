@@ -1,5 +1,7 @@
 """The stored form of a kernel map: for each offset and row, the row that it reads."""
 
+import inspect
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -23,8 +25,13 @@ class Table:
         self.rows = rows
         self.kernel_size = kernel_size
         self.offsets, self.pitch = entries.shape
-        # Back ends keep their own arrangements of the entries here.
+        # Back ends keep their own arrangements of the entries here, under the function that makes each if it can.
         self.views: dict[Any, Any] = {}
+
+    @property
+    def arrangers(self) -> list[Callable[["Table"], object]]:
+        """What would give another table this one's arrangements."""
+        return [key for key in self.views if inspect.isfunction(key)]
 
     @classmethod
     def blank(cls, geometry: Geometry, rows: int, device: torch.device) -> "Table":

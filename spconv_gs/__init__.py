@@ -4,6 +4,8 @@ from spconv_gs import convert, models, nn
 from spconv_gs.backends import use_backend
 from spconv_gs.batching import collate
 from spconv_gs.functional.pool import broadcast
+from spconv_gs.inference import optimize
+from spconv_gs.prefetch import build_maps
 from spconv_gs.tensor import SparseTensor, cat
 from spconv_gs.voxelization import devoxelize, voxelize
 
@@ -11,12 +13,14 @@ __version__ = "0.1.0"
 __all__ = [
     "SparseTensor",
     "broadcast",
+    "build_maps",
     "cat",
     "collate",
     "convert",
     "devoxelize",
     "models",
     "nn",
+    "optimize",
     "use_backend",
     "voxelize",
 ]

@@ -46,6 +46,7 @@ class _Level:
         self.coords = coords
         # Whether an operator made the coordinates, and so knows their bounds.
         self.traced = traced
+        self.traced_out: dict[tuple[int, ...], _Level] = {}
         # Users get a copy, so that an edit in place cannot reach a table that backward has yet to build.
         self.shown: WatchedTensor | None = None
         self.shape = shape
@@ -96,6 +97,11 @@ class Grid:
         if grid.device_type == "cpu":
             grid.checked_box(bounds)
         return grid
+
+    @classmethod
+    def of_checked(cls, coords: Tensor, shape: Shape | None, batch_size: int | None, origin: Origin | None) -> "Grid":
+        """Takes over coordinates that the engine made."""
+        return cls(_Level(coords, shape), batch_size, origin)
 
     def checked_box(self, shape: Shape | None) -> Box:
         """The exact bounding box, once it is known to lie within `shape` and the batch."""
@@ -171,6 +177,16 @@ class Grid:
         parent, made_by = self._undone_by(geometry)
         return self.map_from(parent, made_by, backend), parent
 
+    def build_like(self, other: "Grid", backend: Backend) -> None:
+        """Build the maps that `other` and the grids made from it hold."""
+        pending = [(self, other._level)]
+        for grid, model in pending:
+            for geometry, (model_tables, model_child) in model.maps_out.items():
+                tables, child = grid.convolved(geometry, backend)
+                tables.build_like(model_tables)
+                if model_child is not None:
+                    pending.append((child, model_child))
+
     def traced_coords(self) -> Tensor:
         """What stands for this grid in the operators."""
         if self._level.traced:
@@ -187,8 +203,12 @@ class Grid:
         elif target is None and geometry.kind == "submanifold":
             return coords, coords, self
         elif target is None:
-            outputs = operators.generate(coords, encode(geometry), self._sizes(), dtype)
-            level = _Level(outputs, geometry.output_shape(self.shape, False), traced=True)
+            # Branches with one geometry share a level, so that the graph knows their rows to be the same.
+            made = self._level.traced_out if self._level.traced and not is_dynamo_compiling() else {}
+            level = made.get(key := tuple(encode(geometry)))
+            if level is None:
+                outputs = operators.generate(coords, list(key), self._sizes(), dtype)
+                level = made[key] = _Level(outputs, geometry.output_shape(self.shape, False), traced=True)
             target = Grid(level, self.given_batch_size, Origin(self, geometry))
         self.check_alike(target, "a convolution onto chosen coordinates")
         return (target.traced_coords(), coords, target) if inverse else (coords, target.traced_coords(), target)

@@ -176,6 +176,9 @@ def test_kernels_compile_for_real_gpus(launches, monkeypatch, capability, shared
     monkeypatch.setattr(targets, "target_of", lambda device: targets.Target(capability == 90, 100))
     with sg.use_backend("triton"):
         train_step(50)
+        layers = (sg.nn.Conv2d(4, 16, 3, 2), sg.nn.BatchNorm(16), sg.nn.SiLU(), sg.nn.ConvTranspose2d(16, 16, 2, 2))
+        with torch.no_grad():
+            sg.optimize(torch.nn.Sequential(*layers).to(DEVICE).half())(sparse(cloud(9, (9, 9)), 4, torch.float16))
     result = python(Path(__file__).with_name("compile_ahead.py"), str(capability), input=json.dumps(list(launches)))
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]

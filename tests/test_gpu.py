@@ -61,9 +61,11 @@ def test_a_map_built_on_one_stream_is_awaited_on_another():
     assert torch.equal(got.flip(0), want)
 
 
-def test_each_new_grid_is_read_back_once():
+@pytest.mark.parametrize(("earlier_clouds", "read_backs"), [(1, 2), (2, 1)])
+def test_each_new_grid_is_read_back_once_and_a_foreseen_one_never(earlier_clouds, read_backs):
     net, x = u_net(), sparse(cloud(5000, (30, 30, 30)), 16, torch.float16)
-    step(net, x)
+    for _ in range(earlier_clouds):
+        step(net, sg.SparseTensor(x.features, x.coords))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -71,7 +73,7 @@ def test_each_new_grid_is_read_back_once():
             step(net, sg.SparseTensor(x.features, x.coords, shape=30))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 2
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == read_backs
 
 
 def test_memory_stays_flat_without_the_collector():
@@ -79,12 +81,13 @@ def test_memory_stays_flat_without_the_collector():
     gc.collect()
     gc.disable()
     try:
-        for rows in range(3000, 2950, -1):
+        for rows in range(3000, 1000, -1):
             step(net, sparse(coords[:rows], 16, torch.float16))
             held.append(torch.cuda.memory_allocated())
     finally:
         gc.enable()
-    assert len(set(held[1:])) == 1
+    # Autograd's own thread may still hold a step's last gradient when the step returns.
+    assert min(held[-50:]) == min(held[1:50]) and max(held) - min(held) < 2**20
 
 
 @pytest.mark.parametrize(("dataflow", "groups"), [("fused", 1), ("per_offset", 1), ("fused", 128)])

@@ -213,3 +213,31 @@ def test_a_real_scan_matches_the_reference(data):
 def test_kernel_maps_stands_alone():
     code = "import sys, kernel_maps; sys.exit(any(name in sys.modules for name in ('spconv_gs', 'scipy')))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_floored_layer_keeps_its_own_shape_when_a_halving_is_foreseen():
+    coords = torch.tensor([[0, 4], [0, 1]], device=DEVICE)
+    halve, floored = (sg.nn.Conv1d(4, 4, *window, floor=True).to(DEVICE) for window in ((2, 2), (3, 2, 1)))
+    with sg.use_backend("triton"):
+        for layer, sites in [(halve, [0])] * 2 + [(floored, [2, 0])] * 3:
+            assert layer(sparse(coords, 4, shape=5)).coords[:, 1].tolist() == sites
+
+
+def test_maps_built_ahead_leave_nothing_to_build(backend, monkeypatch):
+    kinds = ["SubMConv", "Conv", "SubMConv", "InverseConv"]
+    net = torch.nn.Sequential(*(make_layer(k, 16, 16, cube(3 if k == "SubMConv" else 2, 2, ndim=2)) for k in kinds))
+    earlier, x = (sparse(cloud(rows, (20, 20), seed=rows), 16) for rows in (50, 60))
+    net(earlier).features.sum().backward()
+    want = net(sg.SparseTensor(x.features, x.coords)).features
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream() if DEVICE.type == "cuda" else None):
+        assert sg.build_maps(x, like=earlier) is x
+    for builder in (SortedSites, HashedSites):
+        for name in ("index", "search", "generate"):
+            monkeypatch.setattr(builder, name, None)
+    monkeypatch.setattr("spconv_gs.backends.triton.tiles.Sheaf.tiles", None)
+    monkeypatch.setattr("spconv_gs.backends.triton.pairs._compact", None)
+    got = net(x).features
+    got.sum().backward()
+    assert torch.equal(got, want)

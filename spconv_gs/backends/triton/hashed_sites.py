@@ -1,6 +1,7 @@
 """Neighbour search through hash tables. A grid and the halvings foreseen for it share one read-back."""
 
 import functools
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -40,12 +41,24 @@ class Pyramid:
         return sheaf.table(level - first, levels.coords[level].shape[0])
 
 
-class HashedSites(Sites):
-    """One level of a pyramid. `usage` is the record of the given grid that it is the `depth`-th halving of."""
+class Descent(NamedTuple):
+    """Where sites stand among the halvings of a given grid, whose record is `usage`."""
 
-    def __init__(self, pyramid: Pyramid, level: int, streams: StreamOrder, usage: Usage, depth: int) -> None:
+    usage: Usage
+    depth: int
+    shape: Shape | None
+
+    def halved(self) -> "Descent":
+        return Descent(self.usage, self.depth + 1, self.shape and tuple(size // 2 for size in self.shape))
+
+
+class HashedSites(Sites):
+    """One level of a pyramid."""
+
+    def __init__(self, pyramid: Pyramid, level: int, streams: StreamOrder, descent: Descent) -> None:
         super().__init__(pyramid.levels.coords[level], pyramid.boxes[level], pyramid.has_twins and not level, streams)
-        self.pyramid, self.level, self._usage, self._depth = pyramid, level, usage, depth
+        self.pyramid, self.level, self._descent = pyramid, level, descent
+        self._usage, self._depth, _ = descent
 
     @classmethod
     def index(cls, coords: Tensor, shape: Shape | None, batch_size: int | None) -> Sites:
@@ -62,7 +75,7 @@ class HashedSites(Sites):
         if totals is not None:
             levels.number(slots, totals, [header.rows for header in headers[1:]], coords.dtype)
         pyramid = Pyramid(levels, [header.box for header in headers], headers[0].repeats, forecast)
-        return cls(pyramid, 0, streams, usage, 0)
+        return cls(pyramid, 0, streams, Descent(usage, 0, shape))
 
     def search(self, queries: Sites, geometry: Geometry, toward_fine: bool) -> Table:
         levels = self.pyramid.levels
@@ -78,13 +91,15 @@ class HashedSites(Sites):
         return levels.search(self.level, [queries.coords], headers, level, geometry, toward_fine).table(0, queries.rows)
 
     def generate(self, geometry: Geometry, output_shape: Shape | None) -> Sites:
-        if geometry != halving(len(geometry.size)):
-            return HashedSites(self._reached(geometry, output_shape), 0, self.streams, Usage(), 0)
-        usage, depth = self._usage, self._depth + 1
-        usage.halvings = max(usage.halvings, depth)
-        if self.level + 1 < self.pyramid.levels.levels:
-            return HashedSites(self.pyramid, self.level + 1, self.streams, usage, depth)
-        return HashedSites(self._reached(geometry, output_shape), 0, self.streams, usage, depth)
+        descent = self._descent.halved()
+        # A layer that floors may have the sites of a halving within another shape.
+        if geometry != halving(len(geometry.size)) or output_shape != descent.shape:
+            descent = Descent(Usage(), 0, output_shape)
+        else:
+            self._usage.halvings = max(self._usage.halvings, descent.depth)
+            if self.level + 1 < self.pyramid.levels.levels:
+                return HashedSites(self.pyramid, self.level + 1, self.streams, descent)
+        return HashedSites(self._reached(geometry, output_shape), 0, self.streams, descent)
 
     def _reached(self, geometry: Geometry, output_shape: Shape | None) -> Pyramid:
         box, source = self.box.reached_by(geometry, output_shape).check(), self.pyramid.levels

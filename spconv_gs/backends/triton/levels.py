@@ -43,21 +43,28 @@ class Header(NamedTuple):
 class Levels:
     """Built by `reset`, then `index` or `fill`, then `count` and `number`. Only `read` waits for the device."""
 
-    def __init__(self, levels: int, most_sites: int, columns: int, device: torch.device) -> None:
+    def __init__(
+        self, levels: int, most_sites: int, columns: int, device: torch.device, headers: Tensor | None = None
+    ) -> None:
         slots = min(max(power_of_two(3 * most_sites), _RESET_BLOCK), 2**31)
         self.levels, self.columns, self._last_slot = levels, columns, slots - 1
         self._keys = torch.empty(levels * slots, dtype=torch.int64, device=device)
         self._owners = torch.empty(levels * slots, dtype=torch.int32, device=device)
-        self.headers = self._keys.new_empty(levels, kernels.HEADER_WORDS.value)
+        self.headers = self._keys.new_empty(levels, kernels.HEADER_WORDS.value) if headers is None else headers
         self.coords: list[Tensor] = []
 
     def reset(self, rows: int, box: Box | None, shape: Shape | None) -> None:
-        """Empty the tables. Without `box`, `index` measures it."""
+        """Empty the tables and start the headers. Without `box`, `index` measures it."""
         unused = (0,) * (MAX_DIMENSIONS + 1 - self.columns)
-        bounds = _INSIDE_OUT if box is None else (*box.low, *unused, *box.high, *unused)
-        sizes = (0,) * MAX_DIMENSIONS if shape is None else shape + unused
-        programs = self.levels * (self._last_slot + 1) // _RESET_BLOCK
-        _reset(programs, (self._keys, self._owners, self.headers), self.levels, rows, *bounds, *sizes)
+        bounds = INSIDE_OUT if box is None else (*box.low, *unused, *box.high, *unused)
+        self._reset(self.levels, rows, *bounds, *((0,) * MAX_DIMENSIONS if shape is None else shape + unused))
+
+    def empty(self) -> None:
+        """As `reset`, for headers that were started elsewhere."""
+        self._reset(0, 0, *INSIDE_OUT, *(0,) * MAX_DIMENSIONS)
+
+    def _reset(self, *numbers: int) -> None:
+        _reset(self.levels * (self._last_slot + 1) // _RESET_BLOCK, (self._keys, self._owners, self.headers), *numbers)
 
     def index(self, coords: Tensor) -> Tensor:
         """Take `coords` as level 0, and insert their halvings into the other levels. Returns as `fill` does."""
@@ -118,7 +125,7 @@ class Levels:
         return Sheaf(entries, ends, geometry.size)
 
 
-_INSIDE_OUT = (2**63 - 1,) * (MAX_DIMENSIONS + 1) + (1 - 2**63,) * (MAX_DIMENSIONS + 1)
+INSIDE_OUT = (2**63 - 1,) * (MAX_DIMENSIONS + 1) + (1 - 2**63,) * (MAX_DIMENSIONS + 1)
 
 
 def candidates_of(rows: int, geometry: Geometry) -> int:

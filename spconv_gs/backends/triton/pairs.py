@@ -20,7 +20,7 @@ class Pairs(NamedTuple):
 
 
 def pairs_of(table: Table) -> Pairs:
-    found = table.views.get(Pairs)
+    found = table.views.get(pairs_of)
     if found is None:
         entries, blocks = table.entries, ceil_div(table.pitch, _BLOCK)
         found = Pairs(torch.empty_like(entries), torch.empty_like(entries), entries.new_empty(table.offsets))
@@ -29,7 +29,7 @@ def pairs_of(table: Table) -> Pairs:
         ends = entries.new_empty((table.offsets, blocks))
         _count(ends.numel(), (entries, ends), table.pitch // ROW_ALIGNMENT, blocks)
         _compact(ends.numel(), (entries, ends.cumsum_(1), *found), table.pitch // ROW_ALIGNMENT, blocks)
-        table.views[Pairs] = found
+        table.views[pairs_of] = found
     return found
 
 

@@ -69,10 +69,10 @@ def bundle_size(offsets: int) -> int:
 
 def tiles_of(table: Table) -> tuple[Tiles, int]:
     """The tiles of the table's sheaf, and the table's first block in them."""
-    found = table.views.get(Tiles)
+    found = table.views.get(tiles_of)
     if found is None:
         sheaf, start = table.views.get(Sheaf) or (Sheaf(table.entries, ends_of([table.rows]), table.kernel_size), 0)
-        found = table.views[Tiles] = sheaf.tiles(), start
+        found = table.views[tiles_of] = sheaf.tiles(), start
     return found
 
 

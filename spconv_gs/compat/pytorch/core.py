@@ -137,6 +137,18 @@ class SparseConvTensor:
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
+    @classmethod
+    def _assembled(
+        cls, features: Tensor, grid: Grid, voxels: Voxels, keys: dict[Hashable, IndiceData]
+    ) -> "SparseConvTensor":
+        x = object.__new__(cls)
+        x._features, x._voxels, x.indice_dict, x.benchmark_record = features, voxels, _keys(voxels, keys), {}
+        x.spatial_shape, x.batch_size = list(grid.shape or ()), grid.batch_size
+        return x
+
+    def _added_attributes(self) -> list[str]:
+        return [name for name in vars(self) if name not in _FIELDS and not hasattr(SparseConvTensor, name)]
+
     def _checked_grid(self) -> Grid:
         grid = self._voxels.grid(self.spatial_shape, self.batch_size)
         checked_features(self._features, grid)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from kernel_maps.box import MAX_COORDINATE
 from kernel_maps.geometry import MAX_DIMENSIONS, PerAxis, Shape, per_axis
@@ -70,7 +70,9 @@ class SparseTensor:
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features on the same voxels, sharing their maps."""
-        return on_grid(checked_features(features, self._grid), self._grid)
+        other = object.__new__(SparseTensor)
+        other._features, other._grid = checked_features(features, self._grid), self._grid
+        return other
 
     def dense(self, shape: PerAxis | None = None) -> Tensor:
         """A contiguous [batch, channels, *shape] tensor, in which duplicates are summed."""
@@ -168,6 +170,10 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
 
 
 def checked_features(features: Tensor, grid: Grid) -> Tensor:
+    if type(features) is Tensor and not is_dynamo_compiling():
+        size = features.shape
+        if len(size) == 2 and size[0] == grid.rows and features.device == grid.device:
+            return features
     if not isinstance(features, Tensor):
         raise TypeError(f"features must be a torch.Tensor, got {type(features).__name__}")
     size = features.shape

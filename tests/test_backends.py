@@ -21,6 +21,7 @@ from spconv_gs.backends.reference import Reference
 from spconv_gs.backends.triton import targets
 from spconv_gs.backends.triton.launch import Launcher
 from spconv_gs.functional import conv
+from spconv_gs.nn import fused
 from spconv_gs.ops import planning
 
 
@@ -38,7 +39,7 @@ def python(*arguments, **options):
 @pytest.fixture
 def replanned():
     """For tests that change what a plan is made from."""
-    caches = (conv._plan, planning.plan)
+    caches = (conv._plan, planning.plan, fused._kernels)
     for cache in caches:
         cache.cache_clear()
     yield

@@ -109,6 +109,40 @@ def test_second_derivatives(activation, training):
         assert_close(got, want, 1e-4)
 
 
+@pytest.mark.parametrize("dtype", [None, torch.float16], ids=str)
+def test_convolutions_join_the_step(dtype):
+    def normed(layer):
+        return sg.nn.FusedBlock(layer, sg.nn.BatchNorm(layer.out_channels), sg.nn.ReLU())
+
+    layers = [
+        sg.nn.Conv2d(5, 16, 2, 2, bias=False),
+        sg.nn.SubMConv2d(16, 16, 3, bias=False),
+        sg.nn.InverseConv2d(16, 6, 2, 2, bias=False),
+    ]
+    fused, x = settled(nn.ModuleList(map(normed, layers))).train(), sparse(cloud(90, (14, 14), duplicates=4), 5)
+    plain, results = copy.deepcopy(fused), []
+    for block in plain:
+        for child in block:
+            child.register_forward_hook(lambda *_: None)
+    for down, middle, up in (fused, plain):
+        with torch.autocast(DEVICE.type, torch.float16, enabled=bool(dtype)):
+            y = down(x)
+            out = up(middle(y, y)).features
+        leaves, loss = (
+            [x.features, *(p for block in (down, middle, up) for p in block.parameters())],
+            out.square().sum(),
+        )
+        (first,) = torch.autograd.grad(loss, x.features, create_graph=True)
+        second = [] if dtype else torch.autograd.grad(first.square().sum(), leaves, retain_graph=True)
+        kept = torch.autograd.grad(loss, leaves, retain_graph=True)
+        last = torch.autograd.grad(loss, leaves)
+        assert all(map(torch.equal, kept, last))
+        results.append([out, first, *second, *last, *middle.buffers()])
+    assert len(results[0][0].grad_fn.next_functions) == 4 and results[0][0].grad_fn.step.route is not None
+    for got, want in zip(*results, strict=True):
+        assert_close(got, want, 0.05 if dtype else 1e-4)
+
+
 def test_it_takes_spconv_layers_and_tensors():
     layers = [spconv.SubMConv3d(8, 8, 3), nn.BatchNorm1d(8), nn.ReLU()]
     x = spconv.SparseConvTensor(torch.randn(40, 8, device=DEVICE), cloud(40), [7, 6, 5], 2)

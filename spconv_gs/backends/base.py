@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,9 +55,10 @@ class Problem(NamedTuple):
 # (features, weight, table, mirrored, epilogue): `out[row] = sum over k of features[table[k, row]] @ weight[:, k].T`.
 # `mirrored` takes the weight's offsets last to first.
 Conv = Callable[[Tensor, Tensor, Table, bool, Epilogue | None], Tensor]
-# (features, gradient, table, swapped, dtype): each offset's sum over its pairs of `outer(gradient, features)`.
+# (features, gradient, table, swapped, like): each offset's sum over its pairs of `outer(gradient, features)`, with the
+# shape and dtype of the weight `like`.
 # The table's rows are the gradient's and its entries the features', or the other way round if `swapped`.
-Wgrad = Callable[[Tensor, Tensor, Table, bool, torch.dtype], Tensor]
+Wgrad = Callable[[Tensor, Tensor, Table, bool, Tensor], Tensor]
 
 
 class Plan(NamedTuple):
@@ -65,6 +66,17 @@ class Plan(NamedTuple):
     # The same weight, from its output side to its input side.
     transposed_conv: Conv
     wgrad: Wgrad
+
+
+class NormProblem(NamedTuple):
+    device: torch.device
+    channels: int
+    activation: Activation | None
+    dtype: torch.dtype
+    # The dtypes of the weight, the bias, and the running mean, variance and count; None for those that are absent.
+    terms: tuple[torch.dtype | None, ...]
+    # Whether the batch's own statistics normalise it, and update the running ones if there are any.
+    batch_statistics: bool
 
 
 class NormTerms(NamedTuple):
@@ -86,26 +98,28 @@ class Running(NamedTuple):
 class Norm(ABC):
     """`activation((x - mean) / sqrt(variance + eps) * weight + bias + residual)`, for two rows or more."""
 
-    @abstractmethod
-    def moments(self, x: Tensor, running: Running | None) -> tuple[Tensor, Tensor]:
-        """Each channel's mean and biased variance. Updates `running` as torch does."""
+    problem: NormProblem
 
     @abstractmethod
-    def forward(self, x: Tensor, terms: NormTerms, residual: Tensor | None, eps: float) -> Tensor: ...
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        running: Running | None,
+        eps: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The result, and the mean and biased variance that it used. Updates `running` as torch does."""
 
     @abstractmethod
     def backward(
-        self,
-        gradient: Tensor,
-        x: Tensor,
-        terms: NormTerms,
-        residual: Tensor | None,
-        out: Tensor | None,
-        eps: float,
-        batch_statistics: bool,
-        needs_residual: bool,
+        self, operands: list[Any], eps: float, needs_residual: bool, overwrite: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """The gradients of `x`, the weight, the bias and the residual. A ReLU's `out` may replace the residual."""
+        """The gradients of `x`, the weight, the bias and the residual. With `overwrite`, the first replaces `x`.
+
+        `operands` are the gradient, `x`, the `NormTerms`, the residual, and a ReLU's output, which may replace that.
+        """
 
 
 class Backend(ABC):
@@ -125,7 +139,7 @@ class Backend(ABC):
     @abstractmethod
     def plan(self, problem: Problem) -> Plan: ...
 
-    def plan_norm(self, device: torch.device, channels: int, activation: Activation | None) -> Norm | None:
+    def plan_norm(self, problem: NormProblem) -> Norm | None:
         """None where torch's own layers are the best that this back end has."""
         return None
 

@@ -98,7 +98,7 @@ def _fused(features: Tensor, blocks: Tensor, table: Table) -> Tensor:
     return sums
 
 
-def _wgrad(groups: int, features: Tensor, gradient: Tensor, table: Table, swapped: bool, dtype: torch.dtype) -> Tensor:
+def _wgrad(groups: int, features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
     wide = accumulator_dtype(features.dtype)
     blocks = []
     with torch.autocast(features.device.type, enabled=False):
@@ -107,4 +107,4 @@ def _wgrad(groups: int, features: Tensor, gradient: Tensor, table: Table, swappe
             inputs = _by_group(features.index_select(0, in_rows).to(wide), groups)
             outputs = _by_group(gradient.index_select(0, out_rows).to(wide), groups)
             blocks.append((outputs.mT @ inputs).flatten(0, 1))
-        return torch.stack(blocks, 1).to(dtype)
+        return torch.stack(blocks, 1).to(like.dtype).view(like.shape)

@@ -14,7 +14,7 @@ from spconv_gs.grid import Grid
 from spconv_gs.operators import conv as operators
 from spconv_gs.operators.cache import encode
 from spconv_gs.ops import planning
-from spconv_gs.ops.conv import convolve
+from spconv_gs.ops.conv import Route, convolve
 from spconv_gs.tensor import SparseTensor, check_sparse, on_grid
 
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -49,25 +49,28 @@ def conv_on_grid(
     inverse: bool = False,
     target: Grid | None = None,
 ) -> tuple[Tensor, Grid]:
-    device, dtype, kind = grid.device, features.dtype, grid.device_type
-    autocast_dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    # On one scan the host is the bottleneck, so everything that these values decide is checked and planned once.
-    operands = (
-        geometry,
-        groups,
-        grid.ndim,
-        features.shape[1],
-        dtype,
-        device,
-        (weight.shape, weight.dtype, weight.device),
-        None if bias is None else (bias.shape, bias.dtype, bias.device),
-        autocast_dtype,
-    )
     if is_compiling():
-        features = features.to(_checked_dtype(*operands))
+        features = features.to(_checked_dtype(*_operands(features, grid, weight, bias, geometry, groups)))
         inputs, outputs, grid = grid.traced_map(geometry, features.dtype, inverse, target)
         return operators.conv(features, weight, bias, inputs, outputs, encode(geometry), groups, inverse, False), grid
-    tf32 = autocast_dtype is None and dtype is torch.float32 and planning.allows_tf32()
+    features, route, grid = routed(features, grid, weight, bias, geometry, groups, inverse, target)
+    return convolve(features, weight, bias, route), grid
+
+
+def routed(
+    features: Tensor,
+    grid: Grid,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    groups: int,
+    inverse: bool = False,
+    target: Grid | None = None,
+) -> tuple[Tensor, Route, Grid]:
+    """All of an eager convolution but the product: the features in the dtype to compute in, and the output's grid."""
+    operands = _operands(features, grid, weight, bias, geometry, groups)
+    dtype, autocast_dtype = operands[4], operands[-1]
+    tf32 = dtype is torch.float32 and autocast_dtype is None and planning.allows_tf32()
     backend, plan, computed = _plan(backends.requested(), tf32, operands)
     if target is not None:
         source, end = (target, grid) if inverse else (grid, target)
@@ -76,9 +79,25 @@ def conv_on_grid(
         tables, grid = grid.inverted(geometry, backend)
     else:
         tables, grid = grid.convolved(geometry, backend)
-    if computed is not dtype:
-        features = features.to(computed)
-    return convolve(features, weight, bias, (plan, tables, inverse, False)), grid
+    return features if computed is dtype else features.to(computed), (plan, tables, inverse, False), grid
+
+
+def _operands(
+    features: Tensor, grid: Grid, weight: Tensor, bias: Tensor | None, geometry: Geometry, groups: int
+) -> tuple[Any, ...]:
+    """On one scan the host is the bottleneck, so everything that these values decide is checked and planned once."""
+    kind = grid.device_type
+    return (
+        geometry,
+        groups,
+        grid.ndim,
+        features.shape[1],
+        features.dtype,
+        grid.device,
+        (weight.shape, weight.dtype, weight.device),
+        None if bias is None else (bias.shape, bias.dtype, bias.device),
+        torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
+    )
 
 
 def pointwise(features: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:

@@ -15,7 +15,8 @@ from spconv_gs.inference.program import Program, Steps, Values, substituted
 if TYPE_CHECKING:
     from spconv_gs.inference.replay import Replay
 
-_HEADROOM = 1.25
+# Padding costs time, so a first replay gets little. A cloud that outgrows it shows that sizes vary, and gets more.
+_FIRST_HEADROOM, _LATER_HEADROOM = 1.125, 1.25
 # A replay costs more as its room grows, so a cloud that would fill less of it gets another.
 _LEAST_FILL = 0.4
 _ALWAYS_FILLED = 4096
@@ -29,6 +30,7 @@ class Executor:
         self._outputs = program.outputs
         self._exact = Steps(program.operations, [*self._outputs, *partition.level_of])
         self._late = Steps(partition.late, self._outputs)
+        self._late_constants = {node: value for node, value in program.constants.items() if node in partition.wanted}
         self._can_replay = any(isinstance(node.target, FusedConv) for node in partition.captured)
         self._device = call.device
         # The latest used comes last.
@@ -60,15 +62,15 @@ class Executor:
             self._unfit[str(unfit)] += 1
             return values
         self._replayed += 1
-        return self._late.run(self._program.constants | values)
+        return self._late.run(values | self._late_constants)
 
     def _make_room(self, call: Call, outgrown: "Replay | None") -> "Replay":
         from spconv_gs.inference.replay import Replay
 
-        values = self._exactly(call)
-        rooms = [padded_rows(int(call.rows * _HEADROOM))]
+        values, headroom = self._exactly(call), _LATER_HEADROOM if self._replays else _FIRST_HEADROOM
+        rooms = [padded_rows(int(call.rows * headroom))]
         for level in self._partition.levels.values():
-            rooms.append(padded_rows(int(len(values[level.node]) * _HEADROOM)))
+            rooms.append(padded_rows(int(len(values[level.node]) * headroom)))
         del values
         if outgrown is not None:
             rooms = list(map(max, rooms, outgrown.rooms))

@@ -16,6 +16,7 @@ from kernel_maps.sites import owned_coords
 from spconv_gs import backends
 from spconv_gs.backends.triton.hashed_sites import HashedSites
 from spconv_gs.backends.triton.reserved import Reservation
+from spconv_gs.backends.triton.tiles import tiles_of
 from spconv_gs.inference.fusion import FusedConv
 from spconv_gs.inference.nodes import arguments_of, name_of
 from spconv_gs.inference.partition import GIVEN, Partition, dims_of, is_reversed, reduces_rows
@@ -94,6 +95,9 @@ class PaddedPass:
                 table = self._maps[key].gather(reverse).table
                 for arrange in self._earlier_maps[key].gather(reverse).table.arrangers:
                     arrange(table)
+                # On the way up most of a row's offsets are empty, and here the sort that skips them costs no time.
+                if reverse and isinstance(node.target, FusedConv):
+                    tiles_of(table)
         return self._maps[key]
 
     def _pool(

@@ -71,6 +71,9 @@ class Partition:
                 continue
             late.add(node)
             self.late.append(node)
+        # What is read once the captured part has run.
+        self.wanted = {used for node in self.late for used in node.all_input_nodes}
+        self.wanted.update(node for node in program.outputs if isinstance(node, Node))
 
     def _place(self, node: Node) -> bool:
         name, inputs = name_of(node), node.all_input_nodes

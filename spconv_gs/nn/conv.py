@@ -1,7 +1,7 @@
 """Sparse convolution layers."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -25,6 +25,12 @@ def initialise(weight: torch.Tensor, bias: torch.Tensor | None) -> None:
     if bias is not None:
         bound = 1 / math.sqrt(math.prod(weight.shape[1:]))
         nn.init.uniform_(bias, -bound, bound)
+
+
+def parameters_of(layer: nn.Module) -> tuple[Any, Any]:
+    """Its weight and bias, past the slow `Module.__getattr__` unless something has made them plain attributes."""
+    held = layer._parameters
+    return (held["weight"], held["bias"]) if "weight" in held and "bias" in held else (layer.weight, layer.bias)
 
 
 class _Convolution(nn.Module):
@@ -75,13 +81,13 @@ class _SubMConv(_Convolution):
     _kind = "submanifold"
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return conv(x, self.weight, self.bias, self._geometry, self.groups)
+        return conv(x, *parameters_of(self), self._geometry, self.groups)
 
 
 class _Resampling(_Convolution):
     def forward(self, x: SparseTensor, onto: SparseTensor | torch.Tensor | None = None) -> SparseTensor:
         """`onto` chooses the outputs, in the output grid's units: coordinates, or a tensor whose voxels to share."""
-        return conv(x, self.weight, self.bias, self._geometry, self.groups, False, onto)
+        return conv(x, *parameters_of(self), self._geometry, self.groups, False, onto)
 
 
 class _Conv(_Resampling):
@@ -103,7 +109,7 @@ class _InverseConv(_Convolution):
     _kind = "regular"
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return conv(x, self.weight, self.bias, self._geometry, self.groups, True)
+        return conv(x, *parameters_of(self), self._geometry, self.groups, True)
 
 
 class _ConvTranspose(_Resampling):

@@ -8,10 +8,14 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from spconv_gs import backends
-from spconv_gs.backends.base import Activation, Norm, Running
-from spconv_gs.nn import rowwise
+from spconv_gs.backends.base import Activation, Norm, NormProblem, Running
+from spconv_gs.functional.conv import routed
+from spconv_gs.nn import conv, rowwise
+from spconv_gs.nn.conv import parameters_of
 from spconv_gs.nn.norm import BatchNorm
+from spconv_gs.ops.conv import Route
 from spconv_gs.ops.norm import NormStep, Step
+from spconv_gs.tensor import SparseTensor, on_grid
 
 _ACTIVATIONS: dict[type, Any] = {
     nn.ReLU: "relu",
@@ -23,6 +27,12 @@ _ACTIVATIONS: dict[type, Any] = {
     nn.SiLU: "silu",
     rowwise.SiLU: "silu",
 }
+# Whether each is an inverse.
+_CONVOLUTIONS = {
+    getattr(conv, f"{kind}{axes}d"): kind == "InverseConv"
+    for kind in ("SubMConv", "Conv", "InverseConv", "ConvTranspose")
+    for axes in range(1, 5)
+}
 
 
 class FusedBlock(nn.Sequential):
@@ -30,7 +40,8 @@ class FusedBlock(nn.Sequential):
 
     It is built as `torch.nn.Sequential` is, and has its state dict. The activation may be left out. Everything
     after the layer runs as one step, forward and backward, where the back end has kernels for it and the norm is a
-    plain batch norm with no hooks. Otherwise the children run one by one.
+    plain batch norm with no hooks. A native convolution without a bias joins that step. Otherwise the children run
+    one by one.
     """
 
     def __init__(self, *modules: Any) -> None:
@@ -39,15 +50,40 @@ class FusedBlock(nn.Sequential):
             raise ValueError(f"FusedBlock takes a layer, a norm and perhaps an activation, got {len(self)} modules")
 
     def forward(self, x: Any, residual: Any = None) -> Any:
-        layer, norm, *rest = self
-        y, activation = layer(x), rest[0] if rest else None
+        modules: Any = self._modules.values()
+        layer, norm, *rest = modules
+        activation, eager = rest[0] if rest else None, not is_compiling()
+        if eager and type(x) is SparseTensor and (fused := _with_convolution(x, residual, layer, norm, activation)):
+            return fused
+        y = layer(x)
+        features = y.features
         added = None if residual is None else _on_same_voxels(y, residual)
-        fused = None if is_compiling() else _fused(y.features, added, norm, activation)
-        if fused is not None:
-            return y._with_features(fused)
+        step = eager and _step(features.shape, features, added, norm, activation, None)
+        if step:
+            return y._with_features(NormStep.apply(features, None, *step))
         y = _apply(norm, y)
         y = y if added is None else y._with_features(y.features + added)
         return y if activation is None else _apply(activation, y)
+
+
+def _with_convolution(
+    x: SparseTensor, residual: Any, layer: Any, norm: nn.Module, activation: nn.Module | None
+) -> SparseTensor | None:
+    """The whole block as one step, if its layer is a plain native convolution."""
+    inverse = _CONVOLUTIONS.get(type(layer))
+    if inverse is None or _hooked(layer):
+        return None
+    weight, bias = parameters_of(layer)
+    if bias is not None:
+        return None
+    features, route, grid = routed(x._features, x._grid, weight, None, layer._geometry, layer.groups, inverse)
+    size, added = (grid.rows, weight.shape[0]), None
+    if residual is not None:
+        if type(residual) is not SparseTensor or residual._grid is not grid or residual._features.shape != size:
+            return None
+        added = residual._features
+    step = _step(size, features, added, norm, activation, route)
+    return step and on_grid(NormStep.apply(features, weight, *step), grid)
 
 
 def _on_same_voxels(y: Any, residual: Any) -> Tensor:
@@ -64,39 +100,50 @@ def _apply(module: nn.Module, y: Any) -> Any:
     return y._with_features(module(y.features))
 
 
-def _fused(x: Tensor, residual: Tensor | None, norm: nn.Module, module: nn.Module | None) -> Tensor | None:
-    bn: Any = norm.bn if type(norm) is BatchNorm else norm
-    rows, channels = x.shape
-    if type(bn) is not nn.BatchNorm1d or _hooked(norm) or _hooked(bn) or rows < 2 or channels != bn.num_features:
+def _step(
+    size: tuple[int, ...], like: Tensor, residual: Tensor | None, norm: Any, module: Any, route: Route | None
+) -> Any:
+    """`NormStep`'s arguments after the first two, or None if the children must run one by one."""
+    bn = norm._modules["bn"] if type(norm) is BatchNorm and not _hooked(norm) else norm
+    (rows, channels), dtype = size, like.dtype
+    if type(bn) is not nn.BatchNorm1d or _hooked(bn) or rows < 2 or channels != bn.num_features:
         return None
-    activation = None
+    if residual is not None and residual.dtype is not dtype:
+        return None
+    name, slope = None, 0.0
     if module is not None:
         name = _ACTIVATIONS.get(type(module))
         if name is None or _hooked(module) or (name == "gelu" and module.approximate != "none"):
             return None
-        activation = Activation(name, float(module.negative_slope) if name == "leaky_relu" else 0.0)  # type: ignore[arg-type]
-    kernels = _kernels(backends.requested(), x.device, x.dtype, channels, activation)
-    weight, bias, mean, device = bn.weight, bn.bias, bn.running_mean, x.device
-    if kernels is None or (residual is not None and residual.dtype != x.dtype):
-        return None
-    if any(term is not None and term.device != device for term in (weight, mean)):
-        return None  # Torch's own layer names the devices in its error.
-    running = None
-    if mean is not None and (bn.track_running_stats or not bn.training):
-        buffers: Any = (mean, bn.running_var, bn.num_batches_tracked)
-        running = Running._make((*buffers, bn.momentum))
-    step = Step(kernels, activation, float(bn.eps), bn.training or mean is None, running)
-    return NormStep.apply(x, weight, bias, residual, step)
+        slope = module.negative_slope if name == "leaky_relu" else slope
+    (weight, bias), buffers, training = parameters_of(bn), bn._buffers, bn.training
+    mean, variance, batches = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+    if training and not bn.track_running_stats:
+        mean = variance = batches = None
+    terms = [None if term is None else (term.dtype, term.device) for term in (weight, bias, mean, variance, batches)]
+    kernels = _kernels(backends.requested(), like.device, dtype, channels, name, slope, training, *terms)
+    running = None if mean is None else Running(mean, variance, batches, bn.momentum)  # type: ignore[arg-type]
+    return kernels and (weight, bias, residual, Step(kernels, float(bn.eps), running, route))
 
 
-def _hooked(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
+def _hooked(module: nn.Module) -> Any:
+    return module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
 
 
 @functools.cache
 def _kernels(
-    request: str, device: torch.device, dtype: torch.dtype, channels: int, activation: Activation | None
+    request: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    channels: int,
+    name: Any,
+    slope: float,
+    training: bool,
+    *terms: tuple[torch.dtype, torch.device] | None,
 ) -> Norm | None:
-    return backends.resolve(request, device, dtype).plan_norm(device, channels, activation)
+    # Torch's own layer names the devices in its error, and copes with buffers that were set to None one by one.
+    if any(term and term[1] != device for term in terms) or len({term is None for term in terms[2:]}) > 1:
+        return None
+    activation, dtypes = name and Activation(name, float(slope)), tuple(term and term[0] for term in terms)
+    problem = NormProblem(device, channels, activation, dtype, dtypes, training or terms[2] is None)
+    return backends.resolve(request, device, dtype).plan_norm(problem)

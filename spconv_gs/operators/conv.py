@@ -51,7 +51,7 @@ def wgrad(
     """The gradient of a weight with the shape and dtype of `like`."""
     route = plan_for(features, like, groups), map_between(inputs, outputs, geometry, features.dtype)
     with torch.no_grad():
-        return weight_gradient(features, gradient, like, (*route, reverse, transposed))
+        return weight_gradient(features, gradient.to(features.dtype), like, (*route, reverse, transposed))
 
 
 @wgrad.register_fake

@@ -35,14 +35,14 @@ def finished(features: Tensor, weight: Tensor, route: Route, epilogue: Epilogue 
     return conv(features, weight, table, mirrored, epilogue)
 
 
-def _adjoint(route: Route) -> Route:
+def adjoint(route: Route) -> Route:
     plan, tables, reverse, transposed = route
     return plan, tables, not reverse, not transposed
 
 
 def weight_gradient(features: Tensor, gradient: Tensor, like: Tensor, route: Route) -> Tensor:
     if route[3]:
-        features, gradient, route = gradient, features, _adjoint(route)
+        features, gradient, route = gradient, features, adjoint(route)
     if torch.is_grad_enabled():
         return _WeightGradient.apply(features, gradient, like.detach(), route)
     plan, tables, reverse, _ = route
@@ -52,7 +52,7 @@ def weight_gradient(features: Tensor, gradient: Tensor, like: Tensor, route: Rou
         gradient = twins.append_sums(gradient)
     elif twins is not None:
         features = twins.append_sums(features)
-    return plan.wgrad(features, gradient, table, reverse, like.dtype).view_as(like)
+    return plan.wgrad(features, gradient, table, reverse, like)
 
 
 class _Convolve(torch.autograd.Function):
@@ -71,7 +71,7 @@ class _Convolve(torch.autograd.Function):
         # A second derivative has to reach the parameter itself.
         factor = weight if torch.is_grad_enabled() else rounded
         return (
-            convolve(gradient, factor, None, _adjoint(ctx.route)) if needs_features else None,
+            convolve(gradient, factor, None, adjoint(ctx.route)) if needs_features else None,
             weight_gradient(features, gradient, weight, ctx.route) if needs_weight else None,
             gradient.sum(0, dtype=accumulator_dtype(gradient.dtype)) if needs_bias else None,
             None,
@@ -90,7 +90,7 @@ class _WeightGradient(torch.autograd.Function):
         features, gradient = ctx.saved_tensors
         needs_features, needs_gradient, _, _ = ctx.needs_input_grad
         return (
-            convolve(gradient, weight, None, _adjoint(ctx.route)) if needs_features else None,
+            convolve(gradient, weight, None, adjoint(ctx.route)) if needs_features else None,
             convolve(features, weight, None, ctx.route) if needs_gradient else None,
             None,
             None,

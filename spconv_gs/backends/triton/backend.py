@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Activation, Backend, Norm, Plan, Problem
+from spconv_gs.backends.base import Backend, Norm, NormProblem, Plan, Problem
 from spconv_gs.backends.triton import channelwise, conv
 from spconv_gs.backends.triton.hashed_sites import HashedSites
 from spconv_gs.backends.triton.launch import INTERPRETED
@@ -28,6 +28,8 @@ class Triton(Backend):
             return None if INTERPRETED else "it needs a GPU (on a CPU, TRITON_INTERPRET=1 runs it slowly, for tests)"
         if device.type != "cuda":
             return f"it has no kernels for {device.type} devices"
+        if INTERPRETED:
+            return "with TRITON_INTERPRET=1 it runs on the CPU alone"
         if torch.version.hip is None and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
             return f"it needs compute capability 8.0, and this GPU has {capability[0]}.{capability[1]}"
         try:
@@ -46,8 +48,8 @@ class Triton(Backend):
         plan = Plan(dataflow(padded, False), dataflow(padded.transposed(), True), plan_wgrad(padded))
         return plan if padded == problem else with_padding(plan, problem)
 
-    def plan_norm(self, device: torch.device, channels: int, activation: Activation | None) -> Norm:
-        return TritonNorm(device, channels, activation)
+    def plan_norm(self, problem: NormProblem) -> Norm:
+        return TritonNorm(problem)
 
     def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:
         return channelwise.weighted_sum(features, table, None, row_scale, None)

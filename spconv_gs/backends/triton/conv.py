@@ -1,16 +1,17 @@
 """Forward and input gradient, in both dataflows."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Conv, Epilogue, Problem
+from spconv_gs.backends.base import Activation, Conv, Epilogue, Problem
 from spconv_gs.backends.triton import conv_kernels, targets
 from spconv_gs.backends.triton.activations import constants_of
-from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div
+from spconv_gs.backends.triton.launch import Launcher, addresses_of, aligned, ceil_div, stream_of
 from spconv_gs.backends.triton.pairs import pairs_of
 from spconv_gs.backends.triton.targets import Tile
 from spconv_gs.backends.triton.tiles import bundle_size, tiles_of
@@ -22,35 +23,50 @@ _UNSORTED_WEIGHTS = 256 * 256
 
 
 def fused(problem: Problem, transposed: bool) -> Conv:
-    offsets, channels = problem.offsets, problem.groups * problem.width
+    device, dtype, offsets, channels = problem.device, problem.dtype, problem.offsets, problem.groups * problem.width
     narrow = problem.depth <= _NARROW_DEPTH and problem.groups == 1 and not transposed
-    arranged = int(offsets > _UNSORTED_OFFSETS or problem.depth * problem.width > _UNSORTED_WEIGHTS)
+    always_sorted = offsets > _UNSORTED_OFFSETS or problem.depth * problem.width > _UNSORTED_WEIGHTS
     tile = targets.narrow_tile(problem) if narrow else targets.conv_tile(problem)
-    tile_rows, blocks = tile.m, problem.groups * ceil_div(problem.width, tile.n)
+    tile_rows, blocks, device_index = tile.m, problem.groups * ceil_div(problem.width, tile.n), device.index
     if narrow:
         bind = functools.partial(_bind, conv_kernels.narrow_conv, problem, tile)
     else:
         constants = {"GROUPS": problem.groups, "TRANSPOSED": transposed, "BUNDLE": bundle_size(offsets)}
         bind = functools.partial(_bind, conv_kernels.fused_conv, problem, tile, **constants)
-    plain = bind(**constants_of(None))
-    plain.uniform = True
-    with_epilogue = functools.cache(lambda activation: bind(**constants_of(activation)))
+    view_key = "entries" if narrow else "tiles" if always_sorted else "tiles, if any"
+
+    @functools.cache
+    def launcher(activation: Activation | None, *terms: torch.dtype | None) -> Callable[..., None]:
+        tables = [torch.int32] * (1 if narrow else 3)
+        return bind(**constants_of(activation)).by_address(device, dtype, dtype, dtype, *terms, *tables)
+
+    def arguments_for(table: Table) -> list[tuple[int, ...]]:
+        """What a launch takes of a table, as it is and mirrored."""
+        entries, tiles = table.entries, table.pitch // tile_rows
+        found: list[tuple[int, ...]] = [(entries.data_ptr(), table.rows, tiles, offsets)]
+        if not narrow:
+            arranged = always_sorted or tiles_of in table.views
+            view, first_block = tiles_of(table) if arranged else ((entries, entries, entries), 0)
+            shared = (*[part.data_ptr() for part in view], table.rows, tiles, offsets)
+            found = [(*shared, mirrored, int(arranged), first_block) for mirrored in (0, 1)]
+        table.views[view_key, tile_rows] = found
+        return found
+
+    plain, key = launcher(None, None, None, None), (view_key, tile_rows)
 
     def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
-        rows, tiles, entries = table.rows, table.pitch // tile_rows, table.entries
-        out = features.new_empty((rows, channels))
-        operands: tuple[Tensor | None, ...]
+        arguments = (table.views.get(key) or arguments_for(table))[mirrored]
+        programs, stream = table.pitch // tile_rows * blocks, stream_of(device_index)
+        held: list[Any]
         if epilogue is None:
-            launch, operands = plain, (aligned(features), aligned(weight), out, None, None, None)
+            at_features, at_weight = addresses_of(held := [features, weight])
+            out = features.new_empty((table.rows, channels))
+            plain(programs, stream, at_features, at_weight, out.data_ptr(), None, None, None, *arguments)
         else:
-            launch = with_epilogue(epilogue.activation)
-            operands = (aligned(features), aligned(weight), out, *aligned_terms(epilogue))
-        if narrow:
-            assert not mirrored, "only the input gradient runs mirrored"
-            launch(tiles * blocks, (*operands, entries), rows, tiles, offsets)
-        else:
-            view, first_block = tiles_of(table) if arranged else ((entries, entries, entries), 0)
-            launch(tiles * blocks, operands + view, rows, tiles, offsets, 1 if mirrored else 0, arranged, first_block)
+            at_features, at_weight, *at_terms = addresses_of(held := [features, weight, *epilogue[:3]])
+            out = features.new_empty((table.rows, channels))
+            launch = launcher(epilogue.activation, *[None if term is None else term.dtype for term in held[2:]])
+            launch(programs, stream, at_features, at_weight, out.data_ptr(), *at_terms, *arguments)
         return out
 
     return conv

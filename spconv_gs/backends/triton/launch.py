@@ -32,6 +32,20 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def addresses_of(tensors: list[Any]) -> list[Any]:
+    """Of aligned tensors. A tensor that needs a copy for that is replaced by it in the list, which keeps it alive."""
+    found: list[int | None] = []
+    for tensor in tensors:
+        if tensor is None:
+            found.append(None)
+        elif (address := tensor.data_ptr()) & 15 or not tensor.is_contiguous():
+            copy = tensors[len(found)] = aligned(tensor)
+            found.append(copy.data_ptr())
+        else:
+            found.append(address)
+    return found
+
+
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
@@ -47,8 +61,6 @@ class Launcher:
         self.function = function
         self.constants = constants
         self.options = {"num_warps": warps, "num_stages": stages}
-        # A promise that the pointers' dtypes never change, which saves looking at them.
-        self.uniform = False
         self._trailing = tuple(constants[name] for name in function.arg_names[-len(constants) :])
         self._compiled: dict[Any, tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
@@ -62,7 +74,7 @@ class Launcher:
             with torch.cuda.device(device):
                 self(programs, pointers, *numbers)
         else:
-            key = device if self.uniform else (device, *[None if each is None else each.dtype for each in pointers])
+            key = (device, *[None if each is None else each.dtype for each in pointers])
             found = self._compiled.get(key)
             if found is None:
                 compiled = self.function[(programs,)](*pointers, *numbers, **self.constants, **self.options)
@@ -72,6 +84,45 @@ class Launcher:
             addresses = [None if pointer is None else pointer.data_ptr() for pointer in pointers]
             stream = torch._C._cuda_getCurrentRawStream(device)
             run(programs, 1, 1, stream, *settings, *addresses, *numbers, *self._trailing)
+
+    def by_address(self, device: torch.device, *dtypes: torch.dtype | None) -> Callable[..., None]:
+        """A cheaper `launch(programs, stream, *addresses, *numbers)`, for pointers of these dtypes.
+
+        The stream comes from `stream_of`. The caller keeps the tensors alive until the launch.
+        """
+        key, trailing = (device.index, *dtypes), self._trailing
+        run: Any = None
+        settings: tuple[Any, ...] = ()
+
+        def launch(programs: int, stream: int | None, *arguments: Any) -> None:
+            nonlocal run, settings
+            if run is not None and stream is not None:
+                run(programs, 1, 1, stream, *settings, *arguments, *trailing)
+            else:
+                pointers = tuple(
+                    dtype and _pointer(at, dtype, device) for dtype, at in zip(dtypes, arguments, strict=False)
+                )
+                self(programs, pointers, *arguments[len(dtypes) :])
+                if key in self._compiled:
+                    settings = self._compiled[key][1]
+                    run = self._compiled[key][0]
+
+        return launch
+
+
+def stream_of(device_index: int | None) -> int | None:
+    """The current stream, or None if a launch there takes the long way."""
+    if device_index is None or device_index != torch._C._cuda_getDevice():
+        return None
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def _pointer(address: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor that starts at an address, which is all that Triton takes from one."""
+    tensor = torch.empty(0, dtype=dtype, device=device)
+    if address:
+        tensor.set_(torch._C._construct_storage_from_data_pointer(address, device, dtype.itemsize))
+    return tensor
 
 
 def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:

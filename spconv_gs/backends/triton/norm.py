@@ -1,77 +1,111 @@
 """Batch norm, residual and activation in three launches each way."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from spconv_gs.backends.base import Activation, Norm, NormTerms, Running
+from spconv_gs.backends.base import Norm, NormProblem, Running
 from spconv_gs.backends.triton import norm_kernels as kernels
 from spconv_gs.backends.triton.activations import constants_of
-from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div, power_of_two
+from spconv_gs.backends.triton.launch import Launcher, addresses_of, ceil_div, power_of_two, stream_of
 from spconv_gs.backends.triton.targets import norm_tile
 
 _MERGED_CHANNELS = 4
+_SUMS = torch.float32
 
 
 class TritonNorm(Norm):
-    def __init__(self, device: torch.device, channels: int, activation: Activation | None) -> None:
+    def __init__(self, problem: NormProblem) -> None:
+        self.problem = problem
+        device, channels, activation, dtype, (weight, bias, *running), batch_statistics = problem
         tile, self._most_shares = norm_tile(device, channels)
-        self._channels, self._tile_rows, self._blocks = channels, tile.m, ceil_div(channels, tile.n)
-        self._mergers = ceil_div(channels, _MERGED_CHANNELS)
+        self._tile_rows, self._blocks = tile.m, ceil_div(channels, tile.n)
+        self._mergers, self._index = ceil_div(channels, _MERGED_CHANNELS), device.index
+        # Allocating like another tensor costs the host least.
+        self._per_channel = torch.empty(1, dtype=_SUMS, device=device).expand(channels)
+        self._partials = self._per_channel[:1].expand(self._most_shares * 2 * channels)
         tiled = {"CHANNELS": channels, "BM": tile.m, "BN": tile.n}
         merged = {"CHANNELS": channels, "SHARES": power_of_two(self._most_shares), "BN": _MERGED_CHANNELS}
-        self._partial_moments = Launcher(kernels.partial_moments, **tiled)
-        self._merge_moments = Launcher(kernels.merge_moments, **merged, BM=tile.m)
-        self._merge_gradients = Launcher(kernels.merge_gradients, **merged)
-        self._normalise, self._partial_gradients, self._row_gradients = (
-            Launcher(function, **tiled, **constants_of(activation))
-            for function in (kernels.normalise, kernels.partial_gradients, kernels.row_gradients)
+        activated = tiled | constants_of(activation)
+        terms = (*((_SUMS, _SUMS) if batch_statistics else running[:2]), weight, bias)
+        sums = _SUMS if batch_statistics else None
+
+        def bound(function: Any, constants: dict[str, Any], *dtypes: Any) -> Callable[..., None]:
+            return Launcher(function, tile.warps, **constants).by_address(device, *dtypes)
+
+        def optional(*absent: bool) -> list[torch.dtype | None]:
+            return [None if each else dtype for each in absent]
+
+        @functools.cache
+        def normaliser(no_residual: bool) -> Callable[..., None]:
+            return bound(kernels.normalise, activated, dtype, *terms, *optional(no_residual), dtype)
+
+        @functools.cache
+        def differentiators(no_residual: bool, no_out: bool, needs_residual: bool) -> tuple[Callable[..., None], ...]:
+            operands = (dtype, dtype, *terms, *optional(no_residual, no_out))
+            return (
+                bound(kernels.partial_gradients, activated | {"STAGES": tile.stages}, *operands, _SUMS),
+                bound(kernels.row_gradients, activated, *operands, sums, sums, *optional(False, not needs_residual)),
+            )
+
+        self._normaliser, self._differentiators = normaliser, differentiators
+        self._partial_moments = bound(
+            kernels.partial_moments, tiled | {"STAGES": tile.stages}, dtype, _SUMS, running[2]
         )
+        self._merge_moments = bound(kernels.merge_moments, merged | {"BM": tile.m}, _SUMS, _SUMS, _SUMS, *running)
+        self._merge_gradients = bound(kernels.merge_gradients, merged, _SUMS, _SUMS, _SUMS)
 
-    def moments(self, x: Tensor, running: Running | None) -> tuple[Tensor, Tensor]:
-        rows, (shares, partials) = x.shape[0], self._partials(x)
-        mean, variance = partials.new_empty(self._channels), partials.new_empty(self._channels)
-        buffers = (None, None, None) if running is None else running[:3]
-        # The kernel updates the running statistics in place, which takes aligned buffers.
-        updated = [None if buffer is None else aligned(buffer) for buffer in buffers]
-        momentum = -1.0 if running is None or running.momentum is None else float(running.momentum)
-        self._partial_moments(shares * self._blocks, (aligned(x), partials, updated[2]), rows, shares)
-        self._merge_moments(self._mergers, (partials, mean, variance, *updated), rows, shares, momentum)
-        for buffer, copy in zip(buffers, updated, strict=True):
-            if buffer is not None and copy is not None and copy is not buffer:
-                buffer.copy_(copy)
-        return mean, variance
-
-    def forward(self, x: Tensor, terms: NormTerms, residual: Tensor | None, eps: float) -> Tensor:
-        rows, operands = x.shape[0], _aligned(x, *terms, residual)
-        out = x.new_empty((rows, self._channels))
-        self._normalise(ceil_div(rows, self._tile_rows) * self._blocks, (*operands, out), rows, eps)
-        return out
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        running: Running | None,
+        eps: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        *buffers, momentum = running or (None, None, None, None)
+        held: list[Any] = [x, weight, bias, residual, *buffers]
+        at_x, at_weight, at_bias, at_residual, *at_running = addresses_of(held)
+        rows, stream = x.shape[0], stream_of(self._index)
+        tiles = -(-rows // self._tile_rows)
+        if self.problem.batch_statistics:
+            shares, partials = min(tiles, self._most_shares), torch.empty_like(self._partials)
+            mean, variance = torch.empty_like(self._per_channel), torch.empty_like(self._per_channel)
+            at_partials, at_moments = partials.data_ptr(), [mean.data_ptr(), variance.data_ptr()]
+            step = -1.0 if momentum is None else float(momentum)
+            self._partial_moments(shares * self._blocks, stream, at_x, at_partials, at_running[2], rows, shares)
+            self._merge_moments(self._mergers, stream, at_partials, *at_moments, *at_running, rows, shares, step)
+            for buffer, updated in zip(buffers, held[4:], strict=True):
+                if updated is not buffer:
+                    buffer.copy_(updated)  # type: ignore[union-attr]
+        else:
+            (mean, variance), at_moments = held[4:6], at_running[:2]
+        out = torch.empty_like(held[0])
+        self._normaliser(residual is None)(
+            tiles * self._blocks, stream, at_x, *at_moments, at_weight, at_bias, at_residual, out.data_ptr(), rows, eps
+        )
+        return out, mean, variance
 
     def backward(
-        self,
-        gradient: Tensor,
-        x: Tensor,
-        terms: NormTerms,
-        residual: Tensor | None,
-        out: Tensor | None,
-        eps: float,
-        batch_statistics: bool,
-        needs_residual: bool,
+        self, operands: list[Any], eps: float, needs_residual: bool, overwrite: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        rows, operands, (shares, partials) = x.shape[0], _aligned(gradient, x, *terms, residual, out), self._partials(x)
-        sums = partials.new_empty(self._channels), partials.new_empty(self._channels)
-        self._partial_gradients(shares * self._blocks, (*operands, partials), rows, shares, eps)
-        self._merge_gradients(self._mergers, (partials, *sums), shares)
-        size = (rows, self._channels)
-        of_x, of_residual = x.new_empty(size), x.new_empty(size) if needs_residual else None
-        pointers = (*operands, *(sums if batch_statistics else (None, None)), of_x, of_residual)
-        self._row_gradients(ceil_div(rows, self._tile_rows) * self._blocks, pointers, rows, eps)
-        return of_x, *sums, of_residual
-
-    def _partials(self, x: Tensor) -> tuple[int, Tensor]:
-        shares = min(ceil_div(x.shape[0], self._tile_rows), self._most_shares)
-        return shares, x.new_empty(shares * 2 * self._channels, dtype=torch.float32)
-
-
-def _aligned(*tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if tensor is None else aligned(tensor) for tensor in tensors]
+        at_operands, stream, x = addresses_of(operands), stream_of(self._index), operands[1]
+        partial_gradients, row_gradients = self._differentiators(
+            operands[6] is None, operands[7] is None, needs_residual
+        )
+        rows = x.shape[0]
+        tiles = -(-rows // self._tile_rows)
+        shares, partials = min(tiles, self._most_shares), torch.empty_like(self._partials)
+        of_weight, of_bias = torch.empty_like(self._per_channel), torch.empty_like(self._per_channel)
+        of_x, of_residual = x if overwrite else torch.empty_like(x), torch.empty_like(x) if needs_residual else None
+        at_partials, at_sums = partials.data_ptr(), (of_weight.data_ptr(), of_bias.data_ptr())
+        partial_gradients(shares * self._blocks, stream, *at_operands, at_partials, rows, shares, eps)
+        self._merge_gradients(self._mergers, stream, at_partials, *at_sums, shares)
+        at_operands += at_sums if self.problem.batch_statistics else (None, None)
+        at_residual = None if of_residual is None else of_residual.data_ptr()
+        row_gradients(tiles * self._blocks, stream, *at_operands, of_x.data_ptr(), at_residual, rows, eps)
+        return of_x, of_weight, of_bias, of_residual

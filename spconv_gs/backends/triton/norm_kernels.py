@@ -56,13 +56,14 @@ def partial_moments(
     CHANNELS: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Each share's mean and squared deviations, summed about its first tile's mean so that little cancels."""
     share, _, n = place_of(1, CHANNELS, BN)
     at, live = _elements(share, n, rows, CHANNELS, BM, BN)
     centre = tl.sum(tl.load(x + at, live, 0.0).to(tl.float32), 0) / tl.minimum(rows - share * BM, BM)
     sums, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-    for tile in range(share, tl.cdiv(rows, BM), shares):
+    for tile in tl.range(share, tl.cdiv(rows, BM), shares, num_stages=STAGES):
         at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
         deviation = tl.where(live, tl.load(x + at, live, 0.0).to(tl.float32) - centre[None, :], 0.0)
         sums += deviation
@@ -184,11 +185,12 @@ def partial_gradients(
     BN: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     share, _, n = place_of(1, CHANNELS, BN)
     terms = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
     of_weight, of_bias = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-    for tile in range(share, tl.cdiv(rows, BM), shares):
+    for tile in tl.range(share, tl.cdiv(rows, BM), shares, num_stages=STAGES):
         at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
         standard, inner = _before_activation(gradient, x, residual, out, at, live, terms, ACTIVATION, SLOPE)
         of_weight += inner * standard

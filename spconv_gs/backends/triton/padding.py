@@ -30,9 +30,10 @@ def with_padding(plan: Plan, problem: Problem) -> Plan:
 
         return conv
 
-    def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, dtype: torch.dtype) -> Tensor:
-        out = plan.wgrad(_pad(features, groups), _pad(gradient, groups), table, swapped, dtype)
-        return _copy(out.unflatten(0, (groups, -1))[:, :width, :, :depth], groups * width, problem.offsets, depth)
+    def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
+        padded = like.new_empty(groups, _padded(width), problem.offsets, _padded(depth))
+        out = plan.wgrad(_pad(features, groups), _pad(gradient, groups), table, swapped, padded)
+        return _copy(out[:, :width, :, :depth], *like.shape)
 
     return Plan(wrap(plan.conv, width), wrap(plan.transposed_conv, depth), wgrad)
 

@@ -4,6 +4,7 @@ Rows beyond a count are padding: no table points at them, and their own entries 
 """
 
 import functools
+import operator
 
 import torch
 import triton
@@ -17,7 +18,9 @@ from spconv_gs.backends.triton.foresight import Forecast, Usage
 from spconv_gs.backends.triton.hash_kernels import HEADER_WORDS, HIGH, LOW, ROWS, SHAPE
 from spconv_gs.backends.triton.hashed_sites import Descent, HashedSites, Pyramid
 from spconv_gs.backends.triton.launch import Launcher, kernel
-from spconv_gs.backends.triton.levels import INSIDE_OUT, Header, Levels, candidates_of, window_of
+from spconv_gs.backends.triton.levels import INSIDE_OUT, Levels, candidates_of, window_of
+
+rows_in = operator.itemgetter(ROWS.value)
 
 
 class Reservation:
@@ -45,9 +48,9 @@ class Reservation:
     def fetch(self) -> None:
         self._found.copy_(self._headers, non_blocking=True)
 
-    def read(self, columns: list[int]) -> list[Header]:
-        """What `fetch` brought, once its stream has been waited for."""
-        return list(map(Header.of, self._found.tolist(), columns))
+    def read(self) -> list[list[int]]:
+        """The headers that `fetch` brought, once its stream has been waited for."""
+        return self._found.tolist()
 
     def rows(self, level: int) -> Tensor:
         return self._headers[level, ROWS.value]

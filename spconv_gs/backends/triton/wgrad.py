@@ -14,7 +14,7 @@ from torch import Tensor
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Problem, Wgrad
 from spconv_gs.backends.triton.conv_kernels import below, dot, place_of
-from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div, kernel, power_of_two
+from spconv_gs.backends.triton.launch import Launcher, addresses_of, ceil_div, kernel, power_of_two, stream_of
 from spconv_gs.backends.triton.pairs import pairs_of
 from spconv_gs.backends.triton.targets import precision, reduction_block, wgrad_tile
 
@@ -36,22 +36,31 @@ def plan_wgrad(problem: Problem) -> Wgrad:
     block = reduction_block(problem)
     add = Launcher(_add_shares, DEPTH=depth, ELEMENTS=elements, BLOCK=block, SHARES=2048 // block)
     adders, key = offsets * ceil_div(elements, block), ("shares", shares, step)
+    device, dtype, device_index = problem.device, problem.dtype, problem.device.index
+    multiply_at = multiply.by_address(device, dtype, dtype, torch.float32, *[torch.int32] * 4)
+    adder = functools.cache(lambda result: add.by_address(device, torch.float32, torch.int32, result))
+    # Allocating like another tensor costs the host least.
+    like_partials = torch.empty(1, dtype=torch.float32, device=device).expand(shares * elements)
 
-    def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, dtype: torch.dtype) -> Tensor:
-        sources, targets, counts = pairs_of(table)
-        plan = table.views.get(key)
-        if plan is None:
-            plan = counts.new_empty(offsets + 1)
-            _planner(power_of_two(offsets + 1))(
-                1, (counts, plan), offsets, shares, step, _LEAST_PAIRS_PER_SHARE // step
-            )
-            table.views[key] = plan
-        partials = features.new_empty(shares * elements, dtype=torch.float32)
-        rows = (targets, sources) if swapped else (sources, targets)
-        pointers = (aligned(features), aligned(gradient), partials, *rows, counts, plan)
-        multiply(shares * blocks, pointers, table.pitch // step, offsets)
-        out = features.new_empty(groups * width, offsets, depth, dtype=dtype)
-        add(adders, (partials, plan, out), offsets)
+    def divided(table: Table) -> tuple[Tensor, list[int]]:
+        pairs = pairs_of(table)
+        plan = pairs.counts.new_empty(offsets + 1)
+        divide = _planner(power_of_two(offsets + 1))
+        divide(1, (pairs.counts, plan), offsets, shares, step, _LEAST_PAIRS_PER_SHARE // step)
+        table.views[key] = found = plan, [part.data_ptr() for part in (*pairs, plan)]
+        return found
+
+    def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
+        sources, targets, counts, plan = (table.views.get(key) or divided(table))[1]
+        rows, stream = (targets, sources) if swapped else (sources, targets), stream_of(device_index)
+        at_operands = addresses_of(held := [features, gradient])
+        partials, out = torch.empty_like(like_partials), torch.empty_like(like, memory_format=torch.contiguous_format)
+        at_partials = partials.data_ptr()
+        multiply_at(
+            shares * blocks, stream, *at_operands, at_partials, *rows, counts, plan, table.pitch // step, offsets
+        )
+        adder(like.dtype)(adders, stream, at_partials, plan, out.data_ptr(), offsets)
+        del held
         return out
 
     return wgrad

@@ -5,7 +5,7 @@ import warnings
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_compiling
 
 from kernel_maps.geometry import Geometry, PerAxis, per_axis
@@ -13,10 +13,11 @@ from spconv_gs.compat.core import ConvAlgo
 from spconv_gs.compat.pytorch.core import SparseConvTensor, check_tensor
 from spconv_gs.compat.pytorch.voxels import IndiceData, Voxels
 from spconv_gs.compat.pytorch.windowed import WindowedModule
-from spconv_gs.functional.conv import conv_on_grid, pointwise
+from spconv_gs.functional.conv import conv_on_grid, pointwise, routed
 from spconv_gs.grid import Grid
-from spconv_gs.nn.conv import initialise, weight_shape
-from spconv_gs.tensor import on_grid
+from spconv_gs.nn.conv import initialise, parameters_of, weight_shape
+from spconv_gs.ops.conv import convolve
+from spconv_gs.tensor import checked_features, on_grid
 
 
 class SparseConvolution(WindowedModule):
@@ -75,32 +76,32 @@ class SparseConvolution(WindowedModule):
         return self.indice_key is not None and not self.subm
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
-        check_tensor(input, self)
-        grid, key = input._checked_grid(), self.indice_key
+        if not isinstance(input, SparseConvTensor):
+            check_tensor(input, self)
+        grid, features = input._voxels.grid(input.spatial_shape, input.batch_size), input._features
+        checked_features(features, grid)
+        weight, bias = parameters_of(self)
         if self.conv1x1:
             # A reshape, where a transpose would be right: checkpoints were trained this way.
-            matrix = self.weight.reshape(self.in_channels, self.out_channels)
-            output = input.replace_feature(pointwise(input._features, matrix.T, self.bias))
+            output = input.replace_feature(pointwise(features, weight.reshape(self.in_channels, -1).T, bias))
         elif self.inverse:
             partner = self._partner(input, grid)
-            features, _ = self._convolve(input, grid, partner.geometry, partner.grid)
+            features, _ = conv_on_grid(features, grid, weight, bias, partner.geometry, self.groups, True, partner.grid)
             output = input._moved(features, partner.grid, partner.restored())
-        elif self.subm:
-            features = conv_on_grid(input._features, grid, self.weight, self.bias, self._geometry, self.groups)[0]
-            if is_compiling() and not input._voxels.describes(grid):
-                output = input._moved(features, grid, Voxels(None, grid))
-            else:
-                output = input.replace_feature(features)
-            if key is not None and not is_compiling() and key not in input.indice_dict:
-                input.indice_dict[key] = IndiceData(input._voxels, grid, self._geometry)
+        elif not self.subm:
+            output = self._output(
+                input, grid, on_grid(*conv_on_grid(features, grid, weight, bias, self._geometry, self.groups))
+            )
+        elif is_compiling():
+            features, _ = conv_on_grid(features, grid, weight, bias, self._geometry, self.groups)
+            same = input._voxels.describes(grid)
+            output = input.replace_feature(features) if same else input._moved(features, grid, Voxels(None, grid))
         else:
-            output = self._output(input, grid, on_grid(*self._convolve(input, grid, self._geometry)))
+            features, route, _ = routed(features, grid, weight, bias, self._geometry, self.groups)
+            output = input.replace_feature(convolve(features, weight, bias, route))
+            if self.indice_key not in input.indice_dict and self.indice_key is not None:
+                input.indice_dict[self.indice_key] = IndiceData(input._voxels, grid, self._geometry)
         return output if add_input is None else output + add_input
-
-    def _convolve(
-        self, x: SparseConvTensor, grid: Grid, geometry: Geometry, back_to: Grid | None = None
-    ) -> tuple[Tensor, Grid]:
-        return conv_on_grid(x._features, grid, self.weight, self.bias, geometry, self.groups, self.inverse, back_to)
 
     def _partner(self, x: SparseConvTensor, grid: Grid) -> IndiceData:
         partner = x.indice_dict.get(self.indice_key)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import pytree
@@ -91,7 +91,7 @@ class SparseConvTensor:
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         other = object.__new__(SparseConvTensor)
-        if is_compiling():
+        if is_dynamo_compiling():
             for name in _FIELDS:
                 setattr(other, name, getattr(self, name))
         else:

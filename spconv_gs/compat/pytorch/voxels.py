@@ -48,7 +48,7 @@ class Voxels:
         grid, watched = self._grid, self._watched
         if type(shape) is not list:
             shape = sizes_of(shape)
-        if is_dynamo_compiling() and watched is not None:
+        if watched is not None and is_dynamo_compiling():
             # Dynamo cannot see edits in place, so indices that the program holds are read afresh.
             return Grid.of(watched.tensor, shape, batch_size)
         if (

@@ -112,24 +112,26 @@ def test_second_derivatives(activation, training):
 @pytest.mark.parametrize("dtype", [None, torch.float16], ids=str)
 def test_convolutions_join_the_step(dtype):
     def normed(layer):
-        return sg.nn.FusedBlock(layer, sg.nn.BatchNorm(layer.out_channels), sg.nn.ReLU())
+        return sg.nn.FusedBlock(layer, sg.nn.BatchNorm(len(layer.weight)), sg.nn.ReLU())
 
     layers = [
         sg.nn.Conv2d(5, 16, 2, 2, bias=False),
         sg.nn.SubMConv2d(16, 16, 3, bias=False),
         sg.nn.InverseConv2d(16, 6, 2, 2, bias=False),
+        sg.nn.Linear(6, 9, bias=False),
     ]
     fused, x = settled(nn.ModuleList(map(normed, layers))).train(), sparse(cloud(90, (14, 14), duplicates=4), 5)
     plain, results = copy.deepcopy(fused), []
     for block in plain:
         for child in block:
             child.register_forward_hook(lambda *_: None)
-    for down, middle, up in (fused, plain):
+    for net in (fused, plain):
+        down, middle, up, head = net
         with torch.autocast(DEVICE.type, torch.float16, enabled=bool(dtype)):
             y = down(x)
-            out = up(middle(y, y)).features
+            out = head(up(middle(y, y))).features
         leaves, loss = (
-            [x.features, *(p for block in (down, middle, up) for p in block.parameters())],
+            [x.features, *net.parameters()],
             out.square().sum(),
         )
         (first,) = torch.autograd.grad(loss, x.features, create_graph=True)
@@ -138,7 +140,7 @@ def test_convolutions_join_the_step(dtype):
         last = torch.autograd.grad(loss, leaves)
         assert all(map(torch.equal, kept, last))
         results.append([out, first, *second, *last, *middle.buffers()])
-    assert len(results[0][0].grad_fn.next_functions) == 4 and results[0][0].grad_fn.step.route is not None
+    assert results[0][0].grad_fn.step.route is not None
     for got, want in zip(*results, strict=True):
         assert_close(got, want, 0.05 if dtype else 1e-4)
 

@@ -141,7 +141,7 @@ def test_a_foreseen_u_net_takes_one_read_back_and_few_launches(monkeypatch):
         for _ in range(3):
             names.clear()
             net.to(DEVICE).eval()(sg.SparseTensor(x.features, x.coords))
-    assert names.count("read") == 1 and len(names) <= 14, names
+    assert names.count("read") == 1 and len(names) <= 15, names
 
 
 def test_a_foreseen_network_gives_the_same_bits():

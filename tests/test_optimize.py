@@ -13,6 +13,8 @@ import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
 from helpers import DEVICE, assert_close, cloud, needs_gpu
 from networks import SHAPE, U_NETS, CompatUNet, NativeBlock, NativeUNet, scene, settled
+from spconv_gs.backends.triton.launch import Launcher
+from spconv_gs.inference.padded import PaddedPass
 
 TOLERANCE = 2e-5
 
@@ -103,6 +105,17 @@ def test_a_cloud_may_outgrow_any_level(triton, window):
         check(net, fast, native(coords))
         assert f"after {captures} captures" in fast.report()
     assert "without the graph" not in fast.report()
+
+
+def test_the_pass_that_is_captured_launches_no_kernel_that_the_first_did_not(triton, monkeypatch):
+    """Nothing may compile or upload a constant inside a capture."""
+    passes, launch, start = [], Launcher.__call__, PaddedPass.__init__
+    monkeypatch.setattr(PaddedPass, "__init__", lambda *a: passes.append(set()) or start(*a))
+    monkeypatch.setattr(Launcher, "__call__", lambda self, *a: (passes or [set()])[-1].add(self) or launch(self, *a))
+    fast = sg.optimize(settled(CompatUNet()))
+    for _ in range(2):
+        fast(scene("compat", 40))
+    assert len(passes) == 2 and set() < passes[1] <= passes[0]
 
 
 def test_every_window_runs_on_padded_rows(triton):
@@ -204,7 +217,7 @@ def hooked():
         (hooked, "0 has a forward hook"),
     ],
 )
-def test_untraceable_code_runs_eagerly_around_its_optimized_parts(make, reason):
+def test_untraceable_code_runs_eagerly_around_its_optimized_parts(make, reason, capfd):
     net = settled(make())
     fast = sg.optimize(net)
     for sign in (1, -1):
@@ -213,6 +226,7 @@ def test_untraceable_code_runs_eagerly_around_its_optimized_parts(make, reason):
         check(net, fast, {"x": x} if make is Filling else x)
     assert f"2 calls ran its own code eagerly: {reason}" in fast.report()
     assert "block: 2 convolutions; folded in: 2 norms" in fast.report()
+    assert not capfd.readouterr().err
 
 
 class Encoder(nn.Module):

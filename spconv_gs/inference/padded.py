@@ -89,11 +89,11 @@ class PaddedPass:
         key, reverse = (inputs, outputs, decode(tuple(encoded))), is_reversed(node)
         if key not in self._maps:
             self._maps[key] = MapTables(self._sites[inputs], self._sites[outputs], key[2])
-        if key in self._earlier_maps and (key, reverse) not in self._built:
+        if (key, reverse) not in self._built:
             self._built.add((key, reverse))
             with self._aside():
-                table = self._maps[key].gather(reverse).table
-                for arrange in self._earlier_maps[key].gather(reverse).table.arrangers:
+                table, earlier = self._maps[key].gather(reverse).table, self._earlier_maps.get(key)
+                for arrange in [] if earlier is None else earlier.gather(reverse).table.arrangers:
                     arrange(table)
                 # On the way up most of a row's offsets are empty, and here the sort that skips them costs no time.
                 if reverse and isinstance(node.target, FusedConv):

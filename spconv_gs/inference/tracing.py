@@ -4,7 +4,6 @@ import contextlib
 import copy
 import itertools
 import operator
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from torch.utils import _pytree
 from spconv_gs.compat.pytorch.core import SparseConvTensor
 from spconv_gs.inference.call import Call, Untraceable, is_sparse
 from spconv_gs.inference.program import Program, Values
+from spconv_gs.inference.quiet import quietly
 from spconv_gs.inference.results import INPUT_KEYS, Recipe
 from spconv_gs.operators.grids import LEAST_ROWS
 from spconv_gs.tensor import SparseTensor
@@ -65,7 +65,7 @@ def trace(module: nn.Module, forward: Callable[[nn.Module], Any], call: Call, pi
     shared = {id(tensor): tensor for tensor in itertools.chain(module.parameters(), module.buffers())}
     try:
         traced = _Traced(copy.deepcopy(module, shared), forward, call, pins)
-        with _tracer_settings():
+        with _without_cudnn(), quietly():
             anchor = torch.zeros(1, device=call.device)
             exported = torch.export.export(traced, (anchor,), strict=False).run_decompositions({})
     except Untraceable:
@@ -77,13 +77,11 @@ def trace(module: nn.Module, forward: Callable[[nn.Module], Any], call: Call, pi
 
 
 @contextlib.contextmanager
-def _tracer_settings() -> Iterator[None]:
+def _without_cudnn() -> Iterator[None]:
     # Whether cuDNN takes a batch norm depends on the number of rows.
     enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch.export warns of its own code.
-            yield
+        yield
     finally:
         torch.backends.cudnn.enabled = enabled
 

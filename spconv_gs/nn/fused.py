@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from kernel_maps.geometry import Geometry
 from spconv_gs import backends
 from spconv_gs.backends.base import Activation, Norm, NormProblem, Running
 from spconv_gs.functional.conv import routed
@@ -40,8 +41,8 @@ class FusedBlock(nn.Sequential):
 
     It is built as `torch.nn.Sequential` is, and has its state dict. The activation may be left out. Everything
     after the layer runs as one step, forward and backward, where the back end has kernels for it and the norm is a
-    plain batch norm with no hooks. A native convolution without a bias joins that step. Otherwise the children run
-    one by one.
+    plain batch norm with no hooks. A native convolution or `Linear` without a bias joins that step. Otherwise the
+    children run one by one.
     """
 
     def __init__(self, *modules: Any) -> None:
@@ -69,14 +70,22 @@ class FusedBlock(nn.Sequential):
 def _with_convolution(
     x: SparseTensor, residual: Any, layer: Any, norm: nn.Module, activation: nn.Module | None
 ) -> SparseTensor | None:
-    """The whole block as one step, if its layer is a plain native convolution."""
+    """The whole block as one step, if its layer is a plain native convolution or `Linear`."""
     inverse = _CONVOLUTIONS.get(type(layer))
-    if inverse is None or _hooked(layer):
+    if (inverse is None and type(layer) is not rowwise.Linear) or _hooked(layer):
         return None
     weight, bias = parameters_of(layer)
     if bias is not None:
         return None
-    features, route, grid = routed(x._features, x._grid, weight, None, layer._geometry, layer.groups, inverse)
+    if inverse is not None:
+        features, route, grid = routed(x._features, x._grid, weight, None, layer._geometry, layer.groups, inverse)
+    elif x._features.shape[1] == layer.in_features and backends.choose(x.device, x.dtype).name != "reference":
+        # As a convolution of size 1, since cuBLAS spends far longer on choosing a kernel for each new row count.
+        geometry = _itself(x._grid.ndim)
+        weight = weight.view(-1, *geometry.size, layer.in_features)
+        features, route, grid = routed(x._features, x._grid, weight, None, geometry, 1)
+    else:
+        return None
     size, added = (grid.rows, weight.shape[0]), None
     if residual is not None:
         if type(residual) is not SparseTensor or residual._grid is not grid or residual._features.shape != size:
@@ -84,6 +93,11 @@ def _with_convolution(
         added = residual._features
     step = _step(size, features, added, norm, activation, route)
     return step and on_grid(NormStep.apply(features, weight, *step), grid)
+
+
+@functools.cache
+def _itself(axes: int) -> Geometry:
+    return Geometry.of("submanifold", axes, 1)
 
 
 def _on_same_voxels(y: Any, residual: Any) -> Tensor:

@@ -25,7 +25,7 @@ _UNSORTED_WEIGHTS = 256 * 256
 def fused(problem: Problem, transposed: bool) -> Conv:
     device, dtype, offsets, channels = problem.device, problem.dtype, problem.offsets, problem.groups * problem.width
     narrow = problem.depth <= _NARROW_DEPTH and problem.groups == 1 and not transposed
-    always_sorted = offsets > _UNSORTED_OFFSETS or problem.depth * problem.width > _UNSORTED_WEIGHTS
+    always_sorted = offsets > _UNSORTED_OFFSETS or (offsets > 1 and problem.depth * problem.width > _UNSORTED_WEIGHTS)
     tile = targets.narrow_tile(problem) if narrow else targets.conv_tile(problem)
     tile_rows, blocks, device_index = tile.m, problem.groups * ceil_div(problem.width, tile.n), device.index
     if narrow:
@@ -55,17 +55,18 @@ def fused(problem: Problem, transposed: bool) -> Conv:
     plain, key = launcher(None, None, None, None), (view_key, tile_rows)
 
     def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
+        at_features, at_weight = features.data_ptr(), weight.data_ptr()
+        if (at_features | at_weight) & 15 or not (features.is_contiguous() and weight.is_contiguous()):
+            return conv(aligned(features), aligned(weight), table, mirrored, epilogue)
         arguments = (table.views.get(key) or arguments_for(table))[mirrored]
-        programs, stream = table.pitch // tile_rows * blocks, stream_of(device_index)
-        held: list[Any]
+        programs, stream, size = table.pitch // tile_rows * blocks, stream_of(device_index), (table.rows, channels)
+        # Allocating like another tensor costs the host least.
+        out = torch.empty_like(features) if features.shape == size else features.new_empty(size)
         if epilogue is None:
-            at_features, at_weight = addresses_of(held := [features, weight])
-            out = features.new_empty((table.rows, channels))
             plain(programs, stream, at_features, at_weight, out.data_ptr(), None, None, None, *arguments)
         else:
-            at_features, at_weight, *at_terms = addresses_of(held := [features, weight, *epilogue[:3]])
-            out = features.new_empty((table.rows, channels))
-            launch = launcher(epilogue.activation, *[None if term is None else term.dtype for term in held[2:]])
+            at_terms = addresses_of(terms := list(epilogue[:3]))
+            launch = launcher(epilogue.activation, *[None if term is None else term.dtype for term in terms])
             launch(programs, stream, at_features, at_weight, out.data_ptr(), *at_terms, *arguments)
         return out
 

@@ -24,21 +24,23 @@ class Pyramid:
 
     def __init__(self, levels: Levels, boxes: list[Box], has_twins: bool, forecast: Forecast = NOTHING) -> None:
         self.levels, self.boxes, self.has_twins, self._forecast = levels, boxes, has_twins, forecast
-        self._sheaves: dict[Search, Sheaf] = {}
+        self._sheaves: dict[Search, tuple[Sheaf, range]] = {}
 
-    def shared_table(self, search: Search, level: int) -> Table | None:
-        geometry, toward_fine, step = search
-        levels, foreseen = self.levels, self._forecast.levels(search)
-        # Tables that touch duplicates are edited after the search, so they stay apart.
-        first = max((foreseen & -foreseen).bit_length() - 1, self.has_twins + (step < 0))
-        end = min(foreseen.bit_length(), levels.levels - (step > 0))
-        if not first <= level < end:
-            return None
-        sheaf = self._sheaves.get(search)
-        if sheaf is None:
-            sheaf = levels.search(first + step, levels.coords[first:end], levels.headers, first, geometry, toward_fine)
-            self._sheaves[search] = sheaf
-        return sheaf.table(level - first, levels.coords[level].shape[0])
+    def shared_table(self, search: Search, level: int, rows: int) -> Table | None:
+        found = self._sheaves.get(search)
+        if found is None:
+            geometry, toward_fine, step = search
+            levels, foreseen = self.levels, self._forecast.levels(search)
+            # Tables that touch duplicates are edited after the search, so they stay apart.
+            first = max((foreseen & -foreseen).bit_length() - 1, self.has_twins + (step < 0))
+            span = range(first, min(foreseen.bit_length(), levels.levels - (step > 0)))
+            if level not in span:
+                return None
+            queries = levels.coords[first : span.stop]
+            sheaf = levels.search(first + step, queries, levels.headers, first, geometry, toward_fine)
+            found = self._sheaves[search] = sheaf, span
+        sheaf, span = found
+        return sheaf.table(level - span.start, rows) if level in span else None
 
 
 class Descent(NamedTuple):
@@ -86,7 +88,9 @@ class HashedSites(Sites):
             if queries._usage is self._usage and abs(step := self._depth - queries._depth) <= 1:
                 search = (geometry, toward_fine, step)
                 self._usage.note(search, queries._depth)
-                if queries.pyramid is self.pyramid and (table := self.pyramid.shared_table(search, level)):
+                if queries.pyramid is self.pyramid and (
+                    table := self.pyramid.shared_table(search, level, queries.rows)
+                ):
                     return table
         return levels.search(self.level, [queries.coords], headers, level, geometry, toward_fine).table(0, queries.rows)
 

@@ -55,7 +55,7 @@ def channelwise_tile(channels: int) -> Tile:
 def norm_tile(device: torch.device, channels: int) -> tuple[Tile, int]:
     """The tile, and how many programs should share each block of channels."""
     n = next((n for n in (128, 64, 32) if channels % n == 0), _block(channels, 32))
-    return Tile(2048 // n, n, 1, 4, 1), max(min(8 * target_of(device).processors // ceil_div(channels, n), 1024), 1)
+    return Tile(2048 // n, n, 1, 4, 4), max(2 * target_of(device).processors // ceil_div(channels, n), 1)
 
 
 def wgrad_tile(problem: Problem) -> tuple[Tile, int]:

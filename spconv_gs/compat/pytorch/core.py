@@ -58,7 +58,9 @@ class SparseConvTensor:
                 "they need one column for the sample and one for each axis"
             )
         self.indice_dict = _keys(self._voxels, {}) if indice_dict is None else indice_dict
-        self.grid, self.voxel_num, self.benchmark, self.force_algo = grid, voxel_num, benchmark, force_algo
+        # Every layer copies the attributes, so defaults stay with the class.
+        if grid is not None or voxel_num is not None or benchmark or force_algo is not None:
+            self.grid, self.voxel_num, self.benchmark, self.force_algo = grid, voxel_num, benchmark, force_algo
         self.benchmark_record = {}
 
     @classmethod

@@ -88,7 +88,8 @@ def report(
         with torch.no_grad():
             y = theirs.eval()(make(features))
             measure.check_equal(ours(x).features, y.features, 2e-2, f"{name}: our results and spconv's")
-        mapped = y.replace_feature(features)
+        # spconv builds the map for the backward pass only in training mode.
+        mapped = theirs.train()(make(features)).replace_feature(features) if cached else None
         engines.append((theirs, lambda: mapped if cached else make(features)))
     for training, passes, label in ((False, 1, "forward"), (True, 3, "forward + backward")):
         # spconv's CPU build has no backward.

@@ -147,8 +147,10 @@ class Grid:
 
     def convolved(self, geometry: Geometry, backend: Backend) -> tuple[MapTables, "Grid"]:
         """The map of a convolution or pool over this grid, and the grid of its output."""
+        found = self._level.maps_out.get(geometry)
+        if found is not None and found[1] is None and self._level.shown is None:
+            return found[0], self
         maps = self._unedited_level().maps_out
-        found = maps.get(geometry)
         if found is None or (found[1] is not None and found[1].shown is not None and found[1].shown.edited):
             shape = geometry.output_shape(self.shape)
             tables = MapTables.generate(self.sites(backend), geometry, shape)

@@ -132,7 +132,7 @@ def test_an_edit_before_backward_leaves_the_gradient_right():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
-def test_tracing_is_refused():
+def test_tracing_is_refused(backend):
     x, layer = sparse(cloud(9), 4), make_layer("SubMConv", 4, 4, cube(3)).requires_grad_(False)
     layer(x)
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends
 from spconv_gs.backends.base import Backend, Plan
-from spconv_gs.grid import Grid
+from spconv_gs.grid import Grid, refuse_tracing
 from spconv_gs.operators import conv as operators
 from spconv_gs.operators.cache import encode
 from spconv_gs.ops import planning
@@ -123,6 +123,7 @@ def _target(x: SparseTensor, onto: SparseTensor | Tensor, geometry: Geometry) ->
 
 @functools.cache
 def _plan(request: str, tf32: bool, operands: tuple[Any, ...]) -> tuple[Backend, Plan, torch.dtype]:
+    refuse_tracing()  # Its sizes are tensors, which never find a plan in the cache.
     _, groups, _, _, _, device, weight, *_ = operands
     dtype = _checked_dtype(*operands)
     return (

@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends
 from spconv_gs.functional.conv import check_axes
+from spconv_gs.grid import refuse_tracing
 from spconv_gs.operators import pool as operators
 from spconv_gs.operators.cache import encode
 from spconv_gs.ops.pool import MaxPool, SumPool
@@ -67,5 +68,7 @@ def samples_of(x: SparseTensor, user: str) -> Samples | operators.TracedSamples:
 
 def _check_features(x: SparseTensor, user: str) -> None:
     check_sparse(x, user)
+    if not is_compiling():
+        refuse_tracing()
     if not x.dtype.is_floating_point:
         raise TypeError(f"{user} needs features of a floating-point dtype, got {x.dtype}")

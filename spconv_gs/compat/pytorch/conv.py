@@ -78,8 +78,8 @@ class SparseConvolution(WindowedModule):
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         if not isinstance(input, SparseConvTensor):
             check_tensor(input, self)
-        grid, features = input._voxels.grid(input.spatial_shape, input.batch_size), input._features
-        checked_features(features, grid)
+        grid = input._voxels.grid(input.spatial_shape, input.batch_size)
+        features = checked_features(input._features, grid)
         weight, bias = parameters_of(self)
         if self.conv1x1:
             # A reshape, where a transpose would be right: checkpoints were trained this way.

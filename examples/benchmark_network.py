@@ -89,7 +89,7 @@ def report(
             y = theirs.eval()(make(features))
             measure.check_equal(ours(x).features, y.features, 2e-2, f"{name}: our results and spconv's")
         # spconv builds the map for the backward pass only in training mode.
-        mapped = theirs.train()(make(features)).replace_feature(features) if cached else None
+        mapped: Any = theirs.train()(make(features)).replace_feature(features) if cached else None
         engines.append((theirs, lambda: mapped if cached else make(features)))
     for training, passes, label in ((False, 1, "forward"), (True, 3, "forward + backward")):
         # spconv's CPU build has no backward.

@@ -17,9 +17,9 @@ Shape = tuple[int, ...]
 def per_axis(name: str, value: Any, ndim: int, least: int, most: int = MAX_STEP) -> Shape:
     """One integer for each axis, from one for all or from a sequence, array or tensor."""
     items = value.tolist() if hasattr(value, "tolist") else value
-    items = items if isinstance(items, Sequence) else [items] * ndim
+    items = items if type(items) is list or (type(items) is not int and isinstance(items, Sequence)) else [items] * ndim
     try:
-        numbers = tuple(operator.index(item) for item in items)
+        numbers = tuple(map(operator.index, items))
     except TypeError:
         raise TypeError(f"{name} must be an integer or {ndim} integers, got {value!r}") from None
     if len(numbers) != ndim:

@@ -14,7 +14,7 @@ from spconv_gs.backends.triton.activations import constants_of
 from spconv_gs.backends.triton.launch import Launcher, addresses_of, aligned, ceil_div, stream_of
 from spconv_gs.backends.triton.pairs import pairs_of
 from spconv_gs.backends.triton.targets import Tile
-from spconv_gs.backends.triton.tiles import bundle_size, tiles_of
+from spconv_gs.backends.triton.tiles import bundle_size, sheaf_of, tiles_of
 
 _NARROW_DEPTH = 8
 # With so few offsets and weights, sorting rows into tiles costs more than the products that it saves.
@@ -40,16 +40,21 @@ def fused(problem: Problem, transposed: bool) -> Conv:
         tables = [torch.int32] * (1 if narrow else 3)
         return bind(**constants_of(activation)).by_address(device, dtype, dtype, dtype, *terms, *tables)
 
-    def arguments_for(table: Table) -> list[tuple[int, ...]]:
+    def arguments_for(table: Table) -> tuple[tuple[int, ...], ...]:
         """What a launch takes of a table, as it is and mirrored."""
-        entries, tiles = table.entries, table.pitch // tile_rows
-        found: list[tuple[int, ...]] = [(entries.data_ptr(), table.rows, tiles, offsets)]
-        if not narrow:
-            arranged = always_sorted or tiles_of in table.views
-            view, first_block = tiles_of(table) if arranged else ((entries, entries, entries), 0)
-            shared = (*[part.data_ptr() for part in view], table.rows, tiles, offsets)
-            found = [(*shared, mirrored, int(arranged), first_block) for mirrored in (0, 1)]
-        table.views[view_key, tile_rows] = found
+        sizes = (table.rows, table.pitch // tile_rows, offsets)
+        found: tuple[tuple[int, ...], ...]
+        if narrow:
+            found = ((table.entries.data_ptr(), *sizes),)
+        elif always_sorted or tiles_of in table.views:
+            (entries, order, schedule), first_block = tiles_of(table)
+            shared = (entries.data_ptr(), order.data_ptr(), schedule.data_ptr(), *sizes)
+            found = (*shared, 0, 1, first_block), (*shared, 1, 1, first_block)
+        else:
+            sheaf, first_block = sheaf_of(table)
+            shared = (sheaf.entries.data_ptr(),) * 3 + sizes
+            found = (*shared, 0, 0, first_block), (*shared, 1, 0, first_block)
+        table.views[key] = found
         return found
 
     plain, key = launcher(None, None, None, None), (view_key, tile_rows)

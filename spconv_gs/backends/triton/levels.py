@@ -46,7 +46,8 @@ class Levels:
     def __init__(
         self, levels: int, most_sites: int, columns: int, device: torch.device, headers: Tensor | None = None
     ) -> None:
-        slots = min(max(power_of_two(3 * most_sites), _RESET_BLOCK), 2**31)
+        # Fuller tables save memory and lengthen probes. Given headers are a graph's, where only GPU time counts.
+        slots = min(max(power_of_two((5 if headers is None else 6) * most_sites // 2), _RESET_BLOCK), 2**31)
         self.levels, self.columns, self._last_slot = levels, columns, slots - 1
         self._keys = torch.empty(levels * slots, dtype=torch.int64, device=device)
         self._owners = torch.empty(levels * slots, dtype=torch.int32, device=device)

@@ -37,30 +37,46 @@ class Sheaf:
     """Tables of one kernel size that lie in one buffer, and are sorted into tiles together."""
 
     def __init__(self, entries: Tensor, ends: Ends, kernel_size: Shape) -> None:
-        self._entries, self._ends, self._kernel_size = entries, ends, kernel_size
-        self._offsets = math.prod(kernel_size)
+        self.entries, self._ends, self.kernel_size = entries, ends, kernel_size
+        self.offsets = math.prod(kernel_size)
         self._tiles: Tiles | None = None
 
     def table(self, part: int, rows: int) -> Table:
-        start = self._ends[part - 1] if part else 0
-        offsets, pitch = self._offsets, (self._ends[part] - start) * ROW_ALIGNMENT
-        entries = self._entries.as_strided((offsets, pitch), (pitch, 1), start * ROW_ALIGNMENT * offsets)
-        table = Table(entries, rows, self._kernel_size)
-        table.views[Sheaf] = self, start
-        return table
+        return SheafTable(self, self._ends[part - 1] if part else 0, self._ends[part], rows)
 
     def tiles(self) -> Tiles:
         if self._tiles is None:
-            entries, ends = self._entries, self._ends
+            entries, ends = self.entries, self._ends
             blocks = ends[-1]
             keys, masks = entries.new_empty(blocks * ROW_ALIGNMENT), entries.new_empty(2 * blocks)
             tiles = Tiles(torch.empty_like(entries), keys, entries.new_empty(SCHEDULE_WORDS_PER_BLOCK.value * blocks))
-            sort_keys, arrange = _launchers(self._offsets)
-            sort_keys(2 * blocks, (entries, _key_bits(self._kernel_size, entries.device), keys), *ends)
+            sort_keys, arrange = _launchers(self.offsets)
+            sort_keys(2 * blocks, (entries, _key_bits(self.kernel_size, entries.device), keys), *ends)
             arrange(2 * blocks, (entries, keys.sort(stable=True)[1], tiles.entries, tiles.order, masks), *ends)
             _schedule(64 * (ends.index(blocks) + 1), (masks, tiles.schedule), *ends)
             self._tiles = tiles
         return self._tiles
+
+
+class SheafTable(Table):
+    """Most kernels take only an address, so the view of its entries waits until it is asked for."""
+
+    def __init__(self, sheaf: Sheaf, first_block: int, end_block: int, rows: int) -> None:
+        self.sheaf, self.first_block, self.rows, self.views = sheaf, first_block, rows, {}
+        self.kernel_size, self.offsets = sheaf.kernel_size, sheaf.offsets
+        self.pitch = (end_block - first_block) * ROW_ALIGNMENT
+
+    @functools.cached_property
+    def entries(self) -> Tensor:  # type: ignore[override]
+        start = self.first_block * ROW_ALIGNMENT * self.offsets
+        return self.sheaf.entries.as_strided((self.offsets, self.pitch), (self.pitch, 1), start)
+
+
+def sheaf_of(table: Table) -> tuple[Sheaf, int]:
+    """The table's sheaf, and its first block there."""
+    if isinstance(table, SheafTable):
+        return table.sheaf, table.first_block
+    return Sheaf(table.entries, ends_of([table.rows]), table.kernel_size), 0
 
 
 def bundle_size(offsets: int) -> int:
@@ -71,7 +87,7 @@ def tiles_of(table: Table) -> tuple[Tiles, int]:
     """The tiles of the table's sheaf, and the table's first block in them."""
     found = table.views.get(tiles_of)
     if found is None:
-        sheaf, start = table.views.get(Sheaf) or (Sheaf(table.entries, ends_of([table.rows]), table.kernel_size), 0)
+        sheaf, start = sheaf_of(table)
         found = table.views[tiles_of] = sheaf.tiles(), start
     return found
 

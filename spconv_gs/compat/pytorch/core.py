@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import pytree
@@ -16,21 +15,36 @@ from spconv_gs.tensor import SparseTensor, checked_features, on_grid
 
 __all__ = ["SparseConvTensor"]
 
-_FIELDS = ("_features", "_voxels", "spatial_shape", "batch_size", "indice_dict")
+_FIELDS = ("_features", "_voxels", "spatial_shape", "batch_size", "indice_dict", "_carried")
+
+
+class _Carried:
+    """An attribute that is accepted and passed on from layer to layer, to no effect."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tensor: Any, owner: type) -> Any:
+        return self if tensor is None else tensor._carried.get(self._name)
+
+    def __set__(self, tensor: Any, value: Any) -> None:
+        tensor._carried = {**tensor._carried, self._name: value}
 
 
 class SparseConvTensor:
     """Every attribute may be assigned, and indices edited in place; they are checked when a layer uses them."""
 
-    # Accepted and carried along, to no effect.
-    grid: Any = None
-    voxel_num: Any = None
-    benchmark = False
-    benchmark_record: Any = None
-    thrust_allocator: Any = None
-    force_algo: ConvAlgo | None = None
-    int8_scale: Any = None
-    _timer: Any = None
+    # Every layer makes a new tensor, and slots make that cheap.
+    __slots__ = (*_FIELDS, "__dict__", "__weakref__")
+
+    grid = _Carried()
+    voxel_num = _Carried()
+    benchmark = _Carried()
+    benchmark_record = _Carried()
+    thrust_allocator = _Carried()
+    force_algo = _Carried()
+    int8_scale = _Carried()
+    _timer = _Carried()
     is_quantized = False
 
     def __init__(
@@ -58,10 +72,8 @@ class SparseConvTensor:
                 "they need one column for the sample and one for each axis"
             )
         self.indice_dict = _keys(self._voxels, {}) if indice_dict is None else indice_dict
-        # Every layer copies the attributes, so defaults stay with the class.
-        if grid is not None or voxel_num is not None or benchmark or force_algo is not None:
-            self.grid, self.voxel_num, self.benchmark, self.force_algo = grid, voxel_num, benchmark, force_algo
-        self.benchmark_record = {}
+        self._carried: dict[str, Any] = {"benchmark": benchmark, "benchmark_record": {}}
+        self._carried.update(grid=grid, voxel_num=voxel_num, force_algo=force_algo)
 
     @classmethod
     def from_dense(cls, x: Tensor) -> "SparseConvTensor":
@@ -92,15 +104,13 @@ class SparseConvTensor:
         return math.prod(self.spatial_shape)
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
-        other = object.__new__(SparseConvTensor)
-        if is_dynamo_compiling():
-            for name in _FIELDS:
-                setattr(other, name, getattr(self, name))
-        else:
-            other.__dict__ = self.__dict__.copy()
+        other, shape = object.__new__(SparseConvTensor), self.spatial_shape
         other._features = feature
-        shape = self.spatial_shape
+        other._voxels = self._voxels
         other.spatial_shape = shape[:] if type(shape) is list else sizes_of(shape)
+        other.batch_size = self.batch_size
+        other.indice_dict = self.indice_dict
+        other._carried = self._carried
         return other
 
     _with_features = replace_feature
@@ -144,12 +154,13 @@ class SparseConvTensor:
         cls, features: Tensor, grid: Grid, voxels: Voxels, keys: dict[Hashable, IndiceData]
     ) -> "SparseConvTensor":
         x = object.__new__(cls)
-        x._features, x._voxels, x.indice_dict, x.benchmark_record = features, voxels, _keys(voxels, keys), {}
+        x._features, x._voxels, x.indice_dict = features, voxels, _keys(voxels, keys)
+        x._carried = {"benchmark": False, "benchmark_record": {}}
         x.spatial_shape, x.batch_size = list(grid.shape or ()), grid.batch_size
         return x
 
     def _added_attributes(self) -> list[str]:
-        return [name for name in vars(self) if name not in _FIELDS and not hasattr(SparseConvTensor, name)]
+        return list(vars(self))
 
     def _checked_grid(self) -> Grid:
         grid = self._voxels.grid(self.spatial_shape, self.batch_size)

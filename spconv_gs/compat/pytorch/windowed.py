@@ -42,7 +42,7 @@ class WindowedModule(SparseModule):
         return self._buffers.get(_MOST_VOXELS)
 
     def _output(self, x: SparseConvTensor, source: Grid, y: SparseTensor) -> SparseConvTensor:
-        if (most := self.get_max_num_voxels()) is not None:
+        if self.record_voxel_count and (most := self.get_max_num_voxels()) is not None:
             most.clamp_(min=y._grid.rows)
         return x._resampled(y, source, self._geometry, self.indice_key)
 

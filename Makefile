@@ -3,7 +3,7 @@ VENV ?= .venv
 RUN = $(VENV)/bin/python
 INSTALL = $(RUN) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint wheel
+.PHONY: demo test test-sanitized lint wheel
 
 demo: $(VENV)/examples.installed
 	$(RUN) examples/segmentation.py train --out runs/demo.pt
@@ -11,6 +11,13 @@ demo: $(VENV)/examples.installed
 
 test: $(VENV)/dev.installed
 	$(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+# Python is not instrumented, so the sanitizer's runtime has to be loaded ahead of it.
+test-sanitized: $(VENV)/dev.installed
+	CXX=g++ CXXFLAGS='-g -fsanitize=address,undefined -fno-sanitize-recover=all' ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	$(RUN) -m pytest --numprocesses auto --maxprocesses 8 --capture sys \
+		-k 'cpu and not (emulator or compiler or build_errors or killed or cache or share_one_trace)'
 
 lint: $(VENV)/dev.installed
 	$(RUN) -m ruff check .

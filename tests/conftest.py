@@ -57,13 +57,16 @@ def nothing_foreseen():
     foresight._forecasts.clear()
 
 
-@pytest.fixture(params=["reference:per_offset", "reference:fused", "triton:fused", "triton:per_offset"])
+BACKENDS = ["reference", "triton"] if torch.cuda.is_available() else ["reference", "cpu", "triton"]
+
+
+@pytest.fixture(params=[f"{name}:{dataflow}" for name in BACKENDS for dataflow in ("fused", "per_offset")])
 def engine(request):
     with sg.use_backend(*request.param.split(":")):
         yield request.param
 
 
-@pytest.fixture(params=["reference", "triton"])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     """For tests that do not depend on the dataflow."""
     with sg.use_backend(request.param):

@@ -62,7 +62,7 @@ def launches(monkeypatch, replanned):
 
 
 def test_automatic_choice():
-    assert chosen() == (("triton", "fused") if DEVICE.type == "cuda" else ("reference", "per_offset"))
+    assert chosen() == ("triton" if DEVICE.type == "cuda" else "cpu", "fused")
     assert chosen(torch.float64)[0] == "reference"
 
 
@@ -107,7 +107,7 @@ def test_the_package_works_without_triton():
 def test_the_report():
     result = python("-m", "spconv_gs")
     assert result.returncode == 0 and "triton: unavailable: it needs a GPU" in result.stdout
-    assert result.stdout.count("self-check passed") == 2 + 4 * torch.cuda.device_count()
+    assert result.stdout.count("self-check passed") == 4 + 4 * torch.cuda.device_count()
 
 
 def test_the_report_catches_a_wrong_kernel(monkeypatch, capsys, replanned):

@@ -16,6 +16,7 @@ from kernel_maps.geometry import Geometry
 from kernel_maps.map_tables import MapTables
 from kernel_maps.sorted_sites import SortedSites
 from oracle import cube
+from spconv_gs.backends.cpu.sites import NativeSites
 from spconv_gs.backends.triton.hashed_sites import HashedSites
 from spconv_gs.backends.triton.launch import Launcher
 from spconv_gs.backends.triton.levels import Levels
@@ -71,10 +72,10 @@ def test_to_scipy_holds_each_offset_plus_one():
     assert kernel_maps.build(coords[:0], 2, 2).to_scipy().shape == (0, 0)
 
 
-def assert_builders_agree(coords, geometry, shape=None):
+def assert_builders_agree(coords, geometry, shape=None, builder=HashedSites):
     built = [
         MapTables.generate(kind.index(coords, shape, None), geometry, geometry.output_shape(shape))
-        for kind in (SortedSites, HashedSites)
+        for kind in (SortedSites, builder)
     ]
     assert torch.equal(built[0].outputs.coords, built[1].outputs.coords)
     for reverse in (False, True):
@@ -92,6 +93,22 @@ def test_builders_agree_on_any_geometry(kind, case):
 def test_builders_agree_on_a_crowded_table(window):
     rows, side = (340_000, 700) if DEVICE.type == "cuda" else (2400, 60)
     assert_builders_agree(cloud(rows, (side, side), shift=-30, duplicates=300), Geometry.of(*window))
+
+
+@pytest.mark.parametrize("kind", ["submanifold", "regular", "transposed"])
+@settings(max_examples=150)
+@given(case=cases())
+def test_the_cpu_builder_agrees_on_any_geometry(kind, case):
+    window = case.window.centred() if kind == "submanifold" else case.window
+    assert_builders_agree(case.coords.cpu(), Geometry.of(kind, len(window.size), *window), case.shape, NativeSites)
+
+
+@pytest.mark.parametrize("kind", ["submanifold", "regular", "transposed"])
+@pytest.mark.parametrize(("size", "dilation"), [((3, 5), 1), ((1, 71), 1), ((2, 5), (1, 23))], ids=str)
+@pytest.mark.parametrize("duplicates", [0, 50])
+def test_the_cpu_builder_agrees_on_lines_that_span_segments(kind, size, dilation, duplicates):
+    geometry = Geometry.of(kind, 2, size, 1 if kind == "submanifold" else 3, dilation=dilation)
+    assert_builders_agree(cloud(3000, (20, 301), shift=-9, duplicates=duplicates).cpu(), geometry, None, NativeSites)
 
 
 def u_net_maps(builder, coords, shape, depth=3):
@@ -157,7 +174,7 @@ def test_a_foreseen_network_gives_the_same_bits():
 
 def test_maps_are_built_once_and_reused_on_the_way_up(backend, monkeypatch):
     calls = []
-    builder = {"reference": SortedSites, "triton": HashedSites}[backend]
+    builder = {"reference": SortedSites, "cpu": NativeSites, "triton": HashedSites}[backend]
     for name in ("search", "generate"):
         method = getattr(builder, name)
         monkeypatch.setattr(
@@ -200,11 +217,14 @@ def test_large_grids_keep_voxels_apart(backend, name):
     assert doubled == [[b, *(v * 2 for v in rest)] for b, *rest in sites]
 
 
-def test_a_real_scan_matches_the_reference(data):
-    points = torch.from_numpy(np.load(data / "scans/kitti.npz")["xyz"])[: None if DEVICE.type == "cuda" else 500]
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_a_real_scan_matches_the_reference(data, backend):
+    points = torch.from_numpy(np.load(data / "scans/kitti.npz")["xyz"])[
+        : 500 if (DEVICE.type, backend) == ("cpu", "triton") else None
+    ]
     x, _ = sg.voxelize(points.to(DEVICE), torch.randn(len(points), 16, device=DEVICE), 0.05)
     layer, results = make_layer("SubMConv", 16, 16, cube(3)), []
-    for name in ("triton", "reference"):
+    for name in (backend, "reference"):
         with sg.use_backend(name):
             results.append(layer(sg.SparseTensor(x.features, x.coords)).features)
     assert_close(*results, TOLERANCE[torch.float32])
@@ -233,7 +253,7 @@ def test_maps_built_ahead_leave_nothing_to_build(backend, monkeypatch):
         torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream() if DEVICE.type == "cuda" else None):
         assert sg.build_maps(x, like=earlier) is x
-    for builder in (SortedSites, HashedSites):
+    for builder in (SortedSites, NativeSites, HashedSites):
         for name in ("index", "search", "generate"):
             monkeypatch.setattr(builder, name, None)
     monkeypatch.setattr("spconv_gs.backends.triton.tiles.Sheaf.tiles", None)

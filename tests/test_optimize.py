@@ -92,7 +92,7 @@ def test_clouds_of_every_kind_share_one_trace(backend, api):
     if backend == "triton":
         assert "in 3 calls, after 1 captures" in report and "1 calls ran without the graph: duplicate" in report
     else:
-        assert "no graph: it runs on the reference back end" in report
+        assert f"no graph: it runs on the {backend} back end" in report
 
 
 @pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1)], ids=["halving", "general"])

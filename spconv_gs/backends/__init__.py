@@ -10,9 +10,10 @@ from contextvars import ContextVar
 import torch
 
 from spconv_gs.backends.base import Backend
+from spconv_gs.backends.cpu.backend import Cpu
 from spconv_gs.backends.reference import Reference
 
-NAMES = ("reference", "triton")
+NAMES = ("reference", "cpu", "triton")
 DATAFLOWS = ("fused", "per_offset")
 VARIABLE = "SPCONV_GS_BACKEND"
 
@@ -27,7 +28,7 @@ class Unavailable(RuntimeError):
 
 @contextlib.contextmanager
 def use_backend(name: str, dataflow: str | None = None) -> Iterator[None]:
-    """Run this thread's layers on `name`: "reference", "triton" or "auto".
+    """Run this thread's layers on `name`: "reference", "cpu", "triton" or "auto".
 
     `dataflow` is "fused" or "per_offset". This overrides SPCONV_GS_BACKEND. A layer that the back end
     cannot run raises with the reason. A backward pass uses the back end of its forward pass.
@@ -59,7 +60,7 @@ def load(name: str, dataflow: str | None, device: torch.device, dtype: torch.dty
             raise Unavailable(f"Triton cannot be imported ({error}); install the extra `triton`") from error
         backend = Triton(dataflow)
     else:
-        backend = Reference(dataflow)
+        backend = Cpu(dataflow) if name == "cpu" else Reference(dataflow)
     reason = backend.refusal(device, dtype)
     if reason is not None:
         raise Unavailable(reason)
@@ -76,15 +77,20 @@ def _parse(request: str, source: str) -> tuple[str, str | None]:
 
 
 @functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+@functools.cache
 def resolve(request: str, device: torch.device, dtype: torch.dtype) -> Backend:
     name, dataflow = _parse(request, VARIABLE)
     if name == "auto":
         name = "reference"
-        if device.type != "cpu" and dtype != torch.float64:
+        if dtype in (torch.float16, torch.bfloat16, torch.float32):
             try:
-                return load("triton", dataflow, device, dtype)
+                return load("cpu" if device.type == "cpu" else "triton", dataflow, device, dtype)
             except Unavailable as reason:
-                warnings.warn(f"spconv_gs uses its slow reference back end on {device}: {reason}", stacklevel=2)
+                _warn_once(f"spconv_gs uses its slow reference back end on {device}: {reason}")
     try:
         return load(name, dataflow, device, dtype)
     except Unavailable as reason:

@@ -1,0 +1,168 @@
+// The forward pass and the input gradient. A task owns some output rows by one panel of channels, and adds each
+// offset's products to them in turn. A tile reads its rows through pointers, so nothing is gathered into a copy.
+//
+// Every output is summed by offset and then by channel, however rows fall into tasks and tiles.
+
+#include "epilogue.h"
+#include "runtime.h"
+#include "vectors.h"
+
+namespace sg {
+namespace {
+
+// More rows reuse each offset's weights more often, until their sums no longer fit in the second cache.
+constexpr int64_t kMostBlocks = 8;
+constexpr int64_t kLeastTasksPerThread = 8;
+
+// One offset's pairs within a task, and where their operands lie.
+struct Products {
+  const float* features;
+  int64_t stride, depth;
+  const float* weights;  // [depth, panel]
+  float* sums;           // [rows, panel]
+  int64_t first_row;
+};
+
+// `upcoming` are the sources of the tile after this one, which are fetched meanwhile, as is a share of `later_weights`.
+template <int Rows, int Vectors>
+__attribute__((noinline)) void multiply_tile(const Products& p, const int32_t* sources, const int32_t* targets,
+                                             const int32_t* upcoming, const float* later_weights) {
+  constexpr int kFloats = Vectors * kLanes;
+  const float* rows[Rows];
+  Vector sums[Rows][Vectors];
+  SG_UNROLLED for (int r = 0; r < Rows; r++) {
+    rows[r] = p.features + sources[r] * p.stride;
+    const float* at = p.sums + (targets[r] - p.first_row) * kFloats;
+    SG_UNROLLED for (int v = 0; v < Vectors; v++)
+      sums[r][v] = load(at + v * kLanes);
+  }
+  const float* weights = p.weights;
+  // Loops that are known to run let the compiler keep the sums in registers from start to end.
+  int64_t k = 0;
+  do {
+    SG_UNROLLED for (int r = 0; r < tile_rows(Vectors); r++)
+      __builtin_prefetch(p.features + upcoming[r] * p.stride + k);
+    const int64_t end = std::min(k + kLineFloats, p.depth);
+    do {
+      Vector w[Vectors];
+      SG_UNROLLED for (int v = 0; v < Vectors; v++)
+        w[v] = load(weights + v * kLanes);
+      __builtin_prefetch(later_weights + k * kLineFloats, 0, 2);
+      SG_UNROLLED for (int r = 0; r < Rows; r++) {
+        SG_UNROLLED for (int v = 0; v < Vectors; v++)
+          sums[r][v] += rows[r][k] * w[v];
+      }
+      weights += kFloats;
+    } while (++k < end);
+  } while (k < p.depth);
+  SG_UNROLLED for (int r = 0; r < Rows; r++) {
+    float* at = p.sums + (targets[r] - p.first_row) * kFloats;
+    SG_UNROLLED for (int v = 0; v < Vectors; v++)
+      store(at + v * kLanes, sums[r][v]);
+  }
+}
+
+struct Convolution {
+  const sg_pairs& pairs;
+  const sg_channels& channels;
+  const float *features, *weight;
+  bool transposed, mirrored;
+  int64_t first_offset, offsets;
+  const sg_epilogue& epilogue;
+  float* out;
+
+  Panels panels{channels.width};
+  int64_t columns = channels.groups * panels.count;
+  int64_t matrix_floats = channels.depth * panels.floats;
+  // [column, offset, depth, panel], and one matrix more, so that what is fetched ahead always exists.
+  Buffer<float> packed{(columns * offsets + 1) * matrix_floats + channels.depth * kLineFloats};
+
+  void pack(int64_t matrix) const {
+    const auto [groups, depth, width] = channels;
+    const int64_t column = matrix / offsets, group = column / panels.count,
+                  first = column % panels.count * panels.floats;
+    const int64_t offset = first_offset + matrix % offsets, tap = mirrored ? pairs.offsets - 1 - offset : offset;
+    const int64_t live = std::clamp<int64_t>(width - first, 0, panels.floats);
+    float* to = packed + matrix * matrix_floats;
+    if (live < panels.floats) std::fill_n(to, matrix_floats, 0.0f);
+    if (transposed) {
+      for (int64_t k = 0; live && k < depth; k++) {
+        std::copy_n(weight + ((group * depth + k) * pairs.offsets + tap) * width + first, live, to + k * panels.floats);
+      }
+      return;
+    }
+    const int64_t stride = pairs.offsets * depth;
+    transpose(weight + ((group * width + first) * pairs.offsets + tap) * depth, stride, live, depth, to, panels.floats);
+  }
+
+  template <int Vectors>
+  void accumulate(int64_t column, int64_t first_block, int64_t end_block, float* sums) const {
+    constexpr int kRows = tile_rows(Vectors);
+    Products products{features + column / panels.count * channels.depth,
+                      channels.groups * channels.depth,
+                      channels.depth,
+                      packed + column * offsets * matrix_floats,
+                      sums,
+                      first_block * SG_BLOCK_ROWS};
+    const int64_t last_tile = pairs.starts[pairs.offsets * pairs.blocks] - kRows;
+    const int32_t nothing[kRows] = {};
+    for (int64_t offset = first_offset; offset < first_offset + offsets; offset++, products.weights += matrix_floats) {
+      const int64_t* starts = pairs.starts + offset * pairs.blocks;
+      const int64_t end = starts[end_block];
+      const int64_t following = offset + 1 < pairs.offsets ? starts[pairs.blocks + first_block] : 0;
+      int64_t fetched = 0;
+      for (int64_t pair = starts[first_block], rows; pair < end; pair += rows) {
+        // A tile of few rows is slow, so the last two share what is left.
+        rows = end - pair >= 2 * kRows ? kRows : end - pair > kRows ? (end - pair + 1) / 2 : end - pair;
+        const int64_t next = std::min(pair + rows < end ? pair + rows : following, last_tile);
+        const float* later_weights = products.weights + (fetched < matrix_floats ? matrix_floats + fetched : 0);
+        fetched += channels.depth * kLineFloats;
+        with_constant<kRows>(rows, [&](auto Rows) {
+          multiply_tile<Rows, Vectors>(products, pairs.sources + pair, pairs.targets + pair,
+                                       next < 0 ? nothing : pairs.sources + next, later_weights);
+        });
+      }
+    }
+  }
+
+  void compute(int64_t column, int64_t first_block, int64_t end_block, float* sums) const {
+    const int64_t first_row = first_block * SG_BLOCK_ROWS;
+    const int64_t rows = std::min(end_block * SG_BLOCK_ROWS, pairs.rows) - first_row;
+    const int64_t first = column % panels.count * panels.floats, live = std::min(channels.width - first, panels.floats);
+    const int64_t channel = column / panels.count * channels.width + first;
+    std::fill_n(sums, rows * panels.floats, 0.0f);
+    with_constant<kMostVectors>(panels.vectors,
+                                [&](auto Vectors) { accumulate<Vectors>(column, first_block, end_block, sums); });
+    for (int64_t row = 0; row < rows; row++) {
+      const int64_t at = (first_row + row) * channels.groups * channels.width + channel;
+      finish(epilogue, sums + row * panels.floats, live, channel, at, out);
+    }
+  }
+
+  void run(const sg_pool& pool) const {
+    prefer_huge_pages(out, pairs.rows * channels.groups * channels.width);
+    run_tasks(pool, columns * offsets, [&](int64_t matrix) { pack(matrix); });
+    const int64_t wanted_tasks = pool.threads > 1 ? pool.threads * kLeastTasksPerThread : 1;
+    const int64_t blocks = std::clamp<int64_t>(pairs.blocks * columns / wanted_tasks, 1, kMostBlocks);
+    run_workers(pool, ceil_div(pairs.blocks, blocks) * columns, [&] {
+      return [&, sums = Buffer<float>(blocks * SG_BLOCK_ROWS * panels.floats)](int64_t task) {
+        const int64_t first_block = task / columns * blocks;
+        compute(task % columns, first_block, std::min(first_block + blocks, pairs.blocks), sums);
+      };
+    });
+  }
+};
+
+}  // namespace
+}  // namespace sg
+
+int sg_lanes(void) { return sg::kLanes; }
+
+int sg_conv(const sg_pool* pool, const sg_pairs* pairs, const sg_channels* channels, const float* features,
+            const float* weight, int64_t transposed, int64_t mirrored, int64_t first, int64_t count,
+            const sg_epilogue* epilogue, float* out) {
+  return sg::guarded([&] {
+    sg::Convolution{*pairs, *channels, features, weight, transposed != 0, mirrored != 0, first, count, *epilogue, out}
+        .run(*pool);
+  });
+}

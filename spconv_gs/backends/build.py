@@ -1,0 +1,87 @@
+"""Compiles the sources in csrc on first use, into a cache that several processes and machines may share."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+VARIABLE = "SPCONV_GS_CACHE"
+
+
+class BuildError(RuntimeError):
+    pass
+
+
+def sources_of(name: str) -> Path:
+    """A wheel holds them inside the package, and a checkout beside it."""
+    package = Path(__file__).parents[1]
+    return next((root for root in (package, package.parent) if (root / "csrc").is_dir()), package) / "csrc" / name
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get(VARIABLE):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "spconv_gs"
+
+
+def cxx_command() -> list[str]:
+    if named := os.environ.get("CXX"):
+        command = shlex.split(named)
+        if not command or not shutil.which(command[0]):
+            raise BuildError(f"CXX names {named!r}, which was not found: install it, or unset CXX")
+        return command
+    for name in ("c++", "g++", "clang++"):
+        if shutil.which(name):
+            return [name]
+    raise BuildError("it needs a C++17 compiler: install g++ or clang++, or name one in CXX")
+
+
+def library(label: str, folder: Path, compiler: Sequence[str], flags: Sequence[str]) -> ctypes.CDLL:
+    """The flags must name the instruction set outright, as only they tell one machine's build from another's."""
+    identity = [_run([*compiler, "--version"]), *compiler, *flags, platform.machine(), *platform.libc_ver()]
+    digest = hashlib.sha256("\0".join(identity).encode())
+    sources = sorted(path for path in folder.iterdir() if path.suffix in (".cpp", ".h"))
+    for source in sources:
+        digest.update(source.name.encode() + source.read_bytes())
+    path = cache_folder() / f"{label}-{digest.hexdigest()[:20]}.so"
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    _publish([*compiler, *flags, *(str(each) for each in sources if each.suffix == ".cpp")], path)
+    except OSError as error:
+        raise BuildError(f"the cache {path.parent} cannot be written ({error}): name another in {VARIABLE}") from error
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(f"its library cannot be loaded ({error}): delete it to build it again") from error
+
+
+def _publish(command: list[str], path: Path) -> None:
+    """A build that is killed half way leaves nothing under the final name."""
+    partial = path.with_suffix(f".{platform.node()}.{os.getpid()}.partial")
+    try:
+        _run([*command, "-o", str(partial)])
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _run(command: list[str]) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        raise BuildError(f"{command[0]} cannot be run ({error})") from error
+    if result.returncode:
+        raise BuildError(f"{command[0]} failed: {result.stderr.strip()[-1500:]}")
+    return result.stdout

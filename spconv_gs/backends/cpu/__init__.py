@@ -1,0 +1,1 @@
+"""The native CPU back end. Its kernels are in csrc/cpu."""

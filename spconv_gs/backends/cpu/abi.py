@@ -1,0 +1,99 @@
+"""csrc/cpu/api.h, for ctypes, which releases the GIL for each call."""
+
+import ctypes
+import functools
+import os
+import warnings
+from ctypes import Structure, c_double, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_maps.geometry import MAX_DIMENSIONS
+from spconv_gs.backends import build
+from spconv_gs.backends.cpu import targets
+
+ACTIVATIONS = (None, "relu", "leaky_relu", "gelu", "silu")
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Pool(Structure):
+    _fields_ = (("parallel", c_void_p), ("threads", c_int64))
+
+
+class Coords(Structure):
+    _fields_ = (("values", c_void_p), *_fields(c_int64, "rows axes wide"))
+
+
+class Box(Structure):
+    _fields_ = _fields(c_int64 * (MAX_DIMENSIONS + 1), "low extent")
+
+
+class Window(Structure):
+    _fields_ = (*_fields(c_int64 * MAX_DIMENSIONS, "size stride padding dilation"), ("toward_fine", c_int64))
+
+
+class Pairs(Structure):
+    _fields_ = (*_fields(c_void_p, "sources targets starts"), *_fields(c_int64, "offsets blocks rows"))
+
+
+class Epilogue(Structure):
+    _fields_ = (*_fields(c_void_p, "scale bias residual"), ("activation", c_int64), ("slope", c_double))
+
+
+class Channels(Structure):
+    _fields_ = _fields(c_int64, "groups depth width")
+
+
+@functools.cache
+def _built(target: str) -> ctypes.CDLL | str:
+    try:
+        flags = [*targets.flags_of(target), "-shared", "-fPIC"]
+        library = build.library(f"cpu-{target}", build.sources_of("cpu"), build.cxx_command(), flags)
+    except build.BuildError as error:
+        return str(error)
+    library.sg_sites_count.restype = c_int64
+    return library
+
+
+def library() -> ctypes.CDLL | str:
+    """The kernels, or why there are none."""
+    return _built(targets.best())
+
+
+def call(name: str, *arguments: Any) -> None:
+    """Tensors go as pointers and must be contiguous."""
+    if getattr(library(), name)(*map(_converted, arguments)):
+        raise MemoryError(f"the cpu back end ran out of memory in {name}")
+
+
+def _converted(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return c_void_p(argument.data_ptr())
+    if isinstance(argument, Structure):
+        return ctypes.byref(argument)
+    return c_int64(argument) if isinstance(argument, int) else argument
+
+
+_FIRST_PROCESS = os.getpid()
+
+
+def pool() -> Pool:
+    # OpenMP's threads do not survive a fork, and it would wait for them for ever.
+    threads = torch.get_num_threads() if os.getpid() == _FIRST_PROCESS else 1
+    return Pool(_torch_parallel() if threads > 1 else None, threads)
+
+
+@functools.cache
+def _torch_parallel() -> int | None:
+    """The entry to the OpenMP runtime that torch itself uses, whichever that is."""
+    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        if entry := getattr(ctypes.CDLL(str(path)), "GOMP_parallel", None):
+            return ctypes.cast(entry, c_void_p).value
+    warnings.warn("this torch has no OpenMP pool to share, so spconv_gs runs on one CPU thread", stacklevel=2)
+    return None

@@ -1,0 +1,138 @@
+"""The CPU back end. Its kernels take fp32, to which half-precision tensors are widened on the way in."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_maps.table import ROW_ALIGNMENT, Table
+from spconv_gs.backends.base import Backend, Epilogue, Plan, Problem
+from spconv_gs.backends.cpu import abi
+from spconv_gs.backends.cpu.sites import NativeSites
+
+
+class Cpu(Backend):
+    name = "cpu"
+    sites = NativeSites
+    default_dataflow = "fused"
+
+    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        if device.type != "cpu":
+            return "it runs on CPU tensors alone"
+        if dtype not in (torch.float16, torch.bfloat16, torch.float32):
+            return f"it computes in float16, bfloat16 or float32, not {dtype}"
+        library = abi.library()
+        return library if isinstance(library, str) else None
+
+    def plan(self, problem: Problem) -> Plan:
+        wgrad = functools.partial(_wgrad, problem)
+        if problem.depth == problem.width == 1:
+            return Plan(_depthwise, _depthwise, wgrad)
+        conv = _fused if self.dataflow == "fused" else _per_offset
+        return Plan(functools.partial(conv, problem, False), functools.partial(conv, problem.transposed(), True), wgrad)
+
+    def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:
+        return _weighted_sum(features, table, None, row_scale, None)
+
+    def max_pool(self, features: Tensor, table: Table) -> tuple[Tensor, Tensor]:
+        peaks = _new_rows(features, table, features.shape[1])
+        winners = torch.empty_like(peaks, dtype=torch.int16)
+        _call("sg_maximum", table, features.shape[1], _wide(features), peaks, winners)
+        return peaks.to(features.dtype), winners
+
+    def max_pool_gradient(self, gradient: Tensor, table: Table, marks: Tensor, own_marks: Tensor | None) -> Tensor:
+        sums = _new_rows(gradient, table, gradient.shape[1])
+        tests = (marks.contiguous(), None, None) if own_marks is None else (None, _wide(marks), _wide(own_marks))
+        _call("sg_matching_sum", table, gradient.shape[1], _wide(gradient), *tests, sums)
+        return sums.to(gradient.dtype)
+
+
+def pairs_of(table: Table) -> abi.Pairs:
+    if pairs_of not in table.views:
+        entries, blocks = table.entries.contiguous(), table.pitch // ROW_ALIGNMENT
+        starts = entries.new_empty(table.offsets * blocks + 1, dtype=torch.int64)
+        abi.call("sg_count_pairs", abi.pool(), entries, table.offsets, blocks, starts)
+        arrays = (*entries.new_empty(2, int(starts[-1])), starts)
+        pairs = abi.Pairs(*(array.data_ptr() for array in arrays), table.offsets, blocks, table.rows)
+        abi.call("sg_list_pairs", abi.pool(), entries, pairs)
+        table.views.setdefault(pairs_of, (pairs, arrays))
+    return table.views[pairs_of][0]
+
+
+def _call(name: str, table: Table, *arguments: Any) -> None:
+    abi.call(name, abi.pool(), pairs_of(table), *arguments)
+
+
+def _wide(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.float().contiguous()
+
+
+def _new_rows(like: Tensor, table: Table, channels: int) -> Tensor:
+    return like.new_empty(table.rows, channels, dtype=torch.float32)
+
+
+def _channels(problem: Problem) -> abi.Channels:
+    return abi.Channels(problem.groups, problem.depth, problem.width)
+
+
+def _epilogue(epilogue: Epilogue | None) -> abi.Epilogue:
+    *terms, activation = epilogue or Epilogue()
+    name, slope = activation or (None, 0.0)
+    tensors = list(map(_wide, terms))
+    native = abi.Epilogue(
+        *(None if term is None else term.data_ptr() for term in tensors), abi.ACTIVATIONS.index(name), slope
+    )
+    native.keeps = tensors
+    return native
+
+
+def _fused(
+    problem: Problem,
+    transposed: bool,
+    features: Tensor,
+    weight: Tensor,
+    table: Table,
+    mirrored: bool,
+    epilogue: Epilogue | None,
+) -> Tensor:
+    out = _new_rows(features, table, problem.groups * problem.width)
+    operands = (_channels(problem), _wide(features), _wide(weight), transposed, mirrored)
+    _call("sg_conv", table, *operands, 0, table.offsets, _epilogue(epilogue), out)
+    return out.to(features.dtype)
+
+
+def _per_offset(
+    problem: Problem,
+    transposed: bool,
+    features: Tensor,
+    weight: Tensor,
+    table: Table,
+    mirrored: bool,
+    epilogue: Epilogue | None,
+) -> Tensor:
+    totals = _new_rows(features, table, problem.groups * problem.width).zero_()
+    operands = (_channels(problem), _wide(features), _wide(weight), transposed, mirrored)
+    for offset in range(table.offsets):
+        _call("sg_conv", table, *operands, offset, 1, _epilogue(Epilogue(residual=totals)), totals)
+    return (epilogue.apply(totals) if epilogue else totals).to(features.dtype)
+
+
+def _depthwise(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
+    by_offset = weight.reshape(-1, table.offsets).T
+    return _weighted_sum(features, table, by_offset.flip(0) if mirrored else by_offset, None, epilogue)
+
+
+def _weighted_sum(
+    features: Tensor, table: Table, weight: Tensor | None, row_scale: Tensor | None, epilogue: Epilogue | None
+) -> Tensor:
+    out, operands = _new_rows(features, table, features.shape[1]), map(_wide, (features, weight, row_scale))
+    _call("sg_weighted_sum", table, features.shape[1], *operands, _epilogue(epilogue), out)
+    return out.to(features.dtype)
+
+
+def _wgrad(problem: Problem, features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
+    out = like.new_empty(like.shape, dtype=torch.float32)
+    operands = (_wide(features), len(features), _wide(gradient), len(gradient))
+    _call("sg_wgrad", table, _channels(problem), *operands, swapped, out)
+    return out.to(like.dtype)

@@ -1,0 +1,188 @@
+"""What is particular to the native CPU back end: instruction sets, threads, forks, and the build cache."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import spconv_gs as sg
+from helpers import DEVICE, check_layer, cloud, make_layer, sparse
+from oracle import cube
+from spconv_gs import backends
+from spconv_gs.backends import build
+from spconv_gs.backends.cpu import abi, targets
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the helpers put tensors on the GPU")
+X86 = {"avx512": 16, "avx2": 8, "portable": 4}
+ONE_LAYER = (
+    "import torch, spconv_gs as sg\n"
+    "for dtype in (torch.float32, torch.bfloat16):\n"
+    "    x = sg.SparseTensor(torch.ones(2, 1, dtype=dtype), torch.tensor([[0, 0], [0, 1]]))\n"
+    "    print(sg.nn.SumPool1d(2)(x).features.item())"
+)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def step(rows=3000):
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(
+        make_layer("SubMConv", 5, 70, cube(3)),
+        make_layer("Conv", 70, 24, cube(3, 2), groups=2),
+        make_layer("SubMConv", 24, 24, cube(3), groups=24),
+        sg.nn.MaxPool3d(2),
+        sg.nn.Unpool3d(2),
+    )
+    for layer in net[:3]:
+        layer.bias = None  # Its gradient is torch's own sum.
+    x = sparse(cloud(rows, (20, 20, 20)), 5)
+    y = net(x).features
+    return [y.detach(), *torch.autograd.grad(y, [x.features, *net.parameters()], y.detach())]
+
+
+def test_it_is_the_default_except_in_float64():
+    assert [backends.choose(DEVICE, dtype).name for dtype in (torch.float32, torch.float64)] == ["cpu", "reference"]
+
+
+@pytest.mark.parametrize("target", X86)
+def test_each_x86_path(target, monkeypatch):
+    if targets.best() not in list(X86)[: list(X86).index(target) + 1]:
+        pytest.skip(f"this processor has no {target}")
+    monkeypatch.setattr(targets, "best", lambda: target)
+    assert abi.library().sg_lanes() == X86[target]
+    for channels, groups in [((3, 4), 1), ((19, 33), 1), ((48, 96), 1), ((130, 70), 2), ((6, 6), 6)]:
+        for kind in ("SubMConv", "Conv"):
+            check_layer(kind, cloud(300, (20, 20)), cube(3, 2, ndim=2), channels, groups=groups)
+
+
+def test_neon_under_an_emulator(tmp_path):
+    tools = ("aarch64-linux-gnu-g++", "qemu-aarch64")
+    if not all(map(shutil.which, tools)):
+        pytest.skip(f"needs {' and '.join(tools)}")
+    folder, program = build.sources_of("cpu"), tmp_path / "check"
+    sources = [Path(__file__).with_name("native_check.cpp"), *folder.glob("*.cpp")]
+    subprocess.run([tools[0], *targets.flags_of("neon"), "-static", f"-I{folder}", *sources, "-o", program], check=True)
+    assert subprocess.run([tools[1], program], capture_output=True, text=True).stdout == "right with 4 lanes\n"
+
+
+def test_any_number_of_threads_gives_the_same_bits(threads):
+    threads(1)
+    want = step()
+    for count in (2, 3, 7):
+        threads(count)
+        assert abi.pool().threads == count and abi.pool().parallel
+        assert all(map(torch.equal, step(), want))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_it_starts_no_threads_of_its_own(threads):
+    threads(3)
+    torch.ones(2**22).sum()
+    before = set(os.listdir("/proc/self/task"))
+    step()
+    assert set(os.listdir("/proc/self/task")) <= before
+
+
+def test_other_python_threads_run_during_a_kernel(threads):
+    threads(1)
+    x, layer = sparse(cloud(4000, (16, 16, 16), 1), 256), make_layer("SubMConv", 256, 256, cube(3))
+    layer(x)
+    worker, ticks = threading.Thread(target=layer, args=(x,)), [time.perf_counter()]
+    worker.start()
+    while worker.is_alive():
+        ticks.append(time.perf_counter())
+    assert torch.tensor(ticks, dtype=torch.float64).diff().max() < (ticks[-1] - ticks[0]) / 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_workers_run_it_after_the_pool_has_started(threads):
+    def output(_):
+        with torch.no_grad():
+            return layer(sg.SparseTensor(x.features, x.coords)).features
+
+    threads(2)
+    x, layer = sparse(cloud(3000, (20, 20, 20)), 16), make_layer("SubMConv", 16, 16, cube(3))
+    want = output(0)
+    loader = torch.utils.data.DataLoader(
+        range(2), collate_fn=output, num_workers=1, multiprocessing_context="fork", timeout=60
+    )
+    assert [torch.equal(got, want) for got in loader] == [True, True]
+
+
+def test_without_a_compiler_the_reference_serves_after_one_warning(tmp_path):
+    environment = {**os.environ, "PATH": str(tmp_path), "CXX": ""}
+    result = subprocess.run([sys.executable, "-c", ONE_LAYER], env=environment, capture_output=True, text=True)
+    assert result.stdout.split() == ["2.0", "2.0"] and result.stderr.count("install g++ or clang++") == 1
+    environment[backends.VARIABLE] = "cpu"
+    result = subprocess.run([sys.executable, "-c", ONE_LAYER], env=environment, capture_output=True, text=True)
+    assert result.returncode and "the cpu back end cannot run torch.float32 on cpu: it needs a C++17" in result.stderr
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """One tiny source, an empty cache, and a compiler that logs its builds and can be made to hang after one."""
+    monkeypatch.setenv(build.VARIABLE, str(tmp_path / "cache"))
+    (tmp_path / "answer.cpp").write_text('extern "C" int answer() { return ANSWER; }')
+    (tmp_path / "cxx").write_text(
+        f'cd {shlex.quote(str(tmp_path))}; {shlex.join(build.cxx_command())} "$@" || exit; [ "$1" = --version ] && exit\n'
+        "echo >> builds; [ ! -e hang ] || sleep 60"
+    )
+    return tmp_path
+
+
+def answer(project, value=1):
+    return build.library("t", project, ["sh", str(project / "cxx")], ["-shared", "-fPIC", f"-DANSWER={value}"]).answer()
+
+
+def answer_elsewhere(project):
+    code = f"import sys, pathlib, test_cpu; sys.exit(test_cpu.answer(pathlib.Path({str(project)!r})) - 1)"
+    return subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parent, start_new_session=True)
+
+
+def test_the_cache_follows_flags_and_sources(project):
+    assert [answer(project, value) for value in (1, 2, 1)] == [1, 2, 1]
+    (project / "answer.cpp").write_text('extern "C" int answer() { return -ANSWER; }')
+    assert answer(project) == -1 and (project / "builds").read_text() == "\n" * 3
+
+
+def test_the_instruction_set_is_never_the_builders_own(monkeypatch):
+    monkeypatch.setenv("CXXFLAGS", "-march=native -g")
+    flags = [targets.flags_of(target) for target in X86]
+    assert len(set(map(tuple, flags))) == 3 and all("-g" in each and "-march=native" not in each for each in flags)
+
+
+def test_a_killed_build_leaves_the_next_ones_to_build_once(project):
+    (project / "hang").touch()
+    killed = answer_elsewhere(project)
+    while not (project / "builds").exists():
+        assert killed.poll() is None
+        time.sleep(0.05)
+    (project / "hang").unlink()
+    os.killpg(killed.pid, signal.SIGKILL)
+    assert killed.wait() and not list(project.glob("cache/*.so"))
+    assert [rank.wait() for rank in [answer_elsewhere(project) for _ in range(2)]] == [0, 0]
+    assert (project / "builds").read_text() == "\n" * 2
+
+
+def test_build_errors_name_their_cause(project, monkeypatch):
+    with pytest.raises(build.BuildError, match=r"(?s)failed: .*undeclared_name"):
+        answer(project, "undeclared_name")
+    monkeypatch.setenv(build.VARIABLE, str(project / "answer.cpp" / "cache"))
+    with pytest.raises(build.BuildError, match=r"cannot be written .* name another in SPCONV_GS_CACHE"):
+        answer(project)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(build.BuildError, match="CXX names 'no-such-compiler', which was not found"):
+        build.cxx_command()

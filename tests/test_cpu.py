@@ -137,7 +137,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv(build.VARIABLE, str(tmp_path / "cache"))
     (tmp_path / "answer.cpp").write_text('extern "C" int answer() { return ANSWER; }')
     (tmp_path / "cxx").write_text(
-        f'cd {shlex.quote(str(tmp_path))}; {shlex.join(build.cxx_command())} "$@" || exit; [ "$1" = --version ] && exit\n'
+        f'cd {shlex.quote(str(tmp_path))}; {shlex.join(build.cxx_command())} "$@" || exit\n'
+        '[ "$1" = --version ] && exit\n'
         "echo >> builds; [ ! -e hang ] || sleep 60"
     )
     return tmp_path

@@ -94,6 +94,7 @@ def test_memory_stays_flat_without_the_collector():
 def test_features_beyond_2_to_the_31_elements(dataflow, groups):
     if torch.cuda.get_device_properties(DEVICE).total_memory < 60 * 2**30:
         pytest.skip("needs 60 GB of GPU memory")
+    torch.cuda.empty_cache()
     rows, tail = 2**24 + 500, 400
     coords = torch.nn.functional.pad(torch.arange(rows, device=DEVICE, dtype=torch.int32)[:, None], (1, 0))
     coords[-tail:, 1] += 9  # The tail, all past 2^31, has no neighbour in the rest.

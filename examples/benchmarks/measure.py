@@ -1,6 +1,7 @@
 """Time, memory, and the ceilings of the device."""
 
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -38,6 +39,7 @@ def peak_mb(call: Callable[[], object]) -> float:
         before = torch.cuda.memory_allocated()
         call()
         return (torch.cuda.max_memory_allocated() - before) / 2**20
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints at every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     assert profile.kineto_results is not None

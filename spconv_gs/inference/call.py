@@ -15,6 +15,7 @@ from spconv_gs.ops.planning import allows_tf32
 from spconv_gs.tensor import SparseTensor
 
 PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_ALONE = _pytree.tree_structure(((0,), {}))
 
 
 class Untraceable(Exception):
@@ -29,7 +30,9 @@ class Call:
     """It holds one cloud: sparse tensors on one grid, or else a tensor of coordinates."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.leaves, self.structure = _pytree.tree_flatten((args, kwargs), is_sparse)
+        # The GPU waits for all of this, so the usual call skips the general walk.
+        alone = len(args) == 1 and not kwargs and is_sparse(args[0])
+        self.leaves, self.structure = ([*args], _ALONE) if alone else _pytree.tree_flatten((args, kwargs), is_sparse)
         self.sparse: Any = next(filter(is_sparse, self.leaves), None)
         self.grid: Grid | None = None if self.sparse is None else self.sparse._native()._grid
         coords = next(filter(_could_be_coords, self.leaves), None) if self.grid is None else self.grid.coords
@@ -49,7 +52,7 @@ class Call:
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         bounds = self.grid and (self.grid.shape is None, self.grid.given_batch_size)
         settings = (self.device, autocast, backends.requested(), allows_tf32())
-        self.key: Hashable = (self.structure, *kinds, *layouts, bounds, settings)
+        self.key: Hashable = (alone or self.structure, *kinds, *layouts, bounds, settings)
 
     def _take(self, leaf: Any) -> Any:
         if type(leaf) in PLAIN_VALUES:

@@ -15,7 +15,7 @@ from spconv_gs.nn import conv, rowwise
 from spconv_gs.nn.conv import parameters_of
 from spconv_gs.nn.norm import BatchNorm
 from spconv_gs.ops.conv import Route
-from spconv_gs.ops.norm import NormStep, Step
+from spconv_gs.ops.norm import Step, norm_step
 from spconv_gs.tensor import SparseTensor, on_grid
 
 _ACTIVATIONS: dict[type, Any] = {
@@ -61,7 +61,7 @@ class FusedBlock(nn.Sequential):
         added = None if residual is None else _on_same_voxels(y, residual)
         step = eager and _step(features.shape, features, added, norm, activation, None)
         if step:
-            return y._with_features(NormStep.apply(features, None, *step))
+            return y._with_features(norm_step(features, None, *step))
         y = _apply(norm, y)
         y = y if added is None else y._with_features(y.features + added)
         return y if activation is None else _apply(activation, y)
@@ -92,7 +92,7 @@ def _with_convolution(
             return None
         added = residual._features
     step = _step(size, features, added, norm, activation, route)
-    return step and on_grid(NormStep.apply(features, weight, *step), grid)
+    return step and on_grid(norm_step(features, weight, *step), grid)
 
 
 @functools.cache

@@ -71,6 +71,14 @@ class NormStep(torch.autograd.Function):
         )
 
 
+_apply_directly = super(torch.autograd.Function, NormStep).apply
+
+
+def norm_step(*arguments: Any) -> Tensor:
+    """`NormStep.apply`, past the Python wrapper that only torch.func needs."""
+    return (NormStep.apply if torch._C._are_functorch_transforms_active() else _apply_directly)(*arguments)
+
+
 def _differentiable_gradients(
     gradient: Tensor,
     x: Tensor,

@@ -27,6 +27,7 @@ class Optimized(nn.Module):
                 if not isinstance(module.forward, Runner):
                     module.forward = Runner(module, vars(module).get("forward"))
                 self._runners[name] = module.forward
+        model.register_load_state_dict_post_hook(_forget_traces)
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -46,16 +47,14 @@ class Optimized(nn.Module):
         return super().train(False)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._forget()
+        _forget_traces(self.model)
         return super()._apply(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._forget()
-        super()._load_from_state_dict(*args, **kwargs)
 
-    def _forget(self) -> None:
-        for runner in self._runners.values():
-            runner.forget()
+def _forget_traces(model: nn.Module, *_: Any) -> None:
+    for module in model.modules():
+        if isinstance(module.forward, Runner):
+            module.forward.forget()
 
 
 def optimize(model: nn.Module) -> Optimized:

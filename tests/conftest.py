@@ -15,7 +15,17 @@ from spconv_gs.backends.triton import foresight
 def start_interpreter():
     """Triton patches its language again at every inner call, which takes most of the time. Once a launch will do."""
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    # It types an argument between 2^31 and 2^32 as 64 bits but holds it in 32, so a store would write half a word.
+    def convert_whole(argument, convert=interpreter._implicit_cvt):
+        converted = convert(argument)
+        if isinstance(argument, int) and converted.dtype.primitive_bitwidth == 64:
+            converted.handle.data = converted.handle.data.astype("int64")
+        return converted
+
+    interpreter._implicit_cvt = convert_whole
 
     # These checks assert only in debug builds, and triple the cost of all index arithmetic.
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)

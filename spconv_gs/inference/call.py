@@ -52,7 +52,8 @@ class Call:
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         bounds = self.grid and (self.grid.shape is None, self.grid.given_batch_size)
         settings = (self.device, autocast, backends.requested(), allows_tf32())
-        self.key: Hashable = (alone or self.structure, *kinds, *layouts, bounds, settings)
+        # Older releases of torch cannot hash a structure.
+        self.key: Hashable = (alone or repr(self.structure), *kinds, *layouts, bounds, settings)
 
     def _take(self, leaf: Any) -> Any:
         if type(leaf) in PLAIN_VALUES:

@@ -82,11 +82,11 @@ struct Convolution {
     const int64_t column = matrix / offsets, group = column / panels.count,
                   first = column % panels.count * panels.floats;
     const int64_t offset = first_offset + matrix % offsets, tap = mirrored ? pairs.offsets - 1 - offset : offset;
-    const int64_t live = std::clamp<int64_t>(width - first, 0, panels.floats);
+    const int64_t live = std::min(width - first, panels.floats);
     float* to = packed + matrix * matrix_floats;
     if (live < panels.floats) std::fill_n(to, matrix_floats, 0.0f);
     if (transposed) {
-      for (int64_t k = 0; live && k < depth; k++) {
+      for (int64_t k = 0; k < depth; k++) {
         std::copy_n(weight + ((group * depth + k) * pairs.offsets + tap) * width + first, live, to + k * panels.floats);
       }
       return;

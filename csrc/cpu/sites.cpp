@@ -7,6 +7,7 @@
 
 #include "runtime.h"
 #include "segments.h"
+#include "vectors.h"
 #include "window_keys.h"
 
 using namespace sg;
@@ -119,7 +120,7 @@ int sg_sites_reach(const sg_coords* coords, const sg_window* window, const sg_bo
     Windows windows(*coords, *window, *box);
     const int64_t lines = windows.lines(), taps = windows.line_taps();
     std::vector<int64_t> starts(lines * kRows), candidates(lines * taps * kRows);
-    for (int64_t block = 0; block < blocks_of(coords->rows); block++) {
+    for (int64_t block = 0; block < ceil_div(coords->rows, kRows); block++) {
       windows.move_to(block);
       for (int64_t line = 0; line < lines; line++) windows.line_starts(line, &starts[line * kRows]);
       int64_t count = 0;
@@ -160,7 +161,7 @@ int sg_sites_take_coords(sg_sites* sites, int64_t* coords) {
 int sg_sites_search(const sg_pool* pool, const sg_sites* sites, const sg_coords* queries, const sg_window* window,
                     int64_t symmetric, int32_t* entries) {
   return guarded([&] {
-    const int64_t blocks = blocks_of(queries->rows), pitch = blocks * kRows;
+    const int64_t blocks = ceil_div(queries->rows, kRows), pitch = blocks * kRows;
     const int64_t offsets =
         std::accumulate(window->size, window->size + queries->axes, int64_t{1}, std::multiplies<>());
     prefer_huge_pages(entries, offsets * pitch);

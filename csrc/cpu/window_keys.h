@@ -11,8 +11,6 @@ namespace sg {
 constexpr int kRows = SG_BLOCK_ROWS;
 constexpr int64_t kOutside = -1;
 
-inline int64_t blocks_of(int64_t rows) { return (rows + kRows - 1) / kRows; }
-
 // The sum of two parts of a key, unless either is outside. Without a branch, so that loops over it vectorise.
 inline int64_t key_of(int64_t first, int64_t second) { return (first + second) | (first | second) >> 63; }
 

@@ -20,13 +20,11 @@ class Optimized(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self._runners: dict[str, Runner] = {}
         for name, module in model.named_modules():
             # A part is traced only if what calls it cannot be. One layer alone gains nothing from a graph.
-            if not name or sum(isinstance(part, _Convolution | SparseConvolution) for part in module.modules()) > 1:
-                if not isinstance(module.forward, Runner):
-                    module.forward = Runner(module, vars(module).get("forward"))
-                self._runners[name] = module.forward
+            layers = sum(isinstance(part, _Convolution | SparseConvolution) for part in module.modules())
+            if (not name or layers > 1) and not isinstance(module.forward, Runner):
+                module.forward = Runner(module, vars(module).get("forward"))
         model.register_load_state_dict_post_hook(_forget_traces)
         self.eval()
 
@@ -37,7 +35,7 @@ class Optimized(nn.Module):
         """For the calls so far: what was fused and captured, and what ran eagerly and why."""
         lines = [
             f"{name or type(self.model).__name__}: {line}"
-            for name, runner in self._runners.items()
+            for name, runner in _runners_in(self.model).items()
             for line in runner.report()
         ]
         return "\n".join(lines) or "not called yet"
@@ -51,10 +49,13 @@ class Optimized(nn.Module):
         return super()._apply(*args, **kwargs)
 
 
+def _runners_in(model: nn.Module) -> dict[str, Runner]:
+    return {name: module.forward for name, module in model.named_modules() if isinstance(module.forward, Runner)}
+
+
 def _forget_traces(model: nn.Module, *_: Any) -> None:
-    for module in model.modules():
-        if isinstance(module.forward, Runner):
-            module.forward.forget()
+    for runner in _runners_in(model).values():
+        runner.forget()
 
 
 def optimize(model: nn.Module) -> Optimized:

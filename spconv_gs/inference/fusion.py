@@ -194,7 +194,7 @@ def _replace(program: Program, first: Node, last: Node, target: Any, args: tuple
     dead = [last]
     for each in dead:
         if not each.users and each is not first:
-            dead += [source for source in each.all_input_nodes if source > first or source is first]
+            dead += [source for source in each.all_input_nodes if source > first]
             program.graph.erase_node(each)
     program.graph.erase_node(first)
 

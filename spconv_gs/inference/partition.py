@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends
+from spconv_gs.backends.triton.foresight import MOST_HALVINGS, halving
 from spconv_gs.inference.fusion import FusedConv
 from spconv_gs.inference.nodes import arguments_of, expression_of, has_tag, is_repeatable, name_of, value_of
 from spconv_gs.inference.program import Program
@@ -17,7 +18,6 @@ from spconv_gs.operators.cache import decode
 MOST_SAMPLES = 32
 # The level that stands for the rows of the arguments.
 GIVEN = 0
-_MOST_HALVINGS = 5
 
 # These keep rows apart whenever the number of rows stays in front and every other size is fixed.
 _ROW_BY_ROW = set(
@@ -64,7 +64,6 @@ class Partition:
         self.reasons: dict[Node, str] = {}
         self._device, self._constants = device, program.constants
         self._numbers = set(program.sizes)
-        self._level_count = GIVEN + 1
         late: set[Node] = set()
         for node in program.operations:
             if late.isdisjoint(node.all_input_nodes) and self._place(node):
@@ -136,15 +135,14 @@ class Partition:
 
     def _add_level(self, node: Node, source: int, geometry: Geometry | None) -> None:
         chain = [node]
-        while geometry is None and len(chain) <= _MOST_HALVINGS and (half := _halving_of(chain[-1])):
+        while geometry is None and len(chain) <= MOST_HALVINGS and (half := _halving_of(chain[-1])):
             chain.append(half)
-        first = self._level_count
+        first = GIVEN + 1 + len(self.levels)
         self.levels[first] = Level(node, source, geometry, len(chain) - 1)
         for number, each in enumerate(chain, first):
             self.level_of[each] = number
             if number > first:
                 self.levels[number] = Level(each, number - 1, decode(tuple(arguments_of(each)["geometry"])))
-        self._level_count += len(chain)
 
     def _refusal(self, node: Node) -> str | None:
         name, results = name_of(node), _tensors(value_of(node))
@@ -215,8 +213,8 @@ def _halving_of(grid: Node) -> Node | None:
         if name_of(user) == "spconv_gs.generate":
             given = arguments_of(user)
             geometry = decode(tuple(given["geometry"]))
-            halving = Geometry.of("regular", len(geometry.size), 2, 2)
-            if geometry._replace(floor=False) == halving or (geometry.reach == halving and given["shape"] is None):
+            half = halving(len(geometry.size))
+            if geometry._replace(floor=False) == half or (geometry.reach == half and given["shape"] is None):
                 return user
     return None
 

@@ -15,13 +15,9 @@ from spconv_gs.ops.dense import densified
 LEAST_ROWS = 2
 
 
-class TooFewVoxels(ValueError):
-    pass
-
-
 def _check_level(rows: int) -> None:
     if rows < LEAST_ROWS:
-        raise TooFewVoxels(
+        raise ValueError(
             f"a compiled or exported model needs at least {LEAST_ROWS} voxels at every level, but one has {rows}. "
             "Run this cloud through the eager model"
         )

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_maps.segments import accumulator_dtype
 from spconv_gs import backends
 from spconv_gs.operators.cache import entry_of, map_between, operator
 from spconv_gs.ops import pool
@@ -109,7 +110,7 @@ class TracedSamples:
         self._grid = coords, batch_size
 
     def sum(self, values: Tensor) -> Tensor:
-        return reduce_samples(values.to(torch.promote_types(values.dtype, torch.float32)), *self._grid, "sum")
+        return reduce_samples(values.to(accumulator_dtype(values.dtype)), *self._grid, "sum")
 
     def mean(self, values: Tensor) -> Tensor:
         return self.sum(values) / self.sum(torch.ones_like(values[:, :1])).clamp(min=1)

@@ -4,21 +4,29 @@ A network asks for its maps one at a time, but building them together takes one 
 instead of dozens. A wrong guess costs time alone: the maps are the same however they are built.
 """
 
+import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from kernel_maps.geometry import Geometry
 
+MOST_HALVINGS = 5
+
 # (geometry, toward_fine, the source's level less the query's)
 Search = tuple[Geometry, bool, int]
+
+
+@functools.cache
+def halving(axes: int) -> Geometry:
+    return Geometry.of("regular", axes, 2, 2)
 
 
 class Usage:
     """How often a grid was halved, and for each search the levels that asked for it, as bits."""
 
-    def __init__(self, halvings: int = 0, searches: dict[Search, int] | None = None) -> None:
-        self.halvings = halvings
-        self.searches = searches or {}
+    def __init__(self) -> None:
+        self.halvings = 0
+        self.searches: dict[Search, int] = {}
 
     def note(self, search: Search, level: int) -> None:
         self.searches[search] = self.searches.get(search, 0) | 1 << level

@@ -1,6 +1,5 @@
 """Neighbour search through hash tables. A grid and the halvings foreseen for it share one read-back."""
 
-import functools
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,9 +9,8 @@ from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.sites import Sites, check_rows
 from kernel_maps.streams import StreamOrder
 from kernel_maps.table import Table
-from spconv_gs.backends.triton.foresight import NOTHING, Forecast, Search, Usage, foresee
+from spconv_gs.backends.triton.foresight import MOST_HALVINGS, NOTHING, Forecast, Search, Usage, foresee, halving
 from spconv_gs.backends.triton.levels import Levels, candidates_of
-from spconv_gs.backends.triton.parts import MAX_PARTS
 from spconv_gs.backends.triton.tiles import Sheaf
 
 # Beyond this, launches cost little beside the work, and a table of full size for every level costs much.
@@ -67,7 +65,7 @@ class HashedSites(Sites):
         (rows, columns), device = coords.shape, coords.device
         streams = StreamOrder(device)
         forecast, usage = foresee((device, columns))
-        halvings = min(forecast.halvings, MAX_PARTS - 1) if 0 < rows <= _MOST_ROWS_FORESEEN else 0
+        halvings = min(forecast.halvings, MOST_HALVINGS) if 0 < rows <= _MOST_ROWS_FORESEEN else 0
         levels = Levels(1 + halvings, rows, columns, device)
         levels.reset(rows, None if rows else Box.around(coords), shape)
         slots = levels.index(coords)
@@ -113,8 +111,3 @@ class HashedSites(Sites):
         totals = levels.count(slots)
         levels.number(slots, totals, [check_rows(levels.read()[0].rows)], box.dtype(self.coords.dtype))
         return Pyramid(levels, [box], False)
-
-
-@functools.cache
-def halving(axes: int) -> Geometry:
-    return Geometry.of("regular", axes, 2, 2)

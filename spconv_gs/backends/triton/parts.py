@@ -6,8 +6,10 @@ import triton
 import triton.language as tl
 
 from kernel_maps.table import ROW_ALIGNMENT
+from spconv_gs.backends.triton.foresight import MOST_HALVINGS
 
-MAX_PARTS = 6
+# The kernels take one argument for each.
+MAX_PARTS = MOST_HALVINGS + 1
 BLOCK_ROWS = tl.constexpr(ROW_ALIGNMENT)
 
 # The block at which each part ends. Unused parts are empty.

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -143,6 +144,29 @@ def test_convolutions_join_the_step(dtype):
     assert results[0][0].grad_fn.step.route is not None
     for got, want in zip(*results, strict=True):
         assert_close(got, want, 0.05 if dtype else 1e-4)
+
+
+def check_against_the_reference(coords, training):
+    block = settled(sg.nn.FusedBlock(sg.nn.SubMConv3d(16, 16, 3, bias=False), sg.nn.BatchNorm(16), nn.SiLU()))
+    features, results = sparse(coords, 16).features, []
+    for name in ("triton", "reference"):
+        twin, x = copy.deepcopy(block).train(training), sg.SparseTensor(features, coords)
+        with sg.use_backend(name):
+            y = twin(x, x).features
+        results.append([y, *torch.autograd.grad(y.square().sum(), [features, *twin.parameters()]), *twin.buffers()])
+    for got, want in zip(*results, strict=True):
+        assert_close(got, want, 1e-4)
+
+
+@pytest.mark.parametrize(("name", "size", "few"), [("kitti", 0.05, 700), ("aerial", 0.5, 400)])
+def test_real_scans(data, name, size, few):
+    points = torch.from_numpy(np.load(data / f"scans/{name}.npz")["xyz"])[: None if DEVICE.type == "cuda" else few]
+    check_against_the_reference(sg.voxelize(points, points, size)[0].coords.to(DEVICE), training=True)
+
+
+@pytest.mark.parametrize(("rows", "training"), [(0, True), (0, False), (1, False)])
+def test_no_voxels_and_one(rows, training):
+    check_against_the_reference(cloud(rows), training)
 
 
 def test_it_takes_spconv_layers_and_tensors():

@@ -9,7 +9,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import spconv_gs as sg
+from helpers import DEVICE
 from spconv_gs.backends.triton import foresight
+
+# They need toolchains of their own, which `make test-ports` sets up.
+collect_ignore = ["ports"]
 
 
 def start_interpreter():
@@ -45,7 +49,7 @@ def start_interpreter():
     InterpretedFunction.run, InterpretedFunction.__call__ = launch_afresh, call_patched
 
 
-if not torch.cuda.is_available():
+if DEVICE.type == "cpu":
     start_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -67,7 +71,7 @@ def nothing_foreseen():
     foresight._forecasts.clear()
 
 
-BACKENDS = ["reference", "triton"] if torch.cuda.is_available() else ["reference", "cpu", "triton"]
+BACKENDS = ["reference", "cpu", "triton"] if DEVICE.type == "cpu" else ["reference", "triton"]
 
 
 @pytest.fixture(params=[f"{name}:{dataflow}" for name in BACKENDS for dataflow in ("fused", "per_offset")])

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import oracle
 import spconv_gs as sg
 
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+_HAS_NPU = hasattr(torch, "npu") and torch.npu.is_available()
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "npu:0" if _HAS_NPU else "cpu")
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 # Relative error in norm: one rounding of the result, twice over for the interpreter, which truncates to bfloat16.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 6e-4, torch.bfloat16: 8e-3}

@@ -12,17 +12,15 @@ import torch
 import oracle
 import spconv_gs as sg
 from compile_ahead import Launch
+from hardware import forget_plans, pretending
 from helpers import DEVICE, TOLERANCE, assert_close, cloud, make_layer, sparse
 from oracle import cube
 from spconv_gs import __main__ as report
 from spconv_gs import backends
 from spconv_gs.backends.base import Activation, Epilogue, Problem
 from spconv_gs.backends.reference import Reference
-from spconv_gs.backends.triton import targets
+from spconv_gs.backends.triton import vendors
 from spconv_gs.backends.triton.launch import Launcher
-from spconv_gs.functional import conv
-from spconv_gs.nn import fused
-from spconv_gs.ops import planning
 
 
 def chosen(dtype=torch.float32, device=DEVICE):
@@ -39,12 +37,9 @@ def python(*arguments, **options):
 @pytest.fixture
 def replanned():
     """For tests that change what a plan is made from."""
-    caches = (conv._plan, planning.plan, fused._kernels)
-    for cache in caches:
-        cache.cache_clear()
+    forget_plans()
     yield
-    for cache in caches:
-        cache.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture
@@ -173,9 +168,8 @@ def test_tf32_follows_torch(launches):
 
 
 @pytest.mark.parametrize(("capability", "shared_memory"), [(90, 227 * 1024), (86, 64 * 1024)])
-def test_kernels_compile_for_real_gpus(launches, monkeypatch, capability, shared_memory):
-    monkeypatch.setattr(targets, "target_of", lambda device: targets.Target(capability == 90, 100))
-    with sg.use_backend("triton"):
+def test_kernels_compile_for_real_gpus(launches, capability, shared_memory):
+    with pretending(vendors.Target(vendors.NVIDIA, f"sm_{capability}", 100)), sg.use_backend("triton"):
         train_step(50)
         layers = (sg.nn.Conv2d(4, 16, 3, 2), sg.nn.BatchNorm(16), sg.nn.SiLU(), sg.nn.ConvTranspose2d(16, 16, 2, 2))
         with torch.no_grad():

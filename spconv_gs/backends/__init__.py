@@ -10,8 +10,10 @@ from contextvars import ContextVar
 import torch
 
 from spconv_gs.backends.base import Backend
+from spconv_gs.backends.checked import Checked
 from spconv_gs.backends.cpu.backend import Cpu
 from spconv_gs.backends.reference import Reference
+from spconv_gs.backends.triton import vendors
 
 NAMES = ("reference", "cpu", "triton")
 DATAFLOWS = ("fused", "per_offset")
@@ -54,17 +56,29 @@ def choose(device: torch.device, dtype: torch.dtype) -> Backend:
 def load(name: str, dataflow: str | None, device: torch.device, dtype: torch.dtype) -> Backend:
     backend: Backend
     if name == "triton":
-        try:
-            from spconv_gs.backends.triton.backend import Triton
-        except ImportError as error:
-            raise Unavailable(f"Triton cannot be imported ({error}); install the extra `triton`") from error
-        backend = Triton(dataflow)
+        backend = _triton_for(device)(dataflow)
     else:
         backend = Cpu(dataflow) if name == "cpu" else Reference(dataflow)
     reason = backend.refusal(device, dtype)
     if reason is not None:
         raise Unavailable(reason)
     return backend
+
+
+def _triton_for(device: torch.device) -> type[Backend]:
+    if device.type not in ("cpu", "cuda", "npu"):
+        raise Unavailable(f"it has no kernels for {device.type} devices")
+    try:
+        from spconv_gs.backends.triton.backend import backend_for
+    except ImportError as error:
+        raise Unavailable(f"Triton cannot be imported ({error}); {vendors.how_to_install(device)}") from error
+    return backend_for(device)
+
+
+def _trusted(backend: Backend, device: torch.device, dtype: torch.dtype, forced: bool) -> Backend:
+    if isinstance(backend, Cpu | Reference) or vendors.target_of(device).architecture in vendors.PROVEN:
+        return backend
+    return Checked(backend, device, dtype, forced)
 
 
 def _parse(request: str, source: str) -> tuple[str, str | None]:
@@ -88,10 +102,11 @@ def resolve(request: str, device: torch.device, dtype: torch.dtype) -> Backend:
         name = "reference"
         if dtype in (torch.float16, torch.bfloat16, torch.float32):
             try:
-                return load("cpu" if device.type == "cpu" else "triton", dataflow, device, dtype)
+                backend = load("cpu" if device.type == "cpu" else "triton", dataflow, device, dtype)
+                return _trusted(backend, device, dtype, forced=False)
             except Unavailable as reason:
                 _warn_once(f"spconv_gs uses its slow reference back end on {device}: {reason}")
     try:
-        return load(name, dataflow, device, dtype)
+        return _trusted(load(name, dataflow, device, dtype), device, dtype, forced=True)
     except Unavailable as reason:
         raise RuntimeError(f"the {name} back end cannot run {dtype} on {device}: {reason}") from None

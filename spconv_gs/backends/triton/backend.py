@@ -11,6 +11,7 @@ from spconv_gs.backends.triton.hashed_sites import HashedSites
 from spconv_gs.backends.triton.launch import INTERPRETED
 from spconv_gs.backends.triton.norm import TritonNorm
 from spconv_gs.backends.triton.padding import padded_problem, with_padding
+from spconv_gs.backends.triton.vendors import how_to_install, target_of
 from spconv_gs.backends.triton.wgrad import plan_wgrad
 
 MAX_WEIGHTS = 2**31 - 1
@@ -27,15 +28,17 @@ class Triton(Backend):
         if device.type == "cpu":
             return None if INTERPRETED else "it needs a GPU (on a CPU, TRITON_INTERPRET=1 runs it slowly, for tests)"
         if device.type != "cuda":
-            return f"it has no kernels for {device.type} devices"
+            return f"this Triton has no kernels for {device.type} devices; {how_to_install(device)}"
         if INTERPRETED:
             return "with TRITON_INTERPRET=1 it runs on the CPU alone"
         if torch.version.hip is None and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
             return f"it needs compute capability 8.0, and this GPU has {capability[0]}.{capability[1]}"
         try:
-            triton.runtime.driver.active.get_current_target()
+            compiler = triton.runtime.driver.active.get_current_target().backend
         except Exception as error:  # Triton builds its driver with the C compiler, which can fail in any way.
             return f"Triton cannot start ({error}); it needs a C compiler and Python's headers"
+        if compiler != (wanted := target_of(device).vendor.compiler):
+            return f"this Triton compiles for {compiler}, not {wanted}; {how_to_install(device)}"
         return None
 
     def plan(self, problem: Problem) -> Plan:
@@ -59,3 +62,7 @@ class Triton(Backend):
 
     def max_pool_gradient(self, gradient: Tensor, table: Table, marks: Tensor, own_marks: Tensor | None) -> Tensor:
         return channelwise.matching_sum(gradient, table, marks, own_marks)
+
+
+def backend_for(device: torch.device) -> type[Triton]:
+    return Triton

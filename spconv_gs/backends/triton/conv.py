@@ -13,8 +13,8 @@ from spconv_gs.backends.triton import conv_kernels, targets
 from spconv_gs.backends.triton.activations import constants_of
 from spconv_gs.backends.triton.launch import Launcher, addresses_of, aligned, ceil_div, stream_of
 from spconv_gs.backends.triton.pairs import pairs_of
-from spconv_gs.backends.triton.targets import Tile
 from spconv_gs.backends.triton.tiles import bundle_size, sheaf_of, tiles_of
+from spconv_gs.backends.triton.vendors import Tile
 
 _NARROW_DEPTH = 8
 # With so few offsets and weights, sorting rows into tiles costs more than the products that it saves.

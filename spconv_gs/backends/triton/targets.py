@@ -1,44 +1,20 @@
 """Tile shapes, as fixed rules over the GPU, the dtype and the channels. The voxel count never enters."""
 
-import functools
-from typing import NamedTuple
-
 import torch
 
 from spconv_gs.backends.base import Problem
 from spconv_gs.backends.triton.launch import ceil_div, power_of_two
-
-
-class Target(NamedTuple):
-    # Every other GPU gets small tiles that fit in 64 KB of shared memory.
-    hopper: bool
-    processors: int
-
-
-class Tile(NamedTuple):
-    m: int
-    n: int
-    k: int
-    warps: int
-    # The index load takes half of the stages: five of them hold three buffers of rows.
-    stages: int
-
-
-@functools.cache
-def target_of(device: torch.device) -> Target:
-    if device.type != "cuda":
-        return Target(False, 4)
-    properties = torch.cuda.get_device_properties(device)
-    return Target(torch.version.hip is None and properties.major == 9, properties.multi_processor_count)
+from spconv_gs.backends.triton.vendors import Tile, target_of
 
 
 def precision(problem: Problem) -> str:
-    return "tf32" if problem.tf32 and torch.version.hip is None else "ieee"
+    return "tf32" if problem.tf32 and target_of(problem.device).vendor.tf32 else "ieee"
 
 
 def conv_tile(problem: Problem) -> Tile:
     if not _tuned(problem):
-        return Tile(64, _block(problem.width, 64), _block(problem.depth, 32), 4, 3)
+        most = target_of(problem.device).vendor.conv
+        return most._replace(n=_fitted(problem, problem.width, most.n), k=_fitted(problem, problem.depth, most.k))
     k = 64 if problem.depth % 64 == 0 else _block(problem.depth, 32)
     return Tile(128, _block(problem.width, 128), k, 4, 5 if k == 64 else 7)
 
@@ -64,7 +40,9 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
     if problem.depth == problem.width == 1:
         return Tile(1, _block(problem.groups, 64), 64, 4, 1), 8 * processors
     if not _tuned(problem):
-        return Tile(_block(problem.width, 64), _block(problem.depth, 64), 32, 4, 3), 4 * processors
+        most = target_of(problem.device).vendor.wgrad
+        m, n = _fitted(problem, problem.width, most.m), _fitted(problem, problem.depth, most.n)
+        return most._replace(m=m, n=n), 4 * processors
     m, n = _block(problem.width, 128), _block(problem.depth, 128)
     if m == 128 and problem.depth % 256 == 0:
         return Tile(m, 256, 64, 8, 5), processors
@@ -81,6 +59,10 @@ def reduction_block(problem: Problem) -> int:
 
 def _tuned(problem: Problem) -> bool:
     return problem.dtype != torch.float32 and target_of(problem.device).hopper
+
+
+def _fitted(problem: Problem, channels: int, most: int) -> int:
+    return min(channels & -channels, most) if target_of(problem.device).vendor.whole_tiles else _block(channels, most)
 
 
 def _block(channels: int, most: int) -> int:

@@ -1,0 +1,80 @@
+"""What the kernels must know of each kind of hardware, and which kind a device is. It needs no Triton."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int
+    # The index load takes half of the stages: five of them hold three buffers of rows.
+    stages: int
+
+
+class Vendor(NamedTuple):
+    # Triton's name for the back end that compiles for it.
+    compiler: str
+    # The largest tiles of a convolution and of its weight gradient.
+    conv: Tile
+    wgrad: Tile
+    # Threads in a warp, and the most that one launch may have.
+    lanes: int = 32
+    most_threads: int | None = None
+    # Whether its matrix units read fp32 as TF32 on request.
+    tf32: bool = False
+    # Whether a gather reads what its mask excludes, so that tiles have to divide the channels.
+    whole_tiles: bool = False
+
+
+# Tiles that fit in 64 KB of shared memory. Hopper has rules of its own for half precision.
+NVIDIA = Vendor("cuda", Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3), tf32=True)
+CDNA = Vendor("hip", Tile(128, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2), lanes=64, most_threads=2**32 - 1)
+RDNA = Vendor("hip", Tile(64, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2), most_threads=2**32 - 1)
+ASCEND = Vendor("npu", Tile(64, 128, 64, 1, 1), Tile(64, 64, 64, 1, 1), whole_tiles=True)
+
+# Where the suite has run. Anywhere else, kernels are checked before their first use.
+PROVEN = ("sm_90", "interpreter")
+
+
+class Target(NamedTuple):
+    vendor: Vendor
+    architecture: str
+    processors: int
+
+    @property
+    def hopper(self) -> bool:
+        return self.architecture == "sm_90"
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    return _identify(device)
+
+
+def _identify(device: torch.device) -> Target:
+    if device.type == "npu":
+        from triton.runtime import driver
+
+        cores = driver.active.utils.get_device_properties(device.index)["num_aicore"]
+        return Target(ASCEND, driver.active.get_current_target().arch, cores)
+    if device.type != "cuda":
+        return Target(NVIDIA, "interpreter", 4)
+    properties = torch.cuda.get_device_properties(device)
+    # A ROCm build calls its devices cuda too, and gives an MI200 Hopper's compute capability of 9.0.
+    if torch.version.hip is None:
+        return Target(NVIDIA, f"sm_{properties.major}{properties.minor}", properties.multi_processor_count)
+    architecture = properties.gcnArchName.partition(":")[0]
+    return Target(CDNA if architecture.startswith("gfx9") else RDNA, architecture, properties.multi_processor_count)
+
+
+def how_to_install(device: torch.device) -> str:
+    """Every vendor's Triton takes the name `triton`, so the one from PyPI would replace another."""
+    if device.type == "npu":
+        return "install triton-ascend"
+    if device.type == "cuda" and torch.version.hip is not None:
+        return "install the Triton that goes with your ROCm build of torch"
+    return "install the extra `triton`"

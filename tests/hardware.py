@@ -1,0 +1,28 @@
+"""Lets the test device pass for other hardware."""
+
+import contextlib
+from unittest import mock
+
+from spconv_gs import backends
+from spconv_gs.backends.triton import vendors
+from spconv_gs.functional import conv
+from spconv_gs.nn import fused
+from spconv_gs.ops import planning
+
+
+def forget_plans():
+    for cache in (conv._plan, planning.plan, fused._kernels, backends.resolve, backends._warn_once, vendors.target_of):
+        cache.cache_clear()
+
+
+@contextlib.contextmanager
+def pretending(target, proven=True):
+    with (
+        mock.patch.object(vendors, "_identify", lambda device: target),
+        mock.patch.object(vendors, "PROVEN", (target.architecture,) * proven),
+    ):
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()

@@ -1,6 +1,6 @@
 """Sparse convolution for PyTorch, as gather-scatter GEMMs over kernel maps."""
 
-from spconv_gs import convert, models, nn
+from spconv_gs import convert, io, models, nn
 from spconv_gs.backends import use_backend
 from spconv_gs.batching import collate
 from spconv_gs.functional.pool import broadcast
@@ -18,6 +18,7 @@ __all__ = [
     "collate",
     "convert",
     "devoxelize",
+    "io",
     "models",
     "nn",
     "optimize",

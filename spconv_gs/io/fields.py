@@ -1,0 +1,121 @@
+"""A cloud's fields, and the names that programs give to the usual ones."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+AXES = ("x", "y", "z")
+COLOURS = ("red", "green", "blue")
+# Each usual name with its other spellings, the likeliest first.
+_SPELLINGS = {
+    "x": "easting east longitude lon long points0 posx positionx xcoord coordx",
+    "y": "northing north latitude lat points1 posy positiony ycoord coordy",
+    "z": "elevation elev altitude alt height points2 posz positionz zcoord coordz",
+    "label": "labels semanticlabel semanticlabels semantic semclass class classid classification classes segment",
+    "intensity": "intensities remission reflectance reflectivity strength i",
+    "returnnumber": "returnnum returnno",
+    "numberofreturns": "numreturns returncount",
+    "red": "r diffusered",
+    "green": "g diffusegreen",
+    "blue": "b diffuseblue",
+}
+_ALIASES = {usual: (usual, *others.split()) for usual, others in _SPELLINGS.items()}
+
+
+def plain(name: str) -> str:
+    """Without letter case, punctuation, a unit in brackets, or the prefix that CloudCompare adds."""
+    return re.sub(r"^scalar_|[(\[].*[)\]]\s*$|[\W_]", "", name.strip().casefold())
+
+
+def matches(names: Iterable[str], wanted: str) -> list[str]:
+    """Those of `names` that mean `wanted`, the likeliest first."""
+    spellings = _ALIASES.get(plain(wanted), (plain(wanted),))
+    found = [name for name in names if plain(name) in spellings]
+    return sorted(found, key=lambda name: (name != wanted, spellings.index(plain(name))))
+
+
+def is_usual(name: str) -> bool:
+    return any(plain(name) in spellings for spellings in _ALIASES.values())
+
+
+def axis_names(names: Sequence[str]) -> list[str]:
+    found = [matches(names, axis) for axis in AXES]
+    if missing := [axis for axis, candidates in zip(AXES, found, strict=True) if not candidates]:
+        raise ValueError(f"it has no {' or '.join(missing)} among its fields {list(names)}")
+    return [candidates[0] for candidates in found]
+
+
+def named(names: Sequence[str], columns: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise ValueError(f"it has several fields named {min(repeated)!r}")
+    return dict(zip(names, columns, strict=True))
+
+
+def numbered(count: int) -> list[str]:
+    """Names for columns that have none. Past the position, their meaning is not guessed."""
+    return [*AXES, *(f"column_{number}" for number in range(4, count + 1))]
+
+
+def chosen(columns: Sequence[str], count: int) -> list[str]:
+    if len(columns) != count:
+        raise ValueError(f"`columns` has {len(columns)} names, but it has {count} columns")
+    return list(columns)
+
+
+def flattened(fields: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """One value a point in each field: a field of vectors becomes `name_0`, `name_1` and so on."""
+    names, columns = [], []
+    for name, values in fields:
+        for index, place in enumerate(np.ndindex(values.shape[1:])):
+            names.append(f"{name}_{index}" if values.ndim > 1 else name)
+            columns.append(values[(slice(None), *place)])
+    return named(names, columns)
+
+
+def fits(values: np.ndarray, dtype: np.typing.DTypeLike) -> bool:
+    """Whether `dtype` holds every value exactly."""
+    if values.dtype.kind not in "biuf":
+        return False
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(dtype)
+        same_sign = np.array_equal(cast < 0, values < 0)
+        return same_sign and np.array_equal(cast.astype(values.dtype), values, equal_nan=values.dtype.kind == "f")
+
+
+def stored(name: str, values: np.ndarray, types: Sequence[str]) -> np.ndarray:
+    """In its own type if that is among `types`, or else in the first that holds it exactly."""
+    if values.dtype.str[1:] in types:
+        return values
+    for dtype in types:
+        if fits(values, dtype):
+            return values.astype(dtype)
+    raise ValueError(f"this format cannot hold the {values.dtype} values of the field {name!r}; .npz and .csv can")
+
+
+def records(fields: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Packed and little-endian."""
+    layout = [(name, values.dtype.newbyteorder("<"), values.shape[1:]) for name, values in fields.items()]
+    packed = np.empty(len(next(iter(fields.values()))), layout)
+    for name, values in fields.items():
+        packed[name] = values
+    return packed
+
+
+class Fields(Mapping[str, np.ndarray]):
+    """Keeps the file's own names, and finds a field by its usual name too: "intensity" finds "scalar_Intensity"."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._arrays = dict(arrays)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._arrays[next(iter(matches(self._arrays, name)), name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{name!r}: {values.dtype}" for name, values in self._arrays.items()) + "}"

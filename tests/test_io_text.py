@@ -1,0 +1,142 @@
+"""Delimited text, however it was saved."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from clouds import UTM, read
+from spconv_gs.io import PointCloud, read_points, text, write_points
+
+ROWS = [[*map(str, point), str(label)] for point, label in zip(UTM.tolist(), (2, 5, 6), strict=True)]
+HEADERS = [["x", "y", "z", "label"], ['"X"', '"Y"', '"Z"', '"Class"'], ["//X", "Y", "Z", "scalar_Label"]]
+HEADERS += [["# Easting (m)", "Northing (m)", "Elevation [m]", "CLASSIFICATION"]]
+
+
+def lines(rows, delimiter=",", decimal="."):
+    return "".join(delimiter.join(cell.replace(".", decimal) for cell in row) + "\n" for row in rows)
+
+
+def assert_right(cloud):
+    assert np.array_equal(cloud.xyz, UTM) and cloud.labels.tolist() == [2, 5, 6]
+
+
+@pytest.mark.parametrize("delimiter", [",", ", ", ";", "; ", "\t", " ", "   ", "|"])
+def test_every_spelling_reads_the_same(tmp_path, delimiter):
+    titles = ["", "Survey of the north field\n\n", "3\n", "Export, 2024-05-01\n# scanner 2 of 3\n", "Höhe 1 2 3 4 m\n"]
+    savers = [
+        lambda content: content.encode(),
+        lambda content: content.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda content: content.replace("\n", "\r").rstrip().encode("cp1252"),
+        lambda content: content.replace("\n", "\n\n").encode("utf-16"),
+        lambda content: content.replace("\n", delimiter + "\n").encode(),
+    ]
+    for decimal, header, title, save in itertools.product(
+        ".," if "," not in delimiter else ".", HEADERS, titles, savers
+    ):
+        assert_right(
+            read(tmp_path / "a.txt", save(title + lines([header], delimiter) + lines(ROWS, delimiter, decimal)))
+        )
+        headless = read(tmp_path / "a.txt", save(title + lines(ROWS, delimiter, decimal)))
+        assert np.array_equal(headless.xyz, UTM) and list(headless.attributes) == ["column_4"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "//X,Y,Z,Label\n3\n" + lines(ROWS, " "),
+        "x,y,z,label\nm,m,m,-\n" + lines(ROWS) + ",,,\n",
+        "x,y,z,label\n" + lines([[f'"{cell}"' for cell in row] for row in ROWS], ",", ","),
+        ",label,z,y,x\n" + lines([[str(index), *row[::-1]] for index, row in enumerate(ROWS)]),
+        "name,x,y,z,label\n" + lines([['"tree, tall"', *row] for row in ROWS]),
+        "x,y,z,label\n" + lines(ROWS[:1]) + "# second part\nx,y,z,label\n" + lines(ROWS[1:]),
+        "x;y;z;label\n513.748,12;5.403.125,07;289,92;2\n513 749,55;5 403 126,91;290,5;5\n" + lines(ROWS[2:], ";", ","),
+        "x y z label\n5.1374812e5 +5403125.07 289.92 2.0\n" + lines(ROWS[1:], " \t"),
+    ],
+)
+def test_other_habits(tmp_path, content):
+    assert_right(read(tmp_path / "a.csv", content))
+
+
+def test_blanks_and_words_are_kept(tmp_path):
+    cloud = read(tmp_path / "a.csv", 'x,y,z,label,note\n1,2,,3,"a, b"\n4,5,6,,\n7,8,9,NA,007\n')
+    assert np.isnan(cloud.xyz[0, 2]) and cloud.labels.tolist() == [3, -1, -1]
+    write_points(tmp_path / "b.csv", cloud)
+    assert read_points(tmp_path / "b.csv").attributes["note"].tolist() == ["a, b", "", "007"]
+
+
+def test_pts_has_a_count_for_each_scan_and_known_columns(tmp_path):
+    content = "2\n1 2 3 -900 10 20 30\n4 5 6 7 11 21 31\n1\n7 8 9 0 12 22 32\n"
+    cloud = read(tmp_path / "a.pts", content)
+    assert cloud.attributes["intensity"].tolist() == [-900, 7, 0] and cloud.attributes["blue"].tolist() == [30, 31, 32]
+    write_points(tmp_path / "b.pts", cloud)
+    assert (tmp_path / "b.pts").read_text().startswith("3\n1.0 2.0 3.0 -900 10 20 30\n")
+
+
+@pytest.mark.parametrize(("delimiter", "decimal"), [(",", "."), (" ", "."), (";", ",")])
+def test_long_files_read_alike_past_their_head(tmp_path, monkeypatch, delimiter, decimal):
+    monkeypatch.setattr(text, "_CHUNK_LINES", 100)
+    xyz = np.random.default_rng(0).normal(0, 1e5, (1000, 3))
+    rows = lines([map(str, point) for point in xyz.tolist()], delimiter, decimal).splitlines(keepends=True)
+    rows.insert(777, "\n# a remark\n")
+    assert np.array_equal(read(tmp_path / "a.xyz", "".join(rows)).xyz, xyz)
+    rows[900] = delimiter.join(["1", "2", "x3\n"])
+    with pytest.raises(ValueError, match="line 902 has 'x3' for 'z', which is not a number"):
+        read(tmp_path / "a.xyz", "".join(rows))
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options", "first"),
+    [
+        ("1,5,2,5,3,5\n4,25,5,0,6,1\n", "may be decimal commas.*`columns`", {"columns": "x,y,z,r,g,b"}, [1, 5, 2]),
+        ("1,234;5.678;9\n", "both '1,234' and '5.678'.*`decimal`", {"decimal": "."}, [1234, 5.678, 9]),
+        (
+            "1 .5 .6 .7\n2 .1 .2 .3\n3 .1 .2 .3\n",
+            "may number the points.*`columns`",
+            {"columns": "n y x z"},
+            [0.6, 0.5, 0.7],
+        ),
+        ("P1,1,2,3\nP2,4,5,6\n", "not all numbers.*`columns`", {"columns": ["name", "x", "y", "z"]}, [1, 2, 3]),
+        ("N,E,H\n1,2,3\n", r"which of \['N', 'E', 'H'\].*`columns`", {"columns": "y,x,z"}, [2, 1, 3]),
+        ("x y z\n1 2 3 4\n", "names 3 columns, but its points have 4.*`columns`", {"columns": "i x y z"}, [2, 3, 4]),
+        ("1:2:3\n", "three numbers; line 1 is '1:2:3'.*`delimiter`", {"delimiter": ":"}, [1, 2, 3]),
+    ],
+)
+def test_an_ambiguity_names_the_option_that_settles_it(tmp_path, content, message, options, first):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path / "a.txt", content)
+    assert read_points(tmp_path / "a.txt", **options).xyz[0].tolist() == first
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "it is empty"),
+        ("x,y,z\n1,2,3\n4,5,6\n7,8", "line 4 is cut short: it has 2 value.*not 3"),
+        ("1 2\n1 2 3\n4 5 6\n", "line 1 is cut short"),
+        ("1 2 oops\n1 2 3\n4 5 6\n", "line 1 has 'oops' for 'z'"),
+        ("x y z\n1 oops oops\n1 2 3\n4 5 6\n", "line 2 has 'oops' for 'y'"),
+        ("x,y,z,i\n1,2,3,4\n#DIV/0!,5,6,7\n", "line 3 has '#DIV/0!' for 'x'"),
+        ("1 2 3\n4 5 6\n7 8 9 10\n", "line 3 is too long"),
+        ("5\n1 2 3\n", "cut short: its count line promises 5 points, but it holds 1"),
+        ("x,y,intensity\n1,2,3\n", "does not say which"),
+        ("x,y\n1,2\n", "none of its first lines has three numbers"),
+        ("x,y,z\n1,5,2,5,3,5\n", "save it again with semicolons"),
+        ("1.5;2.5;3.5\n1.5;2.5;3.5\n1,5;2,5;3,5\n", r"line 3 has '1,5'.*`decimal`"),
+        ("x,y,z,a,a\n1,2,3,4,5\n", "several fields named 'a'"),
+        ("\0\1\2\3" * 9, "not lines of text"),
+    ],
+)
+def test_damage_is_refused_with_its_line(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path / "a.txt", content)
+
+
+def test_what_is_written(tmp_path):
+    cloud = PointCloud([[0.1, 2, 3]], {"my label": [7], "weight": np.array([0.1], np.float32)})
+    for name, want in [
+        ("a.csv", "x,y,z,my label,weight\n0.1,2.0,3.0,7,0.1\n"),
+        ("a.xyz", '//x y z "my label" weight\n0.1 2.0 3.0 7 0.1\n'),
+    ]:
+        write_points(tmp_path / name, cloud)
+        assert (tmp_path / name).read_text() == want and read_points(tmp_path / name).attributes["my label"] == [7]

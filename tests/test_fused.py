@@ -89,6 +89,27 @@ def test_the_state_dict_is_that_of_a_sequential():
     assert list(sg.nn.FusedBlock(*layers).state_dict()) == list(nn.Sequential(*layers).state_dict())
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_subclasses_and_sequences_of_layers_get_what_they_take(compiled):
+    class Doubled(sg.nn.BatchNorm):
+        def forward(self, x):
+            return super().forward(x) + super().forward(x)
+
+    class Negated(sg.nn.ReLU):
+        def forward(self, x):
+            return x.with_features(-super().forward(x).features)
+
+    x = sparse(cloud(30), 8)
+    normed = nn.functional.batch_norm(x.features, None, None, training=True)
+    for norm, activation, want in [
+        (Doubled(8), Negated(), -(2 * normed).relu()),
+        (nn.Sequential(sg.nn.BatchNorm(8)), nn.Sequential(nn.Tanh(), nn.ReLU()), normed.tanh().relu()),
+    ]:
+        block = sg.nn.FusedBlock(nn.Identity(), norm, activation).to(DEVICE)
+        block = torch.compile(block, fullgraph=True, backend="eager") if compiled else block
+        assert_close(block(x).features, want, 1e-6)
+
+
 def test_hooks_and_other_norms_run_as_themselves():
     x, block, seen = sparse(cloud(30), 8), block_of(8, nn.ReLU()), []
     assert isinstance(block(x).features.grad_fn, NormStep._backward_cls)

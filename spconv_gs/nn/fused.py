@@ -13,7 +13,7 @@ from spconv_gs.backends.base import Activation, Norm, NormProblem, Running
 from spconv_gs.functional.conv import routed
 from spconv_gs.nn import conv, rowwise
 from spconv_gs.nn.conv import parameters_of
-from spconv_gs.nn.norm import BatchNorm
+from spconv_gs.nn.norm import BatchNorm, across_ranks
 from spconv_gs.ops.conv import Route
 from spconv_gs.ops.norm import Step, norm_step
 from spconv_gs.tensor import SparseTensor, on_grid
@@ -28,6 +28,7 @@ _ACTIVATIONS: dict[type, Any] = {
     nn.SiLU: "silu",
     rowwise.SiLU: "silu",
 }
+_ON_TRITON = ("triton", "cutlass")
 # Whether each is an inverse.
 _CONVOLUTIONS = {
     getattr(conv, f"{kind}{axes}d"): kind == "InverseConv"
@@ -79,7 +80,7 @@ def _with_convolution(
         return None
     if inverse is not None:
         features, route, grid = routed(x._features, x._grid, weight, None, layer._geometry, layer.groups, inverse)
-    elif x._features.shape[1] == layer.in_features and backends.choose(x.device, x.dtype).name == "triton":
+    elif x._features.shape[1] == layer.in_features and backends.choose(x.device, x.dtype).name in _ON_TRITON:
         # As a convolution of size 1, since cuBLAS spends far longer on choosing a kernel for each new row count.
         geometry = _itself(x._grid.ndim)
         weight = weight.view(-1, *geometry.size, layer.in_features)
@@ -109,9 +110,19 @@ def _on_same_voxels(y: Any, residual: Any) -> Tensor:
 
 
 def _apply(module: nn.Module, y: Any) -> Any:
-    if type(module).__module__.startswith("spconv_gs."):
+    if _takes_sparse(module):
         return module(y)
-    return y._with_features(module(y.features))
+    return y._with_features(
+        across_ranks(module, y.features) if type(module) is nn.SyncBatchNorm else module(y.features)
+    )
+
+
+def _takes_sparse(module: nn.Module) -> bool:
+    """Whether it is one of this package's layers, a subclass of one, or a `Sequential` that starts with one."""
+    for kind in type(module).__mro__:
+        if kind.__module__.startswith("spconv_gs."):
+            return True
+    return isinstance(module, nn.Sequential) and len(module) > 0 and _takes_sparse(module[0])
 
 
 def _step(

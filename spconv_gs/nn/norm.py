@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import SyncBatchNorm
 
 from kernel_maps.segments import accumulator_dtype
 from spconv_gs.functional.pool import samples_of
@@ -23,7 +24,14 @@ class BatchNorm(nn.Module):
     def forward(self, x: SparseTensor) -> SparseTensor:
         bn = self.bn
         check_channels(x, "BatchNorm", bn.num_features)
-        return on_grid(bn(x.features), x._grid)
+        return on_grid(across_ranks(bn, x._features) if type(bn) is SyncBatchNorm else bn(x._features), x._grid)
+
+
+def across_ranks(bn: nn.Module, features: torch.Tensor) -> torch.Tensor:
+    """A rank with no rows sends its statistics in the dtype of its input, where the others send at least float32."""
+    if features.shape[0] or not bn.training:
+        return bn(features)
+    return bn(features.to(accumulator_dtype(features.dtype))).to(features.dtype)
 
 
 class GroupNorm(nn.GroupNorm):

@@ -14,6 +14,7 @@ import kernel_maps
 import spconv_gs as sg
 from benchmarks import measure, peer
 from benchmarks.measure import DEVICE, DTYPE, ON_GPU, Ceilings
+from segmenter import synthetic
 
 
 class Work(NamedTuple):
@@ -24,14 +25,7 @@ class Work(NamedTuple):
 
 
 def read_points(path: Path | None) -> np.ndarray:
-    if path is not None and path.suffix.lower() == ".npz":
-        with np.load(path) as arrays:
-            if "xyz" not in arrays:
-                raise ValueError(f"{path} has no array named xyz, only {list(arrays)}")
-            return arrays["xyz"].astype(np.float64)
-    from segmenter import files, synthetic  # These need laspy.
-
-    return synthetic.scene(0).xyz if path is None else files.read(path).xyz
+    return synthetic.scene(0).xyz if path is None else sg.io.read_points(path).xyz
 
 
 def voxels(points: np.ndarray, voxel_size: float, batch: int) -> Tensor:
@@ -103,9 +97,7 @@ def report(
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument(
-        "scan", nargs="?", type=Path, help="LAS, LAZ, KITTI .bin, or NPZ with xyz; else one is generated"
-    )
+    parser.add_argument("scan", nargs="?", type=Path, help="a point cloud in any format; else one is generated")
     parser.add_argument("--voxel-size", type=float, default=0.5, help="0.05 suits a driving scan")
     parser.add_argument("--batch", type=int, default=1, help="copies of the scan")
     parser.add_argument("--channels", type=int, nargs="+", default=[32, 64, 128], help="widths of the single layers")

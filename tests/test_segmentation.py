@@ -3,6 +3,7 @@
 import hashlib
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,12 +11,16 @@ import torch
 
 laspy = pytest.importorskip("laspy", reason="the example needs laspy")
 
+import benchmark_predict  # noqa: E402
 import segmentation  # noqa: E402
+import spconv_gs as sg  # noqa: E402
+from clouds import WKT, library  # noqa: E402
 from segmenter import checkpoint, files, synthetic  # noqa: E402
 from segmenter.classes import SCHEMES  # noqa: E402
 from segmenter.features import describe  # noqa: E402
 from segmenter.network import Segmenter  # noqa: E402
 from segmenter.report import Scores  # noqa: E402
+from spconv_gs.io.atomic import replacing  # noqa: E402
 
 
 def run(*arguments):
@@ -92,8 +97,109 @@ def test_the_semantickitti_layout(tmp_path, capsys):
     (root / "sequences/00/labels/000000.label").write_bytes(bytes(40))
     with pytest.raises(SystemExit, match=r"holds 10 labels but .* holds 3000 points"):
         train(root, tmp_path / "m.pt", "--classes", "semantickitti")
-    with pytest.raises(SystemExit, match=r"`asprs` go with \.las or \.laz"):
+    with pytest.raises(SystemExit, match="not `asprs` codes; pass --classes semantickitti"):
         train(root, tmp_path / "m.pt")
+
+
+def own_scans(folder):
+    """Two kinds of point, coded 0 and 12, in files of several formats."""
+    rng = np.random.default_rng(0)
+    for name in ("a.csv", "deep/b.npz", "c.laz"):
+        high = rng.random(1500) < 0.5
+        xyz = rng.uniform(0, (8, 8, 0.1), (1500, 3)) + np.outer(high, [0, 0, 3]) + [5e5, 5e6, 0]
+        xyz[0] = xyz[0] if name == "c.laz" else np.nan
+        sg.io.write_points(folder / name, sg.io.PointCloud(xyz, {"Label": 12 * high, "tag": np.arange(1500)}, WKT))
+    (folder / "notes.txt").write_text("Flown in May.\n")
+    return folder
+
+
+def test_a_folder_of_ones_own_formats_and_classes(tmp_path, capsys):
+    scans, out = own_scans(tmp_path / "scans"), tmp_path / "scans/out"
+    with pytest.raises(SystemExit, match="have the codes 0, 12: to learn those, pass --classes auto"):
+        train(scans, tmp_path / "m.pt")
+    train(scans, tmp_path / "m.pt", "--classes", "auto", steps=25)
+    printed = capsys.readouterr()
+    assert "notes.txt" in printed.err and "mIoU 1.0000 over 4498 validation points" in printed.out
+    for _ in range(2):  # The second time, the outputs are not taken for inputs.
+        run("predict", tmp_path / "m.pt", scans, out)
+    assert {path.name for path in out.rglob("*.*")} == {"a.csv", "a.csv.prj", "b.npz", "c.laz"}
+    for name in ("a.csv", "deep/b.npz", "c.laz"):
+        before, after = sg.io.read_points(scans / name), sg.io.read_points(out / name)
+        finite = np.isfinite(before.xyz).all(1)
+        assert np.array_equal(after.xyz, before.xyz, equal_nan=True) and after.crs == WKT
+        assert np.array_equal(after.labels, np.where(finite, before.labels, 1))
+        assert np.array_equal(after.attributes["tag"], np.arange(1500))
+        assert np.array_equal(after.attributes[f"original_{before.label_field}"], before.labels)
+    (scans / "c.laz").write_bytes((scans / "c.laz").read_bytes()[:3000])
+    with pytest.raises(SystemExit, match=r"1 file.* could not be labelled"):
+        run("predict", tmp_path / "m.pt", scans, out, "--format", "npy", "--label-field", "guess")
+    assert {"Label", "guess"} < set(np.load(out / "deep/b.npy").dtype.names) and "cut short" in capsys.readouterr().err
+
+
+def test_columns_and_named_classes(tmp_path, capsys):
+    np.savetxt(tmp_path / "a.xyz", np.c_[np.random.default_rng(0).random((300, 3)) * 3, np.arange(300) % 4])
+    with pytest.raises(SystemExit, match=r"no labels among its fields \['column_4'\].*--columns"):
+        train(tmp_path / "a.xyz", tmp_path / "m.pt")
+    with pytest.raises(SystemExit, match="--columns has 2 names, but it has 4 columns"):
+        train(tmp_path / "a.xyz", tmp_path / "m.pt", "--columns", "x,y")
+    for classes, message in [("a=1,b=1", "each code once"), ("a=1", "2 to 256 classes"), ("kitti", "must be asprs")]:
+        with pytest.raises(SystemExit, match=message):
+            train(tmp_path / "a.xyz", tmp_path / "m.pt", "--classes", classes)
+    train(tmp_path / "a.xyz", tmp_path / "m.pt", "--label-field", "column_4", "--classes", "low=1,high=3+2")
+    assert re.search(r"^low +75 .*^high +150 ", capsys.readouterr().out, re.MULTILINE | re.DOTALL)
+    assert [entry[:2] for entry in checkpoint.load(tmp_path / "m.pt").scheme.classes] == [
+        ("low", (1,)),
+        ("high", (3, 2)),
+    ]
+
+
+@pytest.mark.parametrize(("size", "message"), [(500, "too large.*voxel"), (0.02, "too small.*neighbour"), (0.5, None)])
+def test_a_wrong_voxel_size_gets_a_warning(tmp_path, capsys, size, message):
+    small_scene(tmp_path / "a.las", 30_000)
+    run(
+        "train",
+        "--train",
+        tmp_path / "a.las",
+        "--out",
+        tmp_path / "m.pt",
+        "--steps",
+        1,
+        "--points",
+        400,
+        "--voxel-size",
+        size,
+    )
+    run("predict", tmp_path / "m.pt", tmp_path / "a.las", tmp_path / "b.las")
+    found = re.findall("warning: (.*)", capsys.readouterr().err)
+    assert len(found) == (2 if message else 0)
+    assert all(re.search(f"{message}.*train with --voxel-size 0.[456]$", each) for each in found)
+
+
+def test_show(tmp_path, model, monkeypatch):
+    las = small_scene(tmp_path / "a.las")
+    arguments = "predict", model, tmp_path / "a.las", tmp_path / "b.las", "--show"
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(SystemExit, match="needs a screen"):
+        run(*arguments)
+    assert not (tmp_path / "b.las").exists()
+    monkeypatch.setenv("DISPLAY", "unused")
+    window = mock.Mock()
+    monkeypatch.setattr(library("open3d").visualization, "Visualizer", lambda: window)
+    run(*arguments)
+    (points,) = window.add_geometry.call_args.args
+    assert np.allclose(points.points, las.xyz - las.xyz[0]) and len(points.colors) == 2000 and window.run.called
+    window.create_window.return_value = False
+    with pytest.raises(SystemExit, match="cannot open a window"):
+        run(*arguments)
+
+
+def test_the_benchmark_of_predict(tmp_path, model, capsys):
+    small_scene(tmp_path / "a.las")
+    benchmark_predict.main([str(model), str(tmp_path / "a.las"), "--points", "7000", "--block-voxels", "5000"])
+    points, _, _, resident, blocks, largest, network, equal = capsys.readouterr().out.splitlines()[-1].split()
+    assert (points, equal) == ("7000", "100.00000%") and int(blocks) > 1 and int(largest) <= 5000
+    assert 0 < int(network) < int(resident)
 
 
 def test_one_seed_gives_one_model(tmp_path):
@@ -122,7 +228,7 @@ def test_a_cut_file_is_refused(tmp_path, model, name, kept):
     small_scene(tmp_path / name)
     whole = (tmp_path / name).read_bytes()
     (tmp_path / name).write_bytes(whole[: int(len(whole) * kept)])
-    with pytest.raises(SystemExit, match=f"{name} is cut short or is no LAS"):
+    with pytest.raises(SystemExit, match=f"{name}: it is cut short or is no LAS"):
         run("predict", model, tmp_path / name, tmp_path / "out.las")
 
 
@@ -134,8 +240,8 @@ def test_other_bad_input(tmp_path, model):
         run("predict", model, tmp_path / "a.las", tmp_path / "a.las")
     with pytest.raises(SystemExit, match="is one of the input files"):
         train(tmp_path / "a.las", tmp_path / "a.las")
-    with pytest.raises(SystemExit, match=r"must end in \.las or \.laz"):
-        run("predict", model, tmp_path / "a.las", tmp_path / "a.ply")
+    with pytest.raises(SystemExit, match=r"must end in \.las, \.laz, \.ply"):
+        run("predict", model, tmp_path / "a.las", tmp_path / "a.obj")
     las.classification[:] = 1
     las.write(tmp_path / "a.las")
     with pytest.raises(SystemExit, match="no training file has a point in the `asprs` classes"):
@@ -155,7 +261,8 @@ def test_bad_models_are_refused_and_run_no_code(tmp_path, model):
     for content, message in [
         (Touch(tmp_path / "ran"), "holds more than tensors"),
         (stored["state_dict"], "was not written by"),
-        (stored | {"format_version": 2}, "format version 2, and this release reads 1"),
+        (stored | {"format_version": 3}, "format version 3, and this release reads up to 2"),
+        (stored | {"voxel_size": -1.0}, "its voxel size is -1"),
         (stored | {"state_dict": {}}, "is incomplete"),
     ]:
         torch.save(content, model)
@@ -179,7 +286,7 @@ def test_format_version_1_still_means_the_same():
 
 def test_a_failed_write_leaves_the_earlier_file(tmp_path):
     (tmp_path / "a").write_bytes(b"earlier")
-    with pytest.raises(ZeroDivisionError), files.replacing(tmp_path / "a") as file:
+    with pytest.raises(ZeroDivisionError), replacing(tmp_path / "a") as file:
         file.write(b"half")
         raise ZeroDivisionError
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]

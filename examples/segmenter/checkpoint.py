@@ -1,31 +1,54 @@
 """The MODEL file: plain values and tensors, which load without running code."""
 
+import math
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from segmenter import files
-from segmenter.classes import SCHEMES
+from segmenter import classes
 from segmenter.network import Segmenter
+from spconv_gs.io.atomic import replacing
 
 FORMAT = "spconv_gs segmentation model"
-# Fixes the features and the network as well as the keys. A change to any needs a new version and a migration.
-FORMAT_VERSION = 1
+# A version fixes the features and the network as well as the keys. A change to any needs a new one and a migration.
+# Version 2 only adds to version 1, so a file that needs nothing of it is written as 1, which every release reads.
+FORMAT_VERSIONS = (1, 2)
 
 
-def save(model: Segmenter, path: Path) -> None:
+def save(model: Segmenter, path: Path, training: dict[str, Any] | None = None) -> None:
     stored = {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": 1 if model.scheme.name in classes.SCHEMES and training is None else 2,
         "classes": model.scheme.name,
         "voxel_size": model.voxel_size,
         "state_dict": {name: value.cpu() for name, value in model.state_dict().items()},
     }
-    with files.replacing(path) as file:
-        torch.save(stored, file)
+    with replacing(path) as file:
+        torch.save(stored if training is None else stored | {"training": training}, file)
 
 
 def load(path: Path) -> Segmenter:
+    return _read(path)[0]
+
+
+def resume(path: Path, model: Segmenter, optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> int:
+    """Restore an unfinished run, and return how many of its steps are done."""
+    remedy = "Pass --restart to discard it, or choose another --out"
+    try:
+        saved, training = _read(path)
+        before = training["settings"] | {"--classes": saved.scheme, "--voxel-size": saved.voxel_size}
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"cannot resume from {path}: {error}. {remedy}") from error
+    now = settings | {"--classes": model.scheme, "--voxel-size": model.voxel_size}
+    if changed := [flag for flag in now if now[flag] != before.get(flag)]:
+        raise ValueError(f"{path} holds an unfinished run with other {' and '.join(changed)}. {remedy}")
+    model.load_state_dict(saved.state_dict())
+    optimizer.load_state_dict(training["optimizer"])
+    return int(training["step"])
+
+
+def _read(path: Path) -> tuple[Segmenter, dict[str, Any]]:
     with path.open("rb") as file:
         try:
             stored = torch.load(file, map_location="cpu", weights_only=True)
@@ -36,14 +59,16 @@ def load(path: Path) -> Segmenter:
             ) from error
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise ValueError(f"{path} was not written by `segmentation.py train`")
-    if stored.get("format_version") != FORMAT_VERSION:
+    if stored.get("format_version") not in FORMAT_VERSIONS:
         raise ValueError(
-            f"{path} has format version {stored.get('format_version')}, and this release reads {FORMAT_VERSION}: "
-            "upgrade spconv_gs"
+            f"{path} has format version {stored.get('format_version')}, and this release reads up to "
+            f"{FORMAT_VERSIONS[-1]}: upgrade spconv_gs"
         )
     try:
-        model = Segmenter(SCHEMES[stored["classes"]], stored["voxel_size"])
+        if not 0 < stored["voxel_size"] < math.inf:
+            raise ValueError(f"its voxel size is {stored['voxel_size']}")
+        model = Segmenter(classes.parse(stored["classes"]), stored["voxel_size"])
         model.load_state_dict(stored["state_dict"])
-    except (KeyError, RuntimeError) as error:
+    except (KeyError, RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"{path} is incomplete: {error}") from error
-    return model
+    return model, stored.get("training", {})

@@ -1,10 +1,17 @@
 """What the label codes in a file mean."""
 
+import colorsys
+import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 IGNORED = -1
+AUTO = "auto"
+OWN_VOXEL_SIZE = 0.5
+_MOST_CLASSES = 256
+_LARGEST_CODE = 2**32 - 2
 
 
 class Class(NamedTuple):
@@ -17,7 +24,6 @@ class Class(NamedTuple):
 class Scheme(NamedTuple):
     name: str
     voxel_size: float
-    suffixes: tuple[str, ...]
     classes: tuple[Class, ...]
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
@@ -27,8 +33,10 @@ class Scheme(NamedTuple):
         return labels
 
     def encode(self, labels: np.ndarray) -> np.ndarray:
-        """An ignored point gets 0, which both formats read as unlabelled."""
-        return np.array([*(entry.codes[0] for entry in self.classes), 0], np.uint32)[labels]
+        """An ignored point gets the lowest code that is no class: 0, unless that is one."""
+        used = {code for entry in self.classes for code in entry.codes}
+        codes = [*(entry.codes[0] for entry in self.classes), min(set(range(len(used) + 1)) - used)]
+        return np.array(codes, np.min_scalar_type(max(codes)))[labels]
 
 
 _ASPRS = (
@@ -59,6 +67,33 @@ _SEMANTIC_KITTI = (
     Class("traffic-sign", (81,), "black"),
 )
 SCHEMES = {
-    "asprs": Scheme("asprs", 0.5, (".las", ".laz"), _ASPRS),
-    "semantickitti": Scheme("semantickitti", 0.1, (".bin",), _SEMANTIC_KITTI),
+    "asprs": Scheme("asprs", 0.5, _ASPRS),
+    "semantickitti": Scheme("semantickitti", 0.1, _SEMANTIC_KITTI),
 }
+
+
+def parse(text: str) -> Scheme:
+    """A scheme's name, or classes of the user's own, such as "ground=2,vegetation=5+3+4,9"."""
+    if text in SCHEMES:
+        return SCHEMES[text]
+    classes: list[Class] = []
+    for index, item in enumerate(text.split(",")):
+        if not (match := re.fullmatch(r"(?:([^=]+)=)?\s*(\d+(?:\+\d+)*)", item.strip())):
+            raise ValueError(f"--classes must be {', '.join(SCHEMES)}, {AUTO} or like ground=2,trees=5+4; got {item!r}")
+        # The golden ratio keeps any number of hues apart.
+        shade = colorsys.hsv_to_rgb((0.08 + index * 0.618) % 1, 0.75, (0.9, 0.65, 0.8)[index % 3])
+        colour = "#" + bytes(round(255 * part) for part in shade).hex()
+        classes.append(Class((match[1] or match[2]).strip(), tuple(map(int, match[2].split("+"))), colour))
+    codes = [code for entry in classes for code in entry.codes]
+    if len(set(codes)) < len(codes) or max(codes) > _LARGEST_CODE:
+        raise ValueError(f"--classes must give each code once, and none above {_LARGEST_CODE}; got {text}")
+    if not 2 <= len(classes) <= _MOST_CLASSES:
+        raise ValueError(f"a model has 2 to {_MOST_CLASSES} classes, but --classes gives {len(classes)}: {text[:60]}")
+    return Scheme(text, OWN_VOXEL_SIZE, tuple(classes))
+
+
+def of_codes(codes: Iterable[int]) -> Scheme:
+    """A class for each code. Negative ones mark points without a label."""
+    if not (text := ",".join(str(code) for code in codes if code >= 0)):
+        raise ValueError("no training point has a label")
+    return parse(text)

@@ -1,21 +1,20 @@
-"""Reading and writing LAS, LAZ and the SemanticKITTI layout."""
+"""Finding clouds, reading what the network needs of them, and naming and writing the labelled copies."""
 
-import contextlib
 import os
-import struct
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
-import laspy
-import lazrs
 import numpy as np
 
-from segmenter.classes import Scheme
+import spconv_gs as sg
 
+# Files of these kinds are often something else: notes, poses or an index.
+_GENERAL = (".txt", ".csv", ".tsv", ".asc", ".npy", ".npz")
+_NEVER_CLOUDS = (".", "readme", "licen")
 _LAS = (".las", ".laz")
-_SCAN_POINT_BYTES = 16
+OUTPUT_SUFFIXES = (*(suffix for suffix in sg.io.SUFFIXES if suffix != ".bin"), ".label")
 
 
 class Cloud(NamedTuple):
@@ -26,83 +25,100 @@ class Cloud(NamedTuple):
     returns: np.ndarray
     codes: np.ndarray | None
 
+    @classmethod
+    def of(cls, points: sg.io.PointCloud, labelled: bool = False) -> "Cloud":
+        def field(name: str, default: int) -> np.ndarray:
+            # A LAS file holds what did not fit a standard field under the first of these names.
+            values = points.attributes.get(f"source_{name}", points.attributes.get(name))
+            if values is None:
+                return np.full(len(points), default, np.uint8)
+            if values.dtype.kind not in "biuf" or values.size != len(points):
+                raise ValueError(f"its field {name!r} must hold one number a point")
+            return values.reshape(-1)
 
-def find(paths: Sequence[Path]) -> list[Path]:
-    """The files named, and the clouds anywhere under the folders named."""
-    found: list[Path] = []
+        intensity = field("intensity", 0)
+        # Some scanners count from -2048, or in negative decibels.
+        if (intensity < 0).any():
+            intensity = intensity.astype(np.float64) - intensity[np.isfinite(intensity)].min(initial=0)
+        returns = field("return_number", 1), field("number_of_returns", 1)
+        return cls(points.xyz, intensity, *returns, points.labels if labelled else None)
+
+
+class Found(NamedTuple):
+    path: Path
+    is_named: bool = True
+    # It lies among files that are surely clouds, and is of a kind that may be something else.
+    is_doubtful: bool = False
+
+
+def read(path: Path, labelled: bool = False, **options: Any) -> Cloud:
+    return Cloud.of(sg.io.read_points(path, **options), labelled)
+
+
+def find(paths: Sequence[Path], outside: Path | None = None) -> list[Found]:
+    """The files named, and the clouds anywhere under the folders named, but for those in the subfolder `outside`."""
+    found: list[Found] = []
     for path in paths:
         if not path.exists():
             raise ValueError(f"{path} does not exist")
-        inside = [path] if path.is_file() else sorted(_clouds_under(path))
+        if not path.is_dir():
+            found.append(Found(path))
+            continue
+        inside = sorted(_clouds_under(path, outside and outside.resolve()))
         if not inside:
-            raise ValueError(f"{path} holds no .las or .laz files, and no velodyne/*.bin")
-        found += inside
+            raise ValueError(f"{path} holds no point clouds: no file ends in {', '.join(sg.io.SUFFIXES)}")
+        general = [each.suffix.lower() in _GENERAL for each in inside]
+        found += [Found(each, False, kind and not all(general)) for each, kind in zip(inside, general, strict=True)]
     return found
 
 
-def _clouds_under(folder: Path) -> Iterator[Path]:
-    # Data sets are often assembled from links, and SemanticKITTI keeps other .bin files beside its scans.
-    for parent, _, names in os.walk(folder, followlinks=True):
-        wanted = (*_LAS, ".bin") if Path(parent) == folder or Path(parent).name == "velodyne" else _LAS
-        yield from (Path(parent, name) for name in names if name.lower().endswith(wanted) and name[0] != ".")
+def _clouds_under(folder: Path, outside: Path | None) -> Iterator[Path]:
+    # Data sets are often assembled from links.
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        subfolders[:] = [name for name in subfolders if name[0] != "." and Path(parent, name).resolve() != outside]
+        # KITTI keeps poses as text, and other .bin files, beside its scans.
+        unwanted = (".txt",) if "velodyne" in subfolders else ()
+        has_scans = Path(parent) == folder or Path(parent).name == "velodyne"
+        for name in names:
+            lower = name.lower()
+            is_other_bin = lower.endswith(".bin") and not has_scans and not lower.endswith(".pcd.bin")
+            if lower.endswith(sg.io.SUFFIXES) and not (is_other_bin or lower.endswith(unwanted)):
+                yield from [] if lower.startswith(_NEVER_CLOUDS) else [Path(parent, name)]
 
 
-def check_labelled(path: Path, scheme: Scheme) -> None:
-    """What can be known without reading the points, so that a bad file stops a run at its start."""
-    _check_kind(path, scheme)
-    if path.suffix.lower() in _LAS:
-        with _open_las(path):
-            return
-    labels, points = _label_path(path), _scan_points(path)
-    if not labels.is_file():
-        raise ValueError(f"{path} has no labels: expected {labels}")
-    if labels.stat().st_size != 4 * points:
-        raise ValueError(f"{labels} holds {labels.stat().st_size / 4:g} labels but {path} holds {points} points")
-
-
-def read(path: Path, labelled: bool = False) -> Cloud:
-    if path.suffix.lower() in _LAS:
-        las = _read_las(path)
-        fields = (las.intensity, las.return_number, las.number_of_returns, las.classification)
-        return Cloud(las.xyz, *(np.array(field) for field in fields))
-    scan = np.fromfile(path, "<f4").reshape(_scan_points(path), 4)
-    codes = np.fromfile(_label_path(path), "<u4") & 0xFFFF if labelled else None
-    ones = np.ones(len(scan), np.uint8)
-    return Cloud(scan[:, :3].astype(np.float64), scan[:, 3], ones, ones, codes)
-
-
-def plan_outputs(source: Path, target: Path, scheme: Scheme) -> list[tuple[Path, Path]]:
+def plan_outputs(source: Path, target: Path, suffix: str | None) -> list[tuple[Found, Path]]:
     """Each input with its output; a folder is mirrored, with scans' labels under `predictions`."""
+    inputs, sources = find([source], outside=target), dict[Path, Path]()
+    protected = {each.resolve() for found in inputs for each in (found.path, _label_path(found.path))}
     jobs = []
-    for path in find([source]):
-        _check_kind(path, scheme)
-        is_las, out = path.suffix.lower() in _LAS, target
+    for found in inputs:
+        path, out = found.path, target
         if source.is_dir() or target.is_dir():
             out = target / (path.relative_to(source) if source.is_dir() else path.name)
-            if not is_las:
-                folder = out.parent.with_name("predictions") if out.parent.name == "velodyne" else out.parent
-                out = folder / (path.stem + ".label")
-        suffixes = _LAS if is_las else (".label",)
-        if out.suffix.lower() not in suffixes:
-            raise ValueError(f"the output for {path} must end in {' or '.join(suffixes)}, got {out}")
-        if out.resolve() in (path.resolve(), _label_path(path).resolve()):
+            out = out.with_suffix(suffix or (".label" if out.suffix.lower() == ".bin" else out.suffix))
+            out = out.parent.with_name("predictions") / out.name if out.parent.name == "velodyne" else out
+        if out.suffix.lower() not in ([suffix] if suffix else OUTPUT_SUFFIXES):
+            raise ValueError(f"the output for {path} must end in {suffix or ', '.join(OUTPUT_SUFFIXES)}, got {out}")
+        if out.resolve() in protected:
             raise ValueError(f"writing {out} would replace the labels of the input; choose another output")
-        jobs.append((path, out))
+        if (other := sources.setdefault(out, path)) != path:
+            raise ValueError(f"{other} and {path} would both be written to {out}")
+        jobs.append((found, out))
     check_writable(jobs[0][1])
     return jobs
 
 
-def write_labels(source: Path, target: Path, codes: np.ndarray) -> None:
-    with replacing(target) as file:
-        if source.suffix.lower() not in _LAS:
-            file.write(codes.astype("<u4").tobytes())
-            return
-        las = _read_las(source)
-        las.classification = codes.astype(np.uint8)
-        # A COPC index describes the source's own chunks, so the copy is plain LAZ.
-        for records in (las.header.vlrs, las.header.evlrs or []):
-            records[:] = [record for record in records if record.user_id != "copc"]
-        las.write(file, do_compress=target.suffix.lower() == ".laz")
+def write_labels(points: sg.io.PointCloud, source: Path, target: Path, codes: np.ndarray, field: str | None) -> None:
+    """A copy with the codes in `field`. Labels that were there before stay, as `original_` and the field's name."""
+    if target.suffix.lower() == ".label":
+        sg.io.write_points(target, sg.io.PointCloud(points.xyz, {"label": codes}))
+        return
+    field = field or ("classification" if source.suffix.lower() in _LAS else points.label_field or "label")
+    if field in list(points.attributes) and f"original_{field}" not in points.attributes:
+        earlier = points.attributes[field]
+        if (earlier != earlier[:1]).any():
+            points = points.with_attributes({f"original_{field}": earlier})
+    sg.io.write_points(target, points.with_labels(codes, field))
 
 
 def check_writable(path: Path) -> None:
@@ -112,52 +128,5 @@ def check_writable(path: Path) -> None:
     tempfile.TemporaryFile(dir=path.parent).close()
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("w+b") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _check_kind(path: Path, scheme: Scheme) -> None:
-    if path.suffix.lower() not in scheme.suffixes:
-        raise ValueError(f"{path}: the classes `{scheme.name}` go with {' or '.join(scheme.suffixes)} files")
-
-
 def _label_path(scan: Path) -> Path:
     return scan.absolute().parent.parent / "labels" / (scan.stem + ".label")
-
-
-def _scan_points(path: Path) -> int:
-    if path.suffix.lower() != ".bin":
-        raise ValueError(f"{path} is not a .las, .laz or KITTI .bin file")
-    if path.name.lower().endswith(".pcd.bin"):
-        raise ValueError(f"{path} is named like a nuScenes sweep, with 5 values a point; a KITTI scan has 4")
-    points, rest = divmod(path.stat().st_size, _SCAN_POINT_BYTES)
-    if rest:
-        raise ValueError(f"{path} is cut short or is no KITTI scan: its size is no multiple of 16 bytes")
-    return points
-
-
-@contextlib.contextmanager
-def _open_las(path: Path) -> Iterator[laspy.LasReader]:
-    try:
-        with laspy.open(path) as reader:
-            header = reader.header
-            promised = header.offset_to_point_data + header.point_count * header.point_format.size
-            if not header.are_points_compressed and promised > path.stat().st_size:
-                raise EOFError(f"its header promises {header.point_count} points, more than the file holds")
-            yield reader
-    except (laspy.LaspyException, lazrs.LazrsError, EOFError, ValueError, struct.error) as error:
-        raise ValueError(f"{path} is cut short or is no LAS/LAZ file: {error}") from error
-
-
-def _read_las(path: Path) -> laspy.LasData:
-    with _open_las(path) as reader:
-        return reader.read()

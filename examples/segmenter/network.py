@@ -2,16 +2,16 @@
 
 import itertools
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 import spconv_gs as sg
 from segmenter import features
-from segmenter.classes import IGNORED, Scheme
-from segmenter.files import Cloud
+from segmenter.classes import Scheme
 
 _WIDTHS = (16, 24, 32, 48, 64)
+# How far the network sees beyond a column, in columns: 47 voxels, of which the deepest level gives 32.
+REACH = 3
 
 
 def _normed(conv: nn.Module, channels: int) -> nn.Module:
@@ -23,10 +23,12 @@ def _smooth(in_channels: int, channels: int) -> nn.Module:
 
 
 class Segmenter(nn.Module):
+    width = _WIDTHS[0]
+
     def __init__(self, scheme: Scheme, voxel_size: float) -> None:
         super().__init__()
         self.scheme, self.voxel_size = scheme, voxel_size
-        width, channels = _WIDTHS[0], features.CHANNELS + 2
+        width, channels = self.width, features.CHANNELS + 2
         self.stem = _smooth(channels, width)
         self.down, self.up, self.merge = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         for fine, coarse in itertools.pairwise(_WIDTHS):
@@ -38,29 +40,31 @@ class Segmenter(nn.Module):
 
     def forward(self, xyz: Tensor, described: Tensor, batch: Tensor | None = None) -> Tensor:
         """Logits for each point."""
-        height_in_voxel = (xyz[:, 2:] / self.voxel_size % 1 - 0.5).float()
-        point_features = torch.cat([described, height_in_voxel, torch.ones_like(height_in_voxel)], 1)
-        x, inverse = sg.voxelize(xyz, point_features, self.voxel_size, batch)
+        own = self.point_features(xyz, described)
+        x, inverse = sg.voxelize(xyz, own, self.voxel_size, batch)
+        context = self.context(x)
+        # Torch sums the gradient of each of these gathers in a fixed order on one kind of device only.
+        return self.classify(context[inverse] if inverse.is_cuda else context.index_select(0, inverse), own)
+
+    def point_features(self, xyz: Tensor, described: Tensor) -> Tensor:
+        # A tensor as divisor, as in `voxelize`: a GPU multiplies by a scalar's reciprocal, which rounds otherwise.
+        height_in_voxel = (xyz[:, 2:] / xyz.new_full((1,), self.voxel_size) % 1 - 0.5).float()
+        return torch.cat([described, height_in_voxel, torch.ones_like(height_in_voxel)], 1)
+
+    def context(self, x: sg.SparseTensor) -> Tensor:
+        """What the U-Net makes of each voxel's surroundings."""
         x, skips = self.stem(x), []
         for down in self.down:
             skips.append(x)
             x = down(x)
         for up, merge in zip(self.up, self.merge, strict=True):
             x = merge(up(x) + skips.pop())
+        return x.features
+
+    def classify(self, context: Tensor, own: Tensor) -> Tensor:
         # One voxel may hold both ground and the grass on it, so the head sees each point's own features too.
-        # Torch sums the gradient of each of these gathers in a fixed order on one kind of device only.
-        context = x.features[inverse] if inverse.is_cuda else x.features.index_select(0, inverse)
-        return self.head(torch.cat([context, point_features], 1))
+        return self.head(torch.cat([context, own], 1))
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
-
-    @torch.no_grad()
-    def predict(self, cloud: Cloud) -> np.ndarray:
-        """A class for each point of the cloud; a non-finite point is ignored."""
-        self.eval()
-        xyz, described, finite = features.describe(cloud, self.voxel_size)
-        labels = np.full(len(finite), IGNORED)
-        labels[finite] = self(xyz.to(self.device), described.to(self.device)).argmax(1).cpu().numpy()
-        return labels

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.colors import to_rgba_array
@@ -10,9 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from tqdm import tqdm
 
-from segmenter import files
+from segmenter import files, prediction
 from segmenter.classes import IGNORED, Scheme
 from segmenter.network import Segmenter
+from segmenter.viewer import View
+from spconv_gs.io.atomic import replacing
 
 _DRAWN_POINTS = 400_000
 
@@ -38,21 +40,24 @@ class Scores(NamedTuple):
         return "\n".join([*rows, f"mIoU {np.nanmean(self.iou()):.4f} over {self.confusion.sum()} {over}"])
 
 
-def evaluate(model: Segmenter, paths: Sequence[Path], picture: Path, synthetic: bool) -> Scores:
+def evaluate(
+    model: Segmenter, paths: Sequence[Path], options: dict[str, Any], block_voxels: int, picture: Path, synthetic: bool
+) -> tuple[Scores, View]:
     """Score every cloud, and draw the first that has labels."""
     classes = len(model.scheme.classes)
     confusion = np.zeros((classes, classes), np.int64)
     for path in tqdm(paths, desc="validate", unit="file"):
-        cloud = files.read(path, labelled=True)
+        cloud = files.read(path, labelled=True, **options)
         assert cloud.codes is not None
-        truth, predicted = model.scheme.decode(cloud.codes), model.predict(cloud)
+        truth, predicted = model.scheme.decode(cloud.codes), prediction.predict(model, cloud, block_voxels)
         counts = Scores.of(truth, predicted, classes).confusion
         if counts.any() and not confusion.any():
             _draw(cloud.xyz, predicted, truth, model.scheme, path.name + " (synthetic)" * synthetic, picture)
+            view = View.of(path.name, cloud.xyz, predicted, model.scheme)
         confusion += counts
     if not confusion.any():
         raise ValueError(f"no validation point has one of the `{model.scheme.name}` classes, so there is no score")
-    return Scores(confusion)
+    return Scores(confusion), view
 
 
 def _draw(xyz: np.ndarray, predicted: np.ndarray, truth: np.ndarray, scheme: Scheme, title: str, path: Path) -> None:
@@ -61,14 +66,20 @@ def _draw(xyz: np.ndarray, predicted: np.ndarray, truth: np.ndarray, scheme: Sch
     shown = shown[np.argsort(xyz[shown, 2])]
     x, y = (xyz[shown, :2] - xyz[shown, :2].min(0)).T
     colours = to_rgba_array([*(entry.colour for entry in scheme.classes), "lightgrey"])
-    figure = Figure((13, 7.2), layout="constrained")
-    panels = figure.subplots(1, 2, sharex=True, sharey=True, squeeze=False)[0]
-    for panel, name, labels in zip(panels, ("Prediction", "Truth"), (predicted, truth), strict=True):
-        panel.scatter(x, y, c=colours[labels[shown]], s=3, linewidths=0)
-        panel.set(title=name, aspect="equal")
+    wrong = (predicted != truth)[shown] & (truth[shown] != IGNORED)
+    figure = Figure((17, 6.6), layout="constrained")
+    panels = figure.subplots(1, 3, sharex=True, sharey=True, squeeze=False)[0]
+    # Dots that about fill the picture, however many there are.
+    dots: dict[str, Any] = {"s": np.clip(3e5 / len(shown), 1, 30), "linewidths": 0}
+    panels[0].scatter(x, y, c=colours[predicted[shown]], **dots)
+    panels[1].scatter(x, y, c=colours[truth[shown]], **dots)
+    panels[2].scatter(x, y, c="whitesmoke", **dots)
+    panels[2].scatter(x[wrong], y[wrong], c=colours[predicted[shown][wrong]], **dots)
+    for panel, name in zip(panels, ("Prediction", "Truth", "Mistakes, as predicted"), strict=True):
+        panel.set(title=name, aspect="equal", xmargin=0.01, ymargin=0.01)
     names = [*(entry.name for entry in scheme.classes), "ignored"]
     key = [Patch(color=colour, label=name) for name, colour in zip(names, colours, strict=True)]
     figure.legend(handles=key, loc="outside lower center", ncols=10, frameon=False)
     figure.suptitle(f"{title}, from above")
-    with files.replacing(path) as file:
+    with replacing(path) as file:
         figure.savefig(file, format="png", dpi=110)

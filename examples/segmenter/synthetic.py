@@ -1,28 +1,32 @@
 """Generated airborne scenes: rolling ground, gabled houses and trees."""
 
 from pathlib import Path
+from typing import Any
 
-import laspy
 import numpy as np
 
-from segmenter import files
+from spconv_gs.io import extras
+from spconv_gs.io.atomic import replacing
 
 _SIDE = 48.0
 _PULSES = 30_000
 _GROUND, _VEGETATION, _BUILDING = 2, 5, 6
 
 
-def write_scenes(folder: Path) -> tuple[list[Path], list[Path]]:
+def paths(folder: Path) -> tuple[list[Path], list[Path]]:
     """The training files and the validation files."""
-    train, val = [folder / f"train_{index}.laz" for index in range(6)], [folder / "val.laz"]
+    return [folder / f"train_{index}.laz" for index in range(6)], [folder / "val.laz"]
+
+
+def write_scenes(folder: Path) -> None:
+    train, val = paths(folder)
     for seed, path in enumerate(train + val):
-        with files.replacing(path) as file:
+        with replacing(path) as file:
             scene(seed).write(file, do_compress=True)
-    return train, val
 
 
-def scene(seed: int) -> laspy.LasData:
-    """Each pulse comes from above and stops at the highest surface, unless it passes through foliage."""
+def scene(seed: int) -> Any:
+    """A `laspy.LasData`. Each pulse comes from above and stops at the highest surface, unless it passes foliage."""
     rng = np.random.default_rng(seed)
     xy = rng.uniform(0, _SIDE, (_PULSES, 2))
     waves = rng.normal(0, 0.08, (2, 3))
@@ -47,6 +51,7 @@ def scene(seed: int) -> laspy.LasData:
         crown = terrain(centre) + radius * rng.uniform(1, 3) + dome * rng.uniform(-0.6, 1, _PULSES)
         cover((dome > 0) & (rng.random(_PULSES) < 0.75), crown, _VEGETATION)
 
+    laspy = extras.load("laspy", "Generating scenes")
     header = laspy.LasHeader(point_format=6, version="1.4")
     header.scales, header.system_identifier = np.full(3, 0.01), "synthetic"
     las = laspy.LasData(header)

@@ -42,7 +42,8 @@ def run_command(*arguments: object) -> tuple[float, float, float]:
 @torch.no_grad()
 def largest_block(model: Segmenter, cloud: files.Cloud, block_voxels: int) -> tuple[int, int, float]:
     """The number of blocks, and the voxels and the network's peak MB in the largest."""
-    largest, sizes = {}, []
+    largest: dict[str, torch.Tensor] = {}
+    sizes = []
 
     def keep(_: object, inputs: tuple[sg.SparseTensor]) -> None:
         sizes.append(len(inputs[0].features))

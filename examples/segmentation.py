@@ -20,7 +20,19 @@ import torch
 from tqdm import tqdm
 
 import spconv_gs as sg
-from segmenter import checkpoint, classes, files, prediction, report, survey, synthetic, training, viewer, voxel_size
+from segmenter import (
+    checkpoint,
+    classes,
+    files,
+    outputs,
+    prediction,
+    report,
+    survey,
+    synthetic,
+    training,
+    viewer,
+    voxel_size,
+)
 from segmenter.network import Segmenter
 from segmenter.ranks import Ranks
 
@@ -30,7 +42,7 @@ def train(args: argparse.Namespace, ranks: Ranks) -> None:
     size = args.voxel_size or (scheme.voxel_size if scheme else classes.OWN_VOXEL_SIZE)
     options, generated = _read_options(args) | {"label_field": args.label_field}, args.train is None
     picture, saved = (args.out.with_name(args.out.stem + ending) for ending in ("_val.png", "_unfinished.pt"))
-    files.check_writable(args.out)
+    outputs.check_writable(args.out)
     with ranks.joined():
         found = _find_labelled(args, ranks)
         sources, val = (survey.survey(each, size, options, ranks) for each in found)
@@ -83,7 +95,9 @@ def _find_labelled(args: argparse.Namespace, ranks: Ranks) -> tuple[list[files.F
 
 def predict(args: argparse.Namespace, ranks: Ranks) -> None:
     model = checkpoint.load(args.model).to(ranks.device)
-    jobs = files.plan_outputs(args.input, args.output, args.format and f".{args.format}")[ranks.rank :: ranks.size]
+    jobs = outputs.plan(args.input, args.output, args.format and f".{args.format}", args.paint)[
+        ranks.rank :: ranks.size
+    ]
     written, failed, view = 0, 0, None
     for found, target in tqdm(jobs, desc="predict", unit="file"):
         try:
@@ -113,7 +127,8 @@ def _label(
         labels = prediction.predict(model, files.Cloud.of(points), args.block_voxels)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from error
-    files.write_labels(points, source, target, model.scheme.encode(labels), args.label_field)
+    paint = (model.scheme.colours() * 255).round().astype("uint8")[labels] if args.paint else None
+    outputs.write(points, source, target, model.scheme.encode(labels), args.label_field, paint)
     return viewer.View.of(target.name, points.xyz, labels, model.scheme) if wants_view else None
 
 
@@ -166,8 +181,9 @@ def _parser() -> argparse.ArgumentParser:
     label.add_argument("model", type=Path, metavar="MODEL")
     label.add_argument("input", type=Path, metavar="IN")
     label.add_argument("output", type=Path, metavar="OUT", help="a copy in any format, a .label file, or a folder")
-    formats = [suffix[1:] for suffix in files.OUTPUT_SUFFIXES]
+    formats = [suffix[1:] for suffix in outputs.SUFFIXES]
     label.add_argument("--format", choices=formats, help="of the files in a folder OUT (default: each input's own)")
+    label.add_argument("--paint", action="store_true", help="colour the points by class, for any PLY or PCD viewer")
     label.add_argument("--label-field", metavar="NAME", help="the field to write (default: the file's own labels)")
 
     for command in (fit, label):

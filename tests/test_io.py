@@ -226,6 +226,21 @@ def test_a_las_copy_has_the_same_bytes(tmp_path, version, point_format):
     assert (tmp_path / "b.las").read_bytes() == (tmp_path / "a.las").read_bytes() and "UTM zone 32N" in cloud.crs
 
 
+def test_an_old_las_file_with_a_coordinate_system_of_its_own(tmp_path):
+    las = las_file(tmp_path / "a.las")
+    (keys,) = las.vlrs.get("GeoKeyDirectoryVlr")
+    next(key for key in keys.geo_keys if key.id == 3072).value_offset = 32767  # user-defined
+    las.write(tmp_path / "a.las")
+    with pytest.warns(UserWarning, match="only LAS or LAZ can carry it"):
+        write_points(tmp_path / "a.ply", read_points(tmp_path / "a.las"))
+    las.vlrs[:] = [record for record in las.vlrs if record.user_id != "LASF_Projection"]
+    las.write(tmp_path / "a.las")
+    local = WKT.replace('n",9]', 'n",9.5]').replace(',AUTHORITY["EPSG","32632"]', "").replace("UTM zone 32N", "site")
+    (tmp_path / "a.prj").write_text(local)
+    write_points(tmp_path / "b.las", read_points(tmp_path / "a.las"))
+    assert read_points(tmp_path / "b.las").crs == local
+
+
 def test_las_from_other_formats(tmp_path):
     laspy = library("laspy")
     write_points(
@@ -250,6 +265,18 @@ def test_a_las_header_that_promises_too_much(tmp_path, name, version, place, cod
     struct.pack_into(code, content, place, count)
     with pytest.raises(ValueError, match="header promises"):
         read(tmp_path / name, bytes(content))
+
+
+@pytest.mark.parametrize("damaged", ["records", "extended records", "chunk table", "chunks"])
+def test_las_damage_that_would_hang_laspy_or_abort_lazrs(tmp_path, damaged):
+    las_file(tmp_path / "a.laz", "1.4")
+    content = bytearray((tmp_path / "a.laz").read_bytes())
+    (points,) = struct.unpack_from("<I", content, 96)
+    (table,) = struct.unpack_from("<q", content, points)
+    place = {"records": 100, "extended records": 243, "chunk table": points, "chunks": table + 4}[damaged]
+    struct.pack_into("<I", content, place, 4_000_000_000)
+    with pytest.raises(ValueError, match=r"records that its header lists|compressed chunks"):
+        read(tmp_path / "a.laz", bytes(content))
 
 
 def test_arrays(tmp_path):

@@ -51,6 +51,7 @@ def test_every_spelling_reads_the_same(tmp_path, delimiter):
         "name,x,y,z,label\n" + lines([['"tree, tall"', *row] for row in ROWS]),
         "x,y,z,label\n" + lines(ROWS[:1]) + "# second part\nx,y,z,label\n" + lines(ROWS[1:]),
         "x;y;z;label\n513.748,12;5.403.125,07;289,92;2\n513 749,55;5 403 126,91;290,5;5\n" + lines(ROWS[2:], ";", ","),
+        "x\t\ty\tz\tlabel\n" + lines(ROWS[:1], "\t\t") + "\t" + lines(ROWS[1:], "\t"),
         "x y z label\n5.1374812e5 +5403125.07 289.92 2.0\n" + lines(ROWS[1:], " \t"),
     ],
 )
@@ -123,13 +124,23 @@ def test_an_ambiguity_names_the_option_that_settles_it(tmp_path, content, messag
         ("x,y\n1,2\n", "none of its first lines has three numbers"),
         ("x,y,z\n1,5,2,5,3,5\n", "save it again with semicolons"),
         ("1.5;2.5;3.5\n1.5;2.5;3.5\n1,5;2,5;3,5\n", r"line 3 has '1,5'.*`decimal`"),
+        ("1;2;3\n" * 600 + "1,234;2;3\n", r"line 601 has '1,234'.*`decimal`"),
+        ("ncols 3\nnrows 1\n5 6 7\n", "it is a raster"),
         ("x,y,z,a,a\n1,2,3,4,5\n", "several fields named 'a'"),
         ("\0\1\2\3" * 9, "not lines of text"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_damage_is_refused_with_its_line(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path / "a.txt", content)
+
+
+def test_a_cut_inside_the_last_number_gets_a_warning(tmp_path, recwarn):
+    content = "1.00 2.00 3.25\n" * 5
+    assert read(tmp_path / "a.xyz", content[:-1]).xyz[-1, 2] == 3.25 and not recwarn
+    with pytest.warns(UserWarning, match="may be cut short"):
+        read(tmp_path / "a.xyz", content[:-2])
 
 
 def test_what_is_written(tmp_path):

@@ -57,7 +57,7 @@ def test_it_learns_generated_scenes_and_labels_a_copy(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "point_format", "points"), [("A.LAS", 1, 500), ("b.laz", 8, 500), ("one.las", 3, 1), ("none.las", 6, 0)]
+    ("name", "point_format", "points"), [("A.LAS", 1, 500), ("b.laz", 8, 500), ("one.las", 3, 1), ("none.laz", 6, 0)]
 )
 def test_predict_keeps_every_other_field(tmp_path, model, name, point_format, points):
     (tmp_path / "in/deep").mkdir(parents=True)
@@ -79,6 +79,7 @@ def kitti(root, points=3000):
     for folder in ("velodyne", "labels", "voxels"):
         (root / "sequences/00" / folder).mkdir(parents=True)
     scan.tofile(root / "sequences/00/velodyne/000000.bin")
+    np.savetxt(root / "poses.txt", np.ones((3, 12)))
     (root / "sequences/00/voxels/000000.bin").write_bytes(b"not a scan")
     (np.where(scan[:, 2] > 1, 252, 60) | 7 << 16).astype("<u4").tofile(root / "sequences/00/labels/000000.label")
     return root
@@ -91,6 +92,7 @@ def test_the_semantickitti_layout(tmp_path, capsys):
     assert int(counts["car"]) + int(counts["road"]) == 2999
     run("predict", tmp_path / "m.pt", root, tmp_path / "out")
     codes = np.fromfile(tmp_path / "out/sequences/00/predictions/000000.label", "<u4")
+    assert [path.name for path in (tmp_path / "out").rglob("*.*")] == ["000000.label"]
     assert len(codes) == 3000 and codes[0] == 0 and codes[1:].all()
     with pytest.raises(SystemExit, match="would replace the labels"):
         run("predict", tmp_path / "m.pt", root / "sequences/00/velodyne", root / "sequences/00/labels")
@@ -173,6 +175,18 @@ def test_a_wrong_voxel_size_gets_a_warning(tmp_path, capsys, size, message):
     found = re.findall("warning: (.*)", capsys.readouterr().err)
     assert len(found) == (2 if message else 0)
     assert all(re.search(f"{message}.*train with --voxel-size 0.[456]$", each) for each in found)
+
+
+def test_painting_keeps_the_earlier_colours(tmp_path, model):
+    las = small_scene(tmp_path / "a.las", point_format_id=7)
+    las.red = np.arange(2000)
+    las.write(tmp_path / "a.las")
+    run("predict", model, tmp_path / "a.las", tmp_path / "b.npz", "--paint")
+    after, reds = np.load(tmp_path / "b.npz"), {2: 222, 5: 34, 6: 178}
+    assert after["red"].tolist() == [reds[code] for code in after["classification"]]
+    assert np.array_equal(after["original_red"], las.red)
+    with pytest.raises(SystemExit, match=r"--paint is not for \.laz"):
+        run("predict", model, tmp_path / "a.las", tmp_path / "b.laz", "--paint")
 
 
 def test_show(tmp_path, model, monkeypatch):

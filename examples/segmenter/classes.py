@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.colors import to_rgba_array
 
 IGNORED = -1
 AUTO = "auto"
@@ -31,6 +32,10 @@ class Scheme(NamedTuple):
         for label, entry in enumerate(self.classes):
             labels[np.isin(codes, entry.codes)] = label
         return labels
+
+    def colours(self) -> np.ndarray:
+        """Red, green and blue from 0 to 1, by label. The last row is for ignored points."""
+        return to_rgba_array([*(entry.colour for entry in self.classes), "lightgrey"])[:, :3]
 
     def encode(self, labels: np.ndarray) -> np.ndarray:
         """An ignored point gets the lowest code that is no class: 0, unless that is one."""

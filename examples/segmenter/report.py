@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from tqdm import tqdm
@@ -65,7 +64,7 @@ def _draw(xyz: np.ndarray, predicted: np.ndarray, truth: np.ndarray, scheme: Sch
     shown = shown[:: -(-len(shown) // _DRAWN_POINTS)]
     shown = shown[np.argsort(xyz[shown, 2])]
     x, y = (xyz[shown, :2] - xyz[shown, :2].min(0)).T
-    colours = to_rgba_array([*(entry.colour for entry in scheme.classes), "lightgrey"])
+    colours = scheme.colours()
     wrong = (predicted != truth)[shown] & (truth[shown] != IGNORED)
     figure = Figure((17, 6.6), layout="constrained")
     panels = figure.subplots(1, 3, sharex=True, sharey=True, squeeze=False)[0]

@@ -5,7 +5,6 @@ import sys
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.colors import to_rgba_array
 
 from segmenter.classes import IGNORED, Scheme
 from spconv_gs.io import extras
@@ -22,7 +21,7 @@ class View(NamedTuple):
     def of(cls, title: str, xyz: np.ndarray, labels: np.ndarray, scheme: Scheme) -> "View":
         shown = np.flatnonzero(labels != IGNORED)
         shown = shown[:: len(shown) // _MOST_POINTS + 1]
-        colours = to_rgba_array([entry.colour for entry in scheme.classes])[labels[shown], :3]
+        colours = scheme.colours()[labels[shown]]
         # The window draws in float32, which would round map coordinates to half a metre.
         return cls(title, xyz[shown] - xyz[shown[:1]], colours)
 
@@ -49,6 +48,7 @@ def show(view: View) -> None:
     camera = window.get_view_control()
     camera.set_front([0.3, -0.7, 0.65])
     camera.set_up([0, 0, 1])
+    camera.set_zoom(0.8)
     print(f"Showing {view.title}. Drag to turn it, and press Q to close the window.", flush=True)
     window.run()
     window.destroy_window()

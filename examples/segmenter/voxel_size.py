@@ -33,7 +33,8 @@ def warn_if_wrong(path: Path, xyz: np.ndarray, voxel_size: float) -> None:
     advice = ""
     if len(distinct) > 1:
         spacing = np.median(_gaps(distinct, 2))
-        advice = f". Its points lie {spacing:.2g} apart: check its units, or train with --voxel-size {3 * spacing:.1g}"
+        suggested = float(f"{3 * spacing:.1g}")
+        advice = f". Its points lie {spacing:.3g} apart: check its units, or train with --voxel-size {suggested:g}"
     warnings.warn(f"the voxel size {voxel_size:g} is {cause}{advice}", stacklevel=2)
 
 

@@ -16,13 +16,14 @@ from spconv_gs.io.options import Options
 
 _POSITIONS = ("xyz", "points", "coord", "coords", "coordinates", "positions", "pos", "vertices")
 _MOST_COLUMNS = 64
+_DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 
 @contextlib.contextmanager
 def _loading() -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+    except _DAMAGE as error:
         if "object" in str(error).lower() and "pickled" not in str(error):
             raise ValueError("it holds Python objects, which could run code; save plain arrays instead") from error
         cause = "" if "pickled" in str(error) else f": {error}"

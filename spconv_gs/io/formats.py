@@ -67,7 +67,8 @@ def read_points(
             cloud = cloud._with({}, label_field)
     except ValueError as error:
         raise ValueError(f"cannot read {path}: {error}") from error
-    cloud.crs = cloud.crs or crs.read_beside(path)
+    if cloud.crs is None and not las.has_untranslated_crs(cloud):
+        cloud.crs = crs.read_beside(path)
     if sign := crs.sign_of_degrees(cloud):
         warnings.warn(
             f"{path} seems to have x and y in degrees, as {sign}. Voxels need one unit on all three axes: "

@@ -15,6 +15,7 @@ from spconv_gs.io.options import Options
 _CHUNK = 1 << 20
 _RAW_AXES = ("X", "Y", "Z")
 _EXTRA_TYPES = ("u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8")
+_HEADER_BYTES, _RECORD_BYTES = 375, 54
 _LONGEST_NAME = 32
 _MOST_STEPS = 2**31 - 1
 
@@ -27,7 +28,7 @@ class _Source(NamedTuple):
 def read(path: Path, options: Options) -> PointCloud:
     laspy, lazrs = (extras.load(name, "LAS or LAZ") for name in ("laspy", "lazrs"))
     try:
-        with laspy.open(path) as reader:
+        with _open(laspy, path) as reader:
             header = reader.header
             _check_length(path, header)
             # In chunks, so that a false count fails at the end of the data and does not size an allocation.
@@ -50,11 +51,21 @@ def read(path: Path, options: Options) -> PointCloud:
     return cloud
 
 
+def _open(laspy: Any, path: Path) -> Any:
+    _check_record_counts(path)
+    try:
+        return laspy.open(path)
+    except (MemoryError, OverflowError) as error:
+        raise EOFError("one of its records claims an impossible length") from error
+
+
 def _check_length(path: Path, header: Any) -> None:
     size, count = path.stat().st_size, header.point_count
-    if size < header.offset_to_point_data or header.start_of_first_evlr * bool(header.number_of_evlrs) >= size:
+    if header.start_of_first_evlr * bool(header.number_of_evlrs) >= size:
         raise EOFError("it ends before the records that its header lists")
     if header.are_points_compressed:
+        if count:
+            _check_chunks(path, header)
         return
     later = [header.start_of_first_evlr * bool(header.number_of_evlrs), header.start_of_waveform_data_packet_record]
     end = min([size, *(start for start in later if start >= header.offset_to_point_data)])
@@ -63,6 +74,31 @@ def _check_length(path: Path, header: Any) -> None:
         raise EOFError(f"its header promises {count} points, but it holds {held}")
     if held > count:
         warnings.warn(f"{path} has room for {held} points, but only the {count} in its header are read", stacklevel=4)
+
+
+def _check_record_counts(path: Path) -> None:
+    """laspy would read as many records as the header claims, past the end of the file."""
+    with path.open("rb") as file:
+        head = file.read(_HEADER_BYTES).ljust(_HEADER_BYTES, b"\0")
+    start, records = struct.unpack_from("<II", head, 96)
+    (extended,) = struct.unpack_from("<I", head, 243) if head[25] >= 4 else (0,)
+    if head.startswith(b"LASF") and max(start, (records + extended) * _RECORD_BYTES) > path.stat().st_size:
+        raise EOFError("it ends before the records that its header lists")
+
+
+def _check_chunks(path: Path, header: Any) -> None:
+    """lazrs sizes an allocation by the table of chunks, and a damaged one would abort the process."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        file.seek(header.offset_to_point_data)
+        (table,) = struct.unpack("<q", file.read(8))
+        if table == -1:  # A writer that could not seek puts it last.
+            file.seek(-8, 2)
+            (table,) = struct.unpack("<q", file.read(8))
+        file.seek(min(max(table, 0), size))
+        entry = file.read(8)
+    if len(entry) < 8 or entry[:4] != bytes(4) or int.from_bytes(entry[4:], "little") > size // 20:
+        raise EOFError("the table of its compressed chunks is missing or damaged")
 
 
 def _crs_records(header: Any) -> list[Any]:
@@ -123,15 +159,18 @@ def _drop_records(header: Any, user_id: str) -> None:
 
 
 def _add_crs(laspy: Any, header: Any, crs: str) -> None:
-    if "[" in crs and header.version.minor >= 4:
-        header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(crs))
-        header.global_encoding.wkt = True
-        return
-    pyproj = extras.load("pyproj", "Translating a coordinate system")
-    try:
-        header.add_crs(pyproj.CRS.from_user_input(crs))
-    except RuntimeError as error:
-        raise ValueError(f"LAS {header.version} cannot hold the coordinate system: {error}") from error
+    """As it is, if it is WKT. Before LAS 1.4 that record is only a convention, so GeoTIFF keys come first there."""
+    is_wkt, is_recent = "[" in crs, header.version.minor >= 4
+    if not (is_wkt and is_recent):
+        pyproj = extras.load("pyproj", "Translating a coordinate system")
+        try:
+            header.add_crs(pyproj.CRS.from_user_input(crs))
+            return
+        except RuntimeError as error:
+            if not is_wkt:
+                raise ValueError(f"LAS {header.version} cannot hold the coordinate system {crs!r}: {error}") from error
+    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(crs))
+    header.global_encoding.wkt = is_recent
 
 
 def _new_header(laspy: Any, cloud: PointCloud) -> Any:

@@ -6,6 +6,7 @@ import csv
 import io
 import itertools
 import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -35,20 +36,30 @@ def read(path: Path, options: Options) -> PointCloud:
         above = [line for number, line in head if number < layout.first_line]
         promised = [int(count[1]) for count in map(COUNT.fullmatch, above) if count][-1:]
         chunks = [_parse([line for line in head if line[0] >= layout.first_line], layout, promised)]
-        number = head[-1][0] + 1
+        number, last = head[-1][0] + 1, head[-1][1]
         while lines := list(itertools.islice(file, _CHUNK_LINES)):
             chunks.append(_parse_plain(lines, layout) or _parse(list(enumerate(lines, number)), layout, promised))
-            number += len(lines)
+            number, last = number + len(lines), lines[-1]
     columns = [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
     if promised and sum(promised) != len(columns[0]):
         cut = "it is cut short: " * (sum(promised) > len(columns[0]))
         raise ValueError(f"{cut}its count line promises {sum(promised)} points, but it holds {len(columns[0])}")
+    if _ends_mid_number(last, [line for number, line in head[:-1] if number >= layout.first_line], layout.dialect):
+        warnings.warn(f"{path} may be cut short: its last number has fewer digits than the others", stacklevel=3)
     return from_fields(fields.named(layout.names, (_narrowed(column, layout.dialect) for column in columns)))
+
+
+def _ends_mid_number(last: str, earlier: list[str], dialect: Dialect) -> bool:
+    """Without a count line, only numbers of a fixed number of decimals can tell."""
+    if not last[-1].isdigit() and last[-1] != dialect.decimal:
+        return False
+    *usual, found = (len(dialect.cells(line)[-1].partition(dialect.decimal)[2]) for line in [*earlier, last])
+    return len(usual) > 2 and len(set(usual)) == 1 and found < usual[0]
 
 
 def _parse_plain(lines: list[str], layout: Layout) -> list[np.ndarray] | None:
     """NumPy's fast reader, for lines that are all plain numbers; None if they need a closer look."""
-    delimiter, decimal = layout.dialect
+    delimiter, decimal, _ = layout.dialect
     if layout.worded or not text_layout.is_filled(lines[0]):
         return None
     if decimal == ",":

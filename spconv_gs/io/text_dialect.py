@@ -25,18 +25,23 @@ def is_blank(cell: str) -> bool:
 class Dialect(NamedTuple):
     delimiter: str
     decimal: str
+    # Whether the other mark may group thousands.
+    groups: bool = True
 
     def cells(self, line: str) -> list[str]:
         if '"' not in line:
             cells = line.split(None if self.delimiter == " " else self.delimiter)
         else:
             line = " ".join(line.split()) if self.delimiter == " " else line
-            cells = next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True))
+            try:
+                cells = next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True))
+            except csv.Error as error:
+                raise ValueError(f"the line {line[:40]!r} cannot be split: {error}") from error
         return [cell.strip() for cell in cells]
 
     def number(self, cell: str) -> float | None:
         cell = cell.replace("\N{MINUS SIGN}", "-")
-        if _GROUPED[self.decimal].fullmatch(cell):
+        if self.groups and _GROUPED[self.decimal].fullmatch(cell):
             cell = re.sub(rf"[^-\d{self.decimal}]", "", cell)
         if "_" in cell or ("." if self.decimal == "," else ",") in cell:
             return None
@@ -67,12 +72,19 @@ def sniff(lines: Sequence[str], options: Options) -> Dialect | None:
     best = max(merits, key=merits.__getitem__)
     if not merits[best][0]:
         return None
+    rows = [line for line in lines if sum(best.numeric(line)) >= 3]
+    # Tabs that only align the columns leave blanks where the position should be.
+    spaced = best._replace(delimiter=" ")
+    is_padded = merits.get(spaced) == merits[best] and not all(all(best.cells(row)[:3]) for row in rows)
+    if is_padded and len({len(spaced.cells(row)) for row in rows}) == 1:
+        best = spaced
+    numbers = [cell for row in rows for cell in best.cells(row) if best.number(cell) is not None]
     # "1,234" is a number either way. Where every such cell is, its mark is taken as the decimal one.
-    other = best._replace(decimal=",")
-    if best != other and merits.get(other) == merits[best]:
-        marked = [cell for line in lines for cell in best.cells(line) if best.number(cell) is not None]
-        commas, dots = ([cell for cell in marked if mark in cell] for mark in ",.")
+    if best.decimal == "." and merits.get(best._replace(decimal=",")) == merits[best]:
+        commas, dots = ([cell for cell in numbers if mark in cell] for mark in ",.")
         if commas and dots:
             raise ValueError(f"it has both {commas[0]!r} and {dots[0]!r}: say which is the decimal mark with `decimal`")
-        return other if commas else best
-    return best
+        best = best._replace(decimal="," if commas else ".")
+    # Otherwise a first "1,234" further down would pass for thousands.
+    ungrouped = best._replace(groups=False)
+    return best if options.decimal or any(ungrouped.number(cell) is None for cell in numbers) else ungrouped

@@ -31,6 +31,8 @@ def is_filled(line: str) -> bool:
 
 def find(head: Sequence[Line], options: Options, is_pts: bool) -> Layout:
     """From the first lines of the file that are not empty."""
+    if head and head[0][1].lower().split()[:1] == ["ncols"]:
+        raise ValueError("it is a raster in Esri's ASCII format, not a list of points")
     body = [(number, line) for number, line in head if not COMMENT.match(line) and not COUNT.fullmatch(line)]
     dialect = sniff([line for _, line in body], options)
     if dialect is None:

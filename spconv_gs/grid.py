@@ -226,7 +226,7 @@ class Grid:
                 "Use ConvTranspose to generate new sites"
             )
         made_by = self.origin.geometry
-        if made_by[:5] != geometry[:5]:
+        if made_by != geometry and tuple(made_by)[:5] != tuple(geometry)[:5]:  # Torch 2.7 cannot trace a named slice.
             raise ValueError(f"the inverse layer has {geometry}, but the layer that it would undo had {made_by}")
         return self.origin
 
@@ -296,7 +296,7 @@ def _descent(grid: Grid) -> tuple[_Level, list[int], list[int]]:
 def traced_sizes(shape: Any) -> list[Any]:
     """Plain integers, except that a symbolic size stays one."""
     sizes = shape.tolist() if hasattr(shape, "tolist") else shape
-    return [size if isinstance(size, int | torch.SymInt) else size.item() for size in sizes]
+    return [size if isinstance(size, (int, torch.SymInt)) else size.item() for size in sizes]
 
 
 def refuse_tracing() -> None:

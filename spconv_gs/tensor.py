@@ -15,6 +15,8 @@ from spconv_gs.grid import Grid, traced_sizes, union
 from spconv_gs.operators import grids as operators
 from spconv_gs.ops.dense import densified
 
+_CHECKS_TAKE_NO_MESSAGE = torch.__version__ < "2.11"
+
 
 class SparseTensor:
     """`features` [rows, channels] at `coords` [rows, 1 + D], whose column 0 is the sample.
@@ -179,7 +181,9 @@ def checked_features(features: Tensor, grid: Grid) -> Tensor:
     size = features.shape
     if len(size) != 2:
         raise ValueError(f"features must be [rows, channels], got shape {tuple(size)}")
-    if is_compiling():
+    if _CHECKS_TAKE_NO_MESSAGE and is_dynamo_compiling():
+        torch._check(size[0] == grid.coords.shape[0])
+    elif is_compiling():
         torch._check(size[0] == grid.coords.shape[0], lambda: "features and coords must have equal numbers of rows")
     elif size[0] != grid.rows:
         raise ValueError(f"features have {size[0]} rows but coords have {grid.rows}")

@@ -18,11 +18,16 @@ from networks import SHAPE, U_NETS, scene, settled
 from spconv_gs.operators import cache
 
 OPS = torch.ops.spconv_gs
+OLD_TORCH = torch.__version__ < "2.11"
 
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    # Later, `fullgraph` implies these.
+    settings = ["capture_dynamic_output_shape_ops", "capture_scalar_outputs"] * OLD_TORCH
+    with torch._dynamo.config.patch(dict.fromkeys(settings, True)):
+        yield
 
 
 def compiled(net, backend="aot_eager"):
@@ -90,7 +95,9 @@ def test_every_kind_of_layer_compiles():
     net = EveryLayer().to(DEVICE)
     run = compiled(net)
     for rows, duplicates in ((80, 0), (55, 9)):
-        assert_same_step(net, net, run, scene("native", rows, duplicates=duplicates))
+        x = scene("native", rows, duplicates=duplicates)
+        # An old torch cannot reshape by a count of samples that depends on the data, as the group norm does.
+        assert_same_step(net, net, run, sg.SparseTensor(x.features, x.coords, x.shape, 2) if OLD_TORCH else x)
 
 
 def test_a_compiled_result_keeps_its_way_back():
@@ -116,7 +123,9 @@ class EditsIndices(nn.Module):
 @pytest.mark.parametrize("tool", ["compile", "export"])
 def test_indices_edited_inside_a_graph_never_meet_a_stale_map(tool):
     net, x = EditsIndices().to(DEVICE), scene("compat", 200)
-    run = compiled(net) if tool == "compile" else torch.export.export(net, (x.features, x.indices)).module()
+    run = (
+        compiled(net) if tool == "compile" else torch.export.export(net, (x.features, x.indices), strict=False).module()
+    )
     assert_close(run(x.features, x.indices), net(x.features, x.indices), 1e-6)
 
 
@@ -143,7 +152,7 @@ def test_compiled_calls_leave_no_maps_behind():
 @pytest.mark.parametrize("api", U_NETS)
 def test_an_exported_program_runs_on_another_cloud_in_a_new_process(api, tmp_path):
     net, rows = settled(U_NETS[api]()), torch.export.Dim("rows", min=2)
-    program = torch.export.export(net, (scene(api, 120),), dynamic_shapes=([{0: rows}, {0: rows}],))
+    program = torch.export.export(net, (scene(api, 120),), dynamic_shapes=([{0: rows}, {0: rows}],), strict=False)
     torch.export.save(program, tmp_path / "net.pt2")
     x = scene(api, 333)
     torch.save(x, tmp_path / "x.pt")

@@ -107,7 +107,7 @@ class SparseConvolution(WindowedModule):
         partner = x.indice_dict.get(self.indice_key)
         if partner is None:
             cause = f"no layer before it has that key; this tensor knows {list(x.indice_dict)}"
-        elif partner.is_subm:
+        elif partner.geometry.kind == "submanifold":
             cause = "that key belongs to a submanifold layer"
         elif partner.geometry.size != self._geometry.size:
             cause = f"it has kernel_size {self._geometry.size} and that key's layer has {partner.geometry.size}"

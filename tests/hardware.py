@@ -16,6 +16,17 @@ def forget_plans():
 
 
 @contextlib.contextmanager
+def unchecked():
+    """For tests that tamper with kernels, whose self-check would fail and be remembered."""
+    forget_plans()
+    with mock.patch.object(vendors, "PROVEN", mock.MagicMock(__contains__=lambda self, architecture: True)):
+        try:
+            yield
+        finally:
+            forget_plans()
+
+
+@contextlib.contextmanager
 def pretending(target, proven=True):
     with (
         mock.patch.object(vendors, "_identify", lambda device: target),

@@ -1,26 +1,22 @@
 """The choice of back end, the report, the epilogue, and what the kernels compile to."""
 
-import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import oracle
 import spconv_gs as sg
-from compile_ahead import Launch
-from hardware import forget_plans, pretending
+from compile_ahead import compile_for, recording, target_named
+from hardware import pretending, unchecked
 from helpers import DEVICE, TOLERANCE, assert_close, cloud, make_layer, sparse
 from oracle import cube
 from spconv_gs import __main__ as report
 from spconv_gs import backends
 from spconv_gs.backends.base import Activation, Epilogue, Problem
 from spconv_gs.backends.reference import Reference
-from spconv_gs.backends.triton import vendors
-from spconv_gs.backends.triton.launch import Launcher
 
 
 def chosen(dtype=torch.float32, device=DEVICE):
@@ -37,23 +33,14 @@ def python(*arguments, **options):
 @pytest.fixture
 def replanned():
     """For tests that change what a plan is made from."""
-    forget_plans()
-    yield
-    forget_plans()
+    with unchecked():
+        yield
 
 
 @pytest.fixture
-def launches(monkeypatch, replanned):
-    """Every distinct launch. Only the kernels that build maps really run."""
-    seen, launch = {}, Launcher.__call__
-
-    def record(self, programs, pointers, *integers):
-        seen[Launch.of(self, pointers)] = None
-        if not self.function.fn.__module__.endswith(("conv_kernels", "wgrad", "channelwise", "norm_kernels")):
-            launch(self, programs, pointers, *integers)
-
-    monkeypatch.setattr(Launcher, "__call__", record)
-    return seen
+def launches():
+    with recording() as seen:
+        yield seen
 
 
 def test_automatic_choice():
@@ -158,6 +145,7 @@ def test_a_new_voxel_count_needs_no_new_kernel(launches):
     assert set(launches) == known
 
 
+@pytest.mark.skipif(torch.version.hip is not None, reason="ROCm keeps whole fp32")
 def test_tf32_follows_torch(launches):
     for setting, precision in (("highest", "ieee"), ("high", "tf32"), ("highest", "ieee")):
         launches.clear()
@@ -167,16 +155,14 @@ def test_tf32_follows_torch(launches):
         assert {dict(launch.constants).get("PRECISION") for launch in launches} == {None, precision}
 
 
-@pytest.mark.parametrize(("capability", "shared_memory"), [(90, 227 * 1024), (86, 64 * 1024)])
-def test_kernels_compile_for_real_gpus(launches, capability, shared_memory):
-    with pretending(vendors.Target(vendors.NVIDIA, f"sm_{capability}", 100)), sg.use_backend("triton"):
+def test_kernels_compile_for_hopper(launches):
+    """`make test-ports` does the same for other GPUs."""
+    with pretending(target_named("sm_90")), sg.use_backend("triton"):
         train_step(50)
         layers = (sg.nn.Conv2d(4, 16, 3, 2), sg.nn.BatchNorm(16), sg.nn.SiLU(), sg.nn.ConvTranspose2d(16, 16, 2, 2))
         with torch.no_grad():
             sg.optimize(torch.nn.Sequential(*layers).to(DEVICE).half())(sparse(cloud(9, (9, 9)), 4, torch.float16))
-    result = python(Path(__file__).with_name("compile_ahead.py"), str(capability), input=json.dumps(list(launches)))
-    assert result.returncode == 0, result.stderr
-    kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert len(kernels) == len(launches) and max(kernel["shared"] for kernel in kernels) <= shared_memory
-    gemms = [kernel for kernel in kernels if kernel["name"] in ("fused_conv", "_partial_sums")]
-    assert gemms and all(kernel["mma"] and kernel["async"] for kernel in gemms)
+    kernels = compile_for("sm_90", launches)
+    assert max(kernel.shared for kernel in kernels.values()) <= 227 * 1024
+    gemms = [kernel for launch, kernel in kernels.items() if launch.name in ("fused_conv", "_partial_sums")]
+    assert gemms and all(kernel.matrix and kernel.copies_ahead for kernel in gemms)

@@ -16,6 +16,7 @@ from kernel_maps.geometry import Geometry
 from kernel_maps.map_tables import MapTables
 from kernel_maps.sorted_sites import SortedSites
 from oracle import cube
+from spconv_gs import backends
 from spconv_gs.backends.cpu.sites import NativeSites
 from spconv_gs.backends.triton.hashed_sites import HashedSites
 from spconv_gs.backends.triton.launch import Launcher
@@ -174,7 +175,7 @@ def test_a_foreseen_network_gives_the_same_bits():
 
 def test_maps_are_built_once_and_reused_on_the_way_up(backend, monkeypatch):
     calls = []
-    builder = {"reference": SortedSites, "cpu": NativeSites, "triton": HashedSites}[backend]
+    builder = backends.choose(DEVICE, torch.float32).sites
     for name in ("search", "generate"):
         method = getattr(builder, name)
         monkeypatch.setattr(

@@ -2,15 +2,15 @@
 
 import importlib.util
 import inspect
+import re
 import subprocess
 import sys
 import warnings
-from importlib import metadata
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from packaging.requirements import Requirement
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
@@ -94,9 +94,11 @@ def test_an_npu_without_triton_ascend_gets_the_reference():
 
 
 def test_installing_leaves_a_vendors_stack_alone():
-    requirements = [Requirement(line) for line in metadata.requires("spconv-gs")]
-    vendors_own = [each for each in requirements if "triton" in each.name or "npu" in each.name]
-    assert [str(each.marker) for each in vendors_own] == ['extra == "triton"']
+    project = pytest.importorskip("tomllib").loads((Path(__file__).parents[1] / "pyproject.toml").read_text())[
+        "project"
+    ]
+    groups = project["optional-dependencies"] | {"always": project["dependencies"]}
+    assert [name for name, lines in groups.items() if re.search("triton|npu", " ".join(lines))] == ["triton"]
 
 
 @pytest.fixture

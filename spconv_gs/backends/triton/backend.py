@@ -4,11 +4,12 @@ import torch
 import triton
 from torch import Tensor
 
+from kernel_maps.sites import Sites
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Backend, Norm, NormProblem, Plan, Problem
 from spconv_gs.backends.triton import channelwise, conv
 from spconv_gs.backends.triton.hashed_sites import HashedSites
-from spconv_gs.backends.triton.launch import INTERPRETED
+from spconv_gs.backends.triton.launch import ASCEND, INTERPRETED
 from spconv_gs.backends.triton.norm import TritonNorm
 from spconv_gs.backends.triton.padding import padded_problem, with_padding
 from spconv_gs.backends.triton.vendors import how_to_install, target_of
@@ -19,12 +20,17 @@ MAX_WEIGHTS = 2**31 - 1
 
 class Triton(Backend):
     name = "triton"
-    sites = HashedSites
+    sites: type[Sites] = HashedSites
     default_dataflow = "fused"
 
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if dtype not in (torch.float16, torch.bfloat16, torch.float32):
             return f"it computes in float16, bfloat16 or float32, not {dtype}"
+        return self._device_refusal(device)
+
+    def _device_refusal(self, device: torch.device) -> str | None:
+        if ASCEND:
+            return f"this Triton is Triton-Ascend, which has no kernels for {device.type} devices"
         if device.type == "cpu":
             return None if INTERPRETED else "it needs a GPU (on a CPU, TRITON_INTERPRET=1 runs it slowly, for tests)"
         if device.type != "cuda":
@@ -65,4 +71,8 @@ class Triton(Backend):
 
 
 def backend_for(device: torch.device) -> type[Triton]:
+    if ASCEND and device.type == "npu":
+        from spconv_gs.backends.triton.ascend import Ascend
+
+        return Ascend
     return Triton

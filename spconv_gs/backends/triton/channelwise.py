@@ -13,6 +13,7 @@ from spconv_gs.backends.base import Epilogue
 from spconv_gs.backends.triton.activations import constants_of
 from spconv_gs.backends.triton.conv import aligned_terms
 from spconv_gs.backends.triton.conv_kernels import below, finish, place_of
+from spconv_gs.backends.triton.formulations import readable
 from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div, kernel
 from spconv_gs.backends.triton.targets import channelwise_tile
 
@@ -65,7 +66,7 @@ def _window_row(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where one offset's elements lie, and which of them exist."""
     source = tl.load(entries + row)[:, None]
-    return source.to(tl.int64) * CHANNELS + n[None, :], (source >= 0) & below(n, CHANNELS, BN)[None, :]
+    return readable(source).to(tl.int64) * CHANNELS + n[None, :], (source >= 0) & below(n, CHANNELS, BN)[None, :]
 
 
 @kernel
@@ -87,7 +88,7 @@ def _weighted_sum(
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
-    tile, _, n = place_of(1, CHANNELS, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
     row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
     sums = tl.zeros((BM, BN), tl.float32)
     for offset in tl.range(offsets, loop_unroll_factor=4):
@@ -115,7 +116,7 @@ def _maximum(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    tile, _, n = place_of(1, CHANNELS, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
     row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
     peak, winner = tl.zeros((BM, BN), tl.float32), tl.full((BM, BN), -1, tl.int32)
     for offset in range(offsets):
@@ -142,7 +143,7 @@ def _matching_sum(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    tile, _, n = place_of(1, CHANNELS, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
     row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
     if own_marks is not None:
         own = tl.load(

@@ -14,7 +14,7 @@ from spconv_gs.backends.triton.activations import constants_of
 from spconv_gs.backends.triton.launch import Launcher, addresses_of, aligned, ceil_div, stream_of
 from spconv_gs.backends.triton.pairs import pairs_of
 from spconv_gs.backends.triton.tiles import bundle_size, sheaf_of, tiles_of
-from spconv_gs.backends.triton.vendors import Tile
+from spconv_gs.backends.triton.vendors import Tile, target_of
 
 _NARROW_DEPTH = 8
 # With so few offsets and weights, sorting rows into tiles costs more than the products that it saves.
@@ -80,7 +80,8 @@ def fused(problem: Problem, transposed: bool) -> Conv:
 
 def per_offset(problem: Problem, transposed: bool) -> Conv:
     offsets, tile = problem.offsets, targets.conv_tile(problem)._replace(stages=2)
-    launch = _bind(conv_kernels.offset_conv, problem, tile, GROUPS=problem.groups, TRANSPOSED=transposed)
+    constants = {"GROUPS": problem.groups, "TRANSPOSED": transposed, "ROLLED": target_of(problem.device).vendor.rolled}
+    launch = _bind(conv_kernels.offset_conv, problem, tile, **constants)
     blocks = problem.groups * ceil_div(problem.width, tile.n)
 
     def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from spconv_gs.backends.triton.activations import activate
+from spconv_gs.backends.triton.formulations import readable, scattered
 from spconv_gs.backends.triton.launch import INTERPRETED, kernel
 from spconv_gs.backends.triton.parts import BLOCK_ROWS
 from spconv_gs.backends.triton.tiles import SCHEDULE_WORDS_PER_BLOCK, count_bits
@@ -30,10 +31,11 @@ def below(index: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def place_of(GROUPS: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's tile, group and channels. Programs that gather the same rows run side by side."""
+def place_of(
+    program: tl.tensor, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A program's tile, group and channels. Programs that gather the same rows run side by side."""
     BLOCKS: tl.constexpr = (WIDTH + BN - 1) // BN
-    program = tl.program_id(0)
     return program // (GROUPS * BLOCKS), program // BLOCKS % GROUPS, program % BLOCKS * BN + tl.arange(0, BN)
 
 
@@ -57,7 +59,7 @@ def _multiply(
     BK: tl.constexpr,
 ) -> tl.tensor:
     k = start + tl.arange(0, BK)
-    rows = features + source[:, None].to(tl.int64) * (GROUPS * DEPTH) + group * DEPTH
+    rows = features + readable(source)[:, None].to(tl.int64) * (GROUPS * DEPTH) + group * DEPTH
     x = tl.load(rows + k[None, :], (source[:, None] >= 0) & below(k, DEPTH, BK)[None, :], 0.0)
     if TRANSPOSED:
         at = ((group * DEPTH + k[:, None]) * offsets + offset) * WIDTH + n[None, :]
@@ -127,7 +129,7 @@ def fused_conv(
     The offsets come from the bits of the tile's mask: a list would add a dependent load to each step.
     """
     CHUNKS: tl.constexpr = (DEPTH + BK - 1) // BK
-    tile, group, n = place_of(GROUPS, WIDTH, BN)
+    tile, group, n = place_of(tl.program_id(0), GROUPS, WIDTH, BN)
     last_bundle = (offsets - 1) // BUNDLE
     mask = ((1 << last_bundle) - 1) * 2 + 1
     entries += first_block.to(tl.int64) * offsets * BLOCK_ROWS
@@ -151,7 +153,8 @@ def fused_conv(
         )  # fmt: skip
     row = tl.where(arranged != 0, tl.load(order + place), place)
     channel, live = group * WIDTH + n, below(n, WIDTH, BN)
-    finish(sums, out, scale, bias, residual, row, row < rows, channel, live, GROUPS * WIDTH, ACTIVATION, SLOPE)
+    row, live_rows = scattered(row, row < rows, tiles * BM)
+    finish(sums, out, scale, bias, residual, row, live_rows, channel, live, GROUPS * WIDTH, ACTIVATION, SLOPE)
 
 
 @kernel
@@ -177,13 +180,15 @@ def narrow_conv(
 ) -> None:
     """For a network's first layer: 4 or 8 channels of several offsets share a step, and no tile is sorted."""
     PACKED: tl.constexpr = BK // DEPTH
-    tile, _, n = place_of(1, WIDTH, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, WIDTH, BN)
     row = tile * BM + tl.arange(0, BM)
     sums = tl.zeros((BM, BN), tl.float32)
     for first in range(0, offsets, PACKED):
         offset = first + tl.arange(0, PACKED)[None, :]
         source = tl.load(entries + offset.to(tl.int64) * tiles * BM + row[:, None], offset < offsets, -1)[:, :, None]
-        x = tl.load(features + source.to(tl.int64) * DEPTH + tl.arange(0, DEPTH)[None, None, :], source >= 0, 0.0)
+        x = tl.load(
+            features + readable(source).to(tl.int64) * DEPTH + tl.arange(0, DEPTH)[None, None, :], source >= 0, 0.0
+        )
         k = first * DEPTH + tl.arange(0, BK)[:, None]
         w = tl.load(
             weight + n[None, :] * offsets * DEPTH + k, (k < offsets * DEPTH) & below(n, WIDTH, BN)[None, :], 0.0
@@ -212,17 +217,20 @@ def offset_conv(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    ROLLED: tl.constexpr,
 ) -> None:
     """One offset's gather-GEMM-scatter into fp32 totals. Its targets are distinct, so it needs no atomics."""
-    tile, group, n = place_of(GROUPS, WIDTH, BN)
+    tile, group, n = place_of(tl.program_id(0), GROUPS, WIDTH, BN)
     if tile * BM < tl.load(counts + offset):
         pair = (offset.to(tl.int64) * tiles + tile) * BM + tl.arange(0, BM)
         source, target = tl.load(sources + pair), tl.load(targets + pair)
         sums = tl.zeros((BM, BN), tl.float32)
-        for start in range(0, DEPTH, BK):
+        # No compiler can tell that the shift gives 0, and so none unrolls the loop.
+        for start in range(0, DEPTH + (offsets >> 31) if ROLLED else DEPTH, BK):
             sums = _multiply(
                 sums, features, weight, source, weight_offset, offsets, group, start, n,
                 DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN, BK,
             )  # fmt: skip
         channel, live = group * WIDTH + n, below(n, WIDTH, BN)
-        finish(sums, totals, None, None, totals, target, target >= 0, channel, live, GROUPS * WIDTH, "none", 0.0)
+        row, live_rows = scattered(target, target >= 0, tiles * BM)
+        finish(sums, totals, None, None, totals, row, live_rows, channel, live, GROUPS * WIDTH, "none", 0.0)

@@ -273,7 +273,7 @@ def number_sites(
     part = tl.program_id(0) // blocks
     header = headers + (first_level + part) * HEADER_WORDS
     at, first = _first_to_reach(slots, owners, first_level + part, blocks, last_slot, BLOCK)
-    start, row_blocks = span_of(part, (end0, end1, end2, end3, end4, end5))
+    start, row_blocks = span_of(part, end0, end1, end2, end3, end4, end5)
     row = tl.load(totals + tl.program_id(0)) - tl.sum(first.to(tl.int32)) + tl.cumsum(first.to(tl.int32), 0) - 1
     row = tl.minimum(row, row_blocks * BLOCK_ROWS - 1)
     tl.store(owners + at, row ^ _FLIP, first)
@@ -306,9 +306,9 @@ def search(
 ) -> None:  # fmt: skip
     """One table for each part: part n looks for the rows of `query_level + n` in `level + n`."""
     TAP_BLOCKS: tl.constexpr = (TAPS + BLOCK_TAPS - 1) // BLOCK_TAPS
-    block, ends = tl.program_id(0) // TAP_BLOCKS, (end0, end1, end2, end3, end4, end5)
-    part = part_of(block, ends)
-    start, blocks = span_of(part, ends)
+    block = tl.program_id(0) // TAP_BLOCKS
+    part = part_of(block, end0, end1, end2, end3, end4)
+    start, blocks = span_of(part, end0, end1, end2, end3, end4, end5)
     coords = first_coords
     if part > 0:
         coords = later_coords + (start - end0).to(tl.int64) * (BLOCK_ROWS * (AXES + 1))

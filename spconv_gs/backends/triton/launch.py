@@ -4,7 +4,9 @@ A kernel's parameters are its pointers, then its numbers, then its constants. Po
 integers are never specialised, so the constants and the dtypes alone select the code: a new size compiles nothing.
 """
 
+import dataclasses
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +15,37 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
-if _VERSION < (3, 6):
-    raise ImportError(f"the kernels need Triton 3.6 or later, and this is {triton.__version__}")
+from spconv_gs.backends.triton import looped
+from spconv_gs.backends.triton.vendors import Vendor, target_of
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
+# Triton-Ascend takes the place of Triton, so a process has one or the other.
+ASCEND = "ascend" in triton.backends.backends
+_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+if _VERSION < ((3, 2) if ASCEND else (3, 6)):
+    raise ImportError(f"the kernels need Triton 3.6 or Triton-Ascend 3.2, and this is {triton.__version__}")
+
+INTERPRETED: bool = os.environ.get("TRITON_INTERPRET") == "1" if ASCEND else triton.knobs.runtime.interpret
+_THROUGH_JIT = INTERPRETED or ASCEND
+
+
+@dataclasses.dataclass
+class Address:
+    """All that Triton takes from a tensor."""
+
+    address: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def data_ptr(self) -> int:
+        return self.address
+
+    def ptr_range(self) -> int:
+        """For tensors under 2 GB, ROCm's Triton would compile 32-bit offsets, which later tensors may outgrow."""
+        return 2**63
+
+    def size(self) -> tuple[int, ...]:
+        """Ascend's profiler asks."""
+        return ()
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -67,23 +95,33 @@ class Launcher:
     def __call__(self, programs: int, pointers: tuple[Any, ...], *numbers: float) -> None:
         if not programs:
             return
-        device = pointers[0].get_device()
-        if INTERPRETED:
-            self.function[(programs,)](*pointers, *numbers, **self.constants)
-        elif device != torch._C._cuda_getDevice():
+        if _THROUGH_JIT:
+            self.through_jit(programs, pointers, *numbers)
+        elif (device := pointers[0].get_device()) != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 self(programs, pointers, *numbers)
         else:
             key = (device, *[None if each is None else each.dtype for each in pointers])
             found = self._compiled.get(key)
             if found is None:
-                compiled = self.function[(programs,)](*pointers, *numbers, **self.constants, **self.options)
-                self._compiled[key] = _entry(compiled)
+                self._compiled[key] = _entry(self.through_jit(programs, pointers, *numbers), pointers[0].device)
                 return
             run, settings = found
             addresses = [None if pointer is None else pointer.data_ptr() for pointer in pointers]
             stream = torch._C._cuda_getCurrentRawStream(device)
             run(programs, 1, 1, stream, *settings, *addresses, *numbers, *self._trailing)
+
+    def through_jit(self, programs: int, pointers: tuple[Any, ...], *numbers: float) -> Any:
+        """Triton's own way to launch, which compiles if it must. On a GPU it returns the compiled kernel."""
+        if ASCEND:
+            return looped.launch(self.function, programs, (*pointers, *numbers), self.constants)
+        vendor, options = target_of(pointers[0].device).vendor, self.options
+        if vendor.registers and (options["num_stages"] > 1 or "STAGES" in self.constants):
+            options = options | {"maxnreg": vendor.registers}
+        if vendor.compiler == "hip" and not INTERPRETED:
+            _check_size(programs, vendor, options["num_warps"])
+            pointers = tuple(None if at is None else Address(at.data_ptr(), at.dtype, at.device) for at in pointers)
+        return self.function[(programs,)](*pointers, *numbers, **self.constants, **options)
 
     def by_address(self, device: torch.device, *dtypes: torch.dtype | None) -> Callable[..., None]:
         """A cheaper `launch(programs, stream, *addresses, *numbers)`, for pointers of these dtypes.
@@ -112,24 +150,37 @@ class Launcher:
 
 def stream_of(device_index: int | None) -> int | None:
     """The current stream, or None if a launch there takes the long way."""
-    if device_index is None or device_index != torch._C._cuda_getDevice():
+    if device_index is None or ASCEND or device_index != torch._C._cuda_getDevice():
         return None
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
-def _pointer(address: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _pointer(address: int, dtype: torch.dtype, device: torch.device) -> Tensor | Address:
     """A tensor that starts at an address, which is all that Triton takes from one."""
+    if ASCEND:  # Its tensors need storage of their own kind.
+        return Address(address, dtype, device)
     tensor = torch.empty(0, dtype=dtype, device=device)
     if address:
         tensor.set_(torch._C._construct_storage_from_data_pointer(address, device, dtype.itemsize))
     return tensor
 
 
-def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+def _check_size(programs: int, vendor: Vendor, warps: int) -> None:
+    if vendor.most_threads and (threads := programs * warps * vendor.lanes) > vendor.most_threads:
+        raise ValueError(f"this layer needs a launch of {threads} threads, and the GPU takes {vendor.most_threads}")
+
+
+def _entry(compiled: Any, device: torch.device) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """What launches a compiled kernel, and its arguments between the stream and the kernel's own."""
     run, metadata_and_hooks = compiled.run, (compiled.packed_metadata, None, None, None)
     # The C function beneath has another signature in each release and for each vendor.
     if _VERSION == (3, 6) and torch.version.hip is None and not (run.global_scratch_size or run.profile_scratch_size):
         options = (run.launch_cooperative_grid, run.launch_pdl, None, None)
         return run.launch, (compiled.function, *options, *metadata_and_hooks)
-    return run, (compiled.function, *metadata_and_hooks)
+    vendor, warps = target_of(device).vendor, compiled.metadata.num_warps
+
+    def run_within_limit(programs: int, *arguments: Any) -> None:
+        _check_size(programs, vendor, warps)
+        run(programs, *arguments)
+
+    return run_within_limit if vendor.most_threads else run, (compiled.function, *metadata_and_hooks)

@@ -59,7 +59,7 @@ def partial_moments(
     STAGES: tl.constexpr,
 ) -> None:
     """Each share's mean and squared deviations, summed about its first tile's mean so that little cancels."""
-    share, _, n = place_of(1, CHANNELS, BN)
+    share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
     at, live = _elements(share, n, rows, CHANNELS, BM, BN)
     centre = tl.sum(tl.load(x + at, live, 0.0).to(tl.float32), 0) / tl.minimum(rows - share * BM, BM)
     sums, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
@@ -78,9 +78,14 @@ def partial_moments(
 
 @triton.jit
 def _load_partials(
-    partials: tl.tensor, shares: tl.tensor, CHANNELS: tl.constexpr, SHARES: tl.constexpr, BN: tl.constexpr
+    program: tl.tensor,
+    partials: tl.tensor,
+    shares: tl.tensor,
+    CHANNELS: tl.constexpr,
+    SHARES: tl.constexpr,
+    BN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    n, share = tl.program_id(0) * BN + tl.arange(0, BN), tl.arange(0, SHARES)[:, None]
+    n, share = program * BN + tl.arange(0, BN), tl.arange(0, SHARES)[:, None]
     pair, live = partials + share * 2 * CHANNELS + n[None, :], (share < shares) & below(n, CHANNELS, BN)[None, :]
     return n, tl.load(pair, live, 0.0), tl.load(pair + CHANNELS, live, 0.0)
 
@@ -102,7 +107,7 @@ def merge_moments(
     BN: tl.constexpr,
 ) -> None:
     """A negative momentum asks for the plain average over all batches."""
-    n, means, squares = _load_partials(partials, shares, CHANNELS, SHARES, BN)
+    n, means, squares = _load_partials(tl.program_id(0), partials, shares, CHANNELS, SHARES, BN)
     counts, live = _rows_in(tl.arange(0, SHARES)[:, None], shares, rows, BM), below(n, CHANNELS, BN)
     centre = tl.sum(means * counts, 0) / rows
     apart = tl.where(counts > 0, means - centre[None, :], 0.0)
@@ -134,7 +139,7 @@ def normalise(
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
-    tile, _, n = place_of(1, CHANNELS, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
     centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
     at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
     y = (tl.load(x + at, live).to(tl.float32) - centre) * inverse * gain + shift
@@ -151,12 +156,14 @@ def _before_activation(
     out: tl.tensor,
     at: tl.tensor,
     live: tl.tensor,
-    terms: tl.tuple,
+    centre: tl.tensor,
+    inverse: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The standardised rows, and the gradient before the activation. A ReLU's output can stand in for its input."""
-    centre, inverse, gain, shift = terms
     standard = tl.where(live, (tl.load(x + at, live, 0.0).to(tl.float32) - centre) * inverse, 0.0)
     y = standard * gain + shift
     if out is not None:
@@ -187,12 +194,14 @@ def partial_gradients(
     SLOPE: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    share, _, n = place_of(1, CHANNELS, BN)
-    terms = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
+    share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
+    centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
     of_weight, of_bias = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     for tile in tl.range(share, tl.cdiv(rows, BM), shares, num_stages=STAGES):
         at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
-        standard, inner = _before_activation(gradient, x, residual, out, at, live, terms, ACTIVATION, SLOPE)
+        standard, inner = _before_activation(
+            gradient, x, residual, out, at, live, centre, inverse, gain, shift, ACTIVATION, SLOPE
+        )
         of_weight += inner * standard
         of_bias += inner
     pair = partials + share * 2 * CHANNELS + n
@@ -210,7 +219,7 @@ def merge_gradients(
     SHARES: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    n, weights, biases = _load_partials(partials, shares, CHANNELS, SHARES, BN)
+    n, weights, biases = _load_partials(tl.program_id(0), partials, shares, CHANNELS, SHARES, BN)
     tl.store(of_weight + n, tl.sum(weights, 0), below(n, CHANNELS, BN))
     tl.store(of_bias + n, tl.sum(biases, 0), below(n, CHANNELS, BN))
 
@@ -238,14 +247,16 @@ def row_gradients(
     SLOPE: tl.constexpr,
 ) -> None:
     """Without `of_weight` and `of_bias`, the statistics are constants."""
-    tile, _, n = place_of(1, CHANNELS, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
     channels = below(n, CHANNELS, BN)
-    terms = _terms(mean, variance, weight, bias, eps, n, channels)
+    centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, channels)
     at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
-    standard, inner = _before_activation(gradient, x, residual, out, at, live, terms, ACTIVATION, SLOPE)
+    standard, inner = _before_activation(
+        gradient, x, residual, out, at, live, centre, inverse, gain, shift, ACTIVATION, SLOPE
+    )
     if of_residual is not None:
         tl.store(of_residual + at, inner.to(of_residual.dtype.element_ty), live)
     if of_weight is not None:
         inner -= (tl.load(of_bias + n, channels) / rows)[None, :]
         inner -= standard * (tl.load(of_weight + n, channels) / rows)[None, :]
-    tl.store(of_x + at, (inner * (terms[1] * terms[2])).to(of_x.dtype.element_ty), live)
+    tl.store(of_x + at, (inner * (inverse * gain)).to(of_x.dtype.element_ty), live)

@@ -10,6 +10,7 @@ from spconv_gs.backends.triton.foresight import MOST_HALVINGS
 
 # The kernels take one argument for each.
 MAX_PARTS = MOST_HALVINGS + 1
+_PARTS = tl.constexpr(MAX_PARTS)
 BLOCK_ROWS = tl.constexpr(ROW_ALIGNMENT)
 
 # The block at which each part ends. Unused parts are empty.
@@ -24,18 +25,25 @@ def ends_of(rows: Iterable[int]) -> Ends:
     return (*ends, *[end] * (MAX_PARTS - len(ends)))
 
 
+# Triton-Ascend 3.2 can neither name a tuple nor pass one.
 @triton.jit
-def span_of(part: tl.tensor, ends: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+def span_of(
+    part: tl.tensor,
+    end0: tl.tensor, end1: tl.tensor, end2: tl.tensor, end3: tl.tensor, end4: tl.tensor, end5: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """A part's first block and its number of blocks."""
-    start, end = ends[0] * 0, ends[0]
-    for later in tl.static_range(1, len(ends)):
-        start, end = tl.where(part >= later, ends[later - 1], start), tl.where(part >= later, ends[later], end)
+    start, end = end0 * 0, end0
+    for later in tl.static_range(1, _PARTS):
+        start = tl.where(part >= later, (end0, end1, end2, end3, end4, end5)[later - 1], start)
+        end = tl.where(part >= later, (end0, end1, end2, end3, end4, end5)[later], end)
     return start, end - start
 
 
 @triton.jit
-def part_of(block: tl.tensor, ends: tl.tuple) -> tl.tensor:
+def part_of(
+    block: tl.tensor, end0: tl.tensor, end1: tl.tensor, end2: tl.tensor, end3: tl.tensor, end4: tl.tensor
+) -> tl.tensor:
     part = block * 0
-    for earlier in tl.static_range(len(ends) - 1):
-        part += (block >= ends[earlier]).to(tl.int32)
+    for earlier in tl.static_range(_PARTS - 1):
+        part += (block >= (end0, end1, end2, end3, end4)[earlier]).to(tl.int32)
     return part

@@ -14,13 +14,15 @@ def precision(problem: Problem) -> str:
 def conv_tile(problem: Problem) -> Tile:
     if not _tuned(problem):
         most = target_of(problem.device).vendor.conv
-        return most._replace(n=_fitted(problem, problem.width, most.n), k=_fitted(problem, problem.depth, most.k))
+        k = _fitted(problem, problem.depth, _step(problem, most.k))
+        return most._replace(n=_fitted(problem, problem.width, most.n), k=k)
     k = 64 if problem.depth % 64 == 0 else _block(problem.depth, 32)
     return Tile(128, _block(problem.width, 128), k, 4, 5 if k == 64 else 7)
 
 
 def narrow_tile(problem: Problem) -> Tile:
-    return Tile(64, _block(problem.width, 64), 32 if problem.dtype == torch.float32 else 64, 4, 2)
+    k = _step(problem, 32 if problem.dtype == torch.float32 else 64)
+    return Tile(64, _block(problem.width, 64), k, target_of(problem.device).vendor.warps, 2)
 
 
 def channelwise_tile(channels: int) -> Tile:
@@ -31,7 +33,8 @@ def channelwise_tile(channels: int) -> Tile:
 def norm_tile(device: torch.device, channels: int) -> tuple[Tile, int]:
     """The tile, and how many programs should share each block of channels."""
     n = next((n for n in (128, 64, 32) if channels % n == 0), _block(channels, 32))
-    return Tile(2048 // n, n, 1, 4, 4), max(2 * target_of(device).processors // ceil_div(channels, n), 1)
+    vendor, _, processors = target_of(device)
+    return Tile(2048 // n, n, 1, vendor.warps, 4), max(2 * processors // ceil_div(channels, n), 1)
 
 
 def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
@@ -42,7 +45,7 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
     if not _tuned(problem):
         most = target_of(problem.device).vendor.wgrad
         m, n = _fitted(problem, problem.width, most.m), _fitted(problem, problem.depth, most.n)
-        return most._replace(m=m, n=n), 4 * processors
+        return most._replace(m=m, n=n, k=_step(problem, most.k)), 4 * processors
     m, n = _block(problem.width, 128), _block(problem.depth, 128)
     if m == 128 and problem.depth % 256 == 0:
         return Tile(m, 256, 64, 8, 5), processors
@@ -57,8 +60,18 @@ def reduction_block(problem: Problem) -> int:
     return min(max(power_of_two(weights // (8 * target_of(problem.device).processors)), 32), 1024)
 
 
+def summed_shares(problem: Problem) -> int:
+    """How many shares of those weights it takes at a time."""
+    return max(target_of(problem.device).vendor.summed // reduction_block(problem), 1)
+
+
 def _tuned(problem: Problem) -> bool:
     return problem.dtype != torch.float32 and target_of(problem.device).hopper
+
+
+def _step(problem: Problem, most: int) -> int:
+    whole_fp32 = problem.dtype == torch.float32 and precision(problem) == "ieee"
+    return min(most, target_of(problem.device).vendor.fp32_step) if whole_fp32 else most
 
 
 def _fitted(problem: Problem, channels: int, most: int) -> int:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kernel_maps.geometry import Shape
 from kernel_maps.table import ROW_ALIGNMENT, Table
+from spconv_gs.backends.triton.formulations import capped
 from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel
 from spconv_gs.backends.triton.parts import BLOCK_ROWS, Ends, ends_of, part_of, span_of
 
@@ -76,7 +77,7 @@ def sheaf_of(table: Table) -> tuple[Sheaf, int]:
     """The table's sheaf, and its first block there."""
     if isinstance(table, SheafTable):
         return table.sheaf, table.first_block
-    return Sheaf(table.entries, ends_of([table.rows]), table.kernel_size), 0
+    return Sheaf(table.entries, ends_of([table.pitch]), table.kernel_size), 0
 
 
 def bundle_size(offsets: int) -> int:
@@ -120,11 +121,14 @@ def count_bits(mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _small_tile(ends: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's part, that part's first row and pitch, and the tile's rows within it."""
-    part = part_of(tl.program_id(0) // 2, ends)
-    start, blocks = span_of(part, ends)
-    row = (tl.program_id(0) - 2 * start) * SMALL_TILE + tl.arange(0, SMALL_TILE)
+def _small_tile(
+    tile: tl.tensor,
+    end0: tl.tensor, end1: tl.tensor, end2: tl.tensor, end3: tl.tensor, end4: tl.tensor, end5: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A tile's part, that part's first row and pitch, and the tile's rows within it."""
+    part = part_of(tile // 2, end0, end1, end2, end3, end4)
+    start, blocks = span_of(part, end0, end1, end2, end3, end4, end5)
+    row = (tile - 2 * start) * SMALL_TILE + tl.arange(0, SMALL_TILE)
     return part, start.to(tl.int64) * BLOCK_ROWS, blocks.to(tl.int64) * BLOCK_ROWS, row
 
 
@@ -137,12 +141,12 @@ def _sort_keys(
     OFFSETS: tl.constexpr,
     BUNDLE: tl.constexpr,
 ) -> None:  # fmt: skip
-    part, first_row, pitch, row = _small_tile((end0, end1, end2, end3, end4, end5))
+    part, first_row, pitch, row = _small_tile(tl.program_id(0), end0, end1, end2, end3, end4, end5)
     bundle = tl.arange(0, 32)[:, None]
     source = tl.full((32, SMALL_TILE), -1, tl.int32)
     for member in range(BUNDLE):
         offset = bundle * BUNDLE + member
-        at = first_row * OFFSETS + offset * pitch + row[None, :]
+        at = first_row * OFFSETS + capped(offset, OFFSETS) * pitch + row[None, :]
         source = tl.maximum(source, tl.load(entries + at, offset < OFFSETS, -1))
     key = tl.sum(tl.where(source >= 0, tl.load(key_bits + bundle), 0), 0)
     # The mask's rank in Gray order, where neighbours differ in few offsets.
@@ -162,14 +166,14 @@ def _arrange(
     OFFSETS: tl.constexpr,
     BUNDLE: tl.constexpr,
 ) -> None:  # fmt: skip
-    _, first_row, pitch, place = _small_tile((end0, end1, end2, end3, end4, end5))
+    _, first_row, pitch, place = _small_tile(tl.program_id(0), end0, end1, end2, end3, end4, end5)
     bundle = tl.arange(0, 32)
     row = tl.load(sorted_rows + first_row + place) - first_row
     tl.store(order + first_row + place, row)
     used = tl.full((32, SMALL_TILE), -1, tl.int32)
     for member in range(BUNDLE):
         offset = bundle[:, None] * BUNDLE + member
-        line = first_row * OFFSETS + offset * pitch
+        line = first_row * OFFSETS + capped(offset, OFFSETS) * pitch
         source = tl.load(entries + line + row[None, :], offset < OFFSETS, -1)
         tl.store(arranged + line + place[None, :], source, offset < OFFSETS)
         used = tl.maximum(used, source)
@@ -178,7 +182,8 @@ def _arrange(
 
 @triton.jit
 def _tile_masks(masks: tl.tensor, tile: tl.tensor, tiles: tl.tensor, large: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    mask = tl.load(masks + (tile << large), tile < tiles, 0) | tl.load(masks + (tile << large) + large, tile < tiles, 0)
+    first = masks + (capped(tile, tiles) << large)
+    mask = tl.load(first, tile < tiles, 0) | tl.load(first + large, tile < tiles, 0)
     return mask, tl.where(tile < tiles, count_bits(mask), -1)
 
 
@@ -191,7 +196,7 @@ def _schedule_by_weight(
 ) -> None:  # fmt: skip
     """A counting sort: each program places one part's tiles of one size that have one number of bits set."""
     weight, large = tl.program_id(0) % 32, tl.program_id(0) // 32 % 2
-    first_block, blocks = span_of(tl.program_id(0) // 64, (end0, end1, end2, end3, end4, end5))
+    first_block, blocks = span_of(tl.program_id(0) // 64, end0, end1, end2, end3, end4, end5)
     masks += 2 * first_block
     schedule += SCHEDULE_WORDS_PER_BLOCK * first_block
     tiles = 2 * blocks >> large

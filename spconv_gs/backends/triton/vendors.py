@@ -21,20 +21,33 @@ class Vendor(NamedTuple):
     # The largest tiles of a convolution and of its weight gradient.
     conv: Tile
     wgrad: Tile
+    # The warps of a first layer's program, and of a norm's.
+    warps: int = 4
+    # The most `k` in whole fp32, whose operands lie in registers where the matrix units cannot take them.
+    fp32_step: int = 64
+    # Left to itself, ptxas spills a few registers of a pipelined loop to fit one more program on a processor.
+    registers: int | None = None
+    # Whether a product's loop would spill if it were unrolled.
+    rolled: bool = False
     # Threads in a warp, and the most that one launch may have.
     lanes: int = 32
     most_threads: int | None = None
+    # The elements in a tile of the weight gradient's last sum.
+    summed: int = 2048
     # Whether its matrix units read fp32 as TF32 on request.
     tf32: bool = False
     # Whether a gather reads what its mask excludes, so that tiles have to divide the channels.
     whole_tiles: bool = False
 
 
-# Tiles that fit in 64 KB of shared memory. Hopper has rules of its own for half precision.
-NVIDIA = Vendor("cuda", Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3), tf32=True)
+# In half precision Hopper has tuned rules instead. Other tiles fit in 64 KB of shared memory, and spill no register.
+HOPPER = Vendor("cuda", Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3), tf32=True)
+NVIDIA = HOPPER._replace(fp32_step=16, registers=168)
 CDNA = Vendor("hip", Tile(128, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2), lanes=64, most_threads=2**32 - 1)
-RDNA = Vendor("hip", Tile(64, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2), most_threads=2**32 - 1)
-ASCEND = Vendor("npu", Tile(64, 128, 64, 1, 1), Tile(64, 64, 64, 1, 1), whole_tiles=True)
+RDNA = Vendor(
+    "hip", Tile(64, 64, 32, 8, 2), Tile(64, 64, 32, 8, 2), warps=8, fp32_step=16, rolled=True, most_threads=2**32 - 1
+)
+ASCEND = Vendor("npu", Tile(64, 128, 64, 1, 1), Tile(64, 64, 64, 1, 1), summed=512, whole_tiles=True)
 
 # Where the suite has run. Anywhere else, kernels are checked before their first use.
 PROVEN = ("sm_90", "interpreter")
@@ -62,13 +75,20 @@ def _identify(device: torch.device) -> Target:
         cores = driver.active.utils.get_device_properties(device.index)["num_aicore"]
         return Target(ASCEND, driver.active.get_current_target().arch, cores)
     if device.type != "cuda":
-        return Target(NVIDIA, "interpreter", 4)
+        return Target(HOPPER, "interpreter", 4)
     properties = torch.cuda.get_device_properties(device)
     # A ROCm build calls its devices cuda too, and gives an MI200 Hopper's compute capability of 9.0.
     if torch.version.hip is None:
-        return Target(NVIDIA, f"sm_{properties.major}{properties.minor}", properties.multi_processor_count)
-    architecture = properties.gcnArchName.partition(":")[0]
-    return Target(CDNA if architecture.startswith("gfx9") else RDNA, architecture, properties.multi_processor_count)
+        architecture = f"sm_{properties.major}{properties.minor}"
+    else:
+        architecture = properties.gcnArchName.partition(":")[0]
+    return Target(gpu_vendor(architecture), architecture, properties.multi_processor_count)
+
+
+def gpu_vendor(architecture: str) -> Vendor:
+    if architecture.startswith("sm_"):
+        return HOPPER if architecture == "sm_90" else NVIDIA
+    return CDNA if architecture.startswith("gfx9") else RDNA
 
 
 def how_to_install(device: torch.device) -> str:

@@ -7,16 +7,16 @@ has brought into the cache is still there for the others.
 import functools
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Problem, Wgrad
 from spconv_gs.backends.triton.conv_kernels import below, dot, place_of
+from spconv_gs.backends.triton.formulations import gather_as_columns, readable, span_holding
 from spconv_gs.backends.triton.launch import Launcher, addresses_of, ceil_div, kernel, power_of_two, stream_of
 from spconv_gs.backends.triton.pairs import pairs_of
-from spconv_gs.backends.triton.targets import precision, reduction_block, wgrad_tile
+from spconv_gs.backends.triton.targets import precision, reduction_block, summed_shares, wgrad_tile
 
 _LEAST_PAIRS_PER_SHARE = 256
 
@@ -34,7 +34,7 @@ def plan_wgrad(problem: Problem) -> Wgrad:
     # Every offset needs a share of its own, and spare ones to even them out.
     shares, step, elements = max(programs // blocks, offsets + offsets // 4), tile.k, groups * width * depth
     block = reduction_block(problem)
-    add = Launcher(_add_shares, DEPTH=depth, ELEMENTS=elements, BLOCK=block, SHARES=2048 // block)
+    add = Launcher(_add_shares, DEPTH=depth, ELEMENTS=elements, BLOCK=block, SHARES=summed_shares(problem))
     adders, key = offsets * ceil_div(elements, block), ("shares", shares, step)
     device, dtype, device_index = problem.device, problem.dtype, problem.device.index
     multiply_at = multiply.by_address(device, dtype, dtype, torch.float32, *[torch.int32] * 4)
@@ -93,16 +93,6 @@ def _divide_pairs(
     tl.store(plan + offset, tl.cumsum(taken, 0) - taken, offset <= offsets)
 
 
-@triton.jit
-def _offset_of(share: tl.tensor, plan: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-    """`offsets` for a share that no offset took."""
-    offset = 0
-    for start in range(0, offsets, 128):
-        earlier = start + tl.arange(0, 128)
-        offset += tl.sum((tl.load(plan + earlier + 1, earlier < offsets, 2**30) <= share).to(tl.int32))
-    return offset
-
-
 @kernel
 def _partial_sums(
     features: tl.tensor,
@@ -130,19 +120,17 @@ def _partial_sums(
     m = program // N_BLOCKS % M_BLOCKS * BM + tl.arange(0, BM)
     group = program // (N_BLOCKS * M_BLOCKS) % GROUPS
     share = program // (N_BLOCKS * M_BLOCKS * GROUPS)
-    offset = _offset_of(share, plan, offsets)
+    offset = span_holding(share, plan, offsets)
     if offset < offsets:
         first = tl.load(plan + offset)
         line = offset.to(tl.int64) * line_steps * BK + tl.arange(0, BK)
         live_m, live_n = below(m, WIDTH, BM)[:, None], below(n, DEPTH, BN)[None, :]
         sums = tl.zeros((BM, BN), tl.float32)
         for step in range(share - first, tl.cdiv(tl.load(counts + offset), BK), tl.load(plan + offset + 1) - first):
-            source, target = tl.load(in_rows + line + step * BK)[:, None], tl.load(out_rows + line + step * BK)[None, :]
-            x = features + source.to(tl.int64) * (GROUPS * DEPTH) + group * DEPTH + n[None, :]
-            g = gradient + target.to(tl.int64) * (GROUPS * WIDTH) + group * WIDTH + m[:, None]
-            sums = dot(
-                tl.load(g, (target >= 0) & live_m, 0.0), tl.load(x, (source >= 0) & live_n, 0.0), sums, PRECISION
-            )
+            source, target = tl.load(in_rows + line + step * BK)[:, None], tl.load(out_rows + line + step * BK)
+            x = features + readable(source).to(tl.int64) * (GROUPS * DEPTH) + group * DEPTH + n[None, :]
+            g = gather_as_columns(gradient, target, group * WIDTH, m, live_m, GROUPS * WIDTH)
+            sums = dot(g, tl.load(x, (source >= 0) & live_n, 0.0), sums, PRECISION)
         block = partials + (share * GROUPS + group).to(tl.int64) * (WIDTH * DEPTH)
         tl.store(block + m[:, None] * DEPTH + n[None, :], sums, live_m & live_n)
 
@@ -162,8 +150,8 @@ def _depthwise_partial_sums(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    share, _, n = place_of(1, CHANNELS, BN)
-    offset, live = _offset_of(share, plan, offsets), below(n, CHANNELS, BN)
+    share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
+    offset, live = span_holding(share, plan, offsets), below(n, CHANNELS, BN)
     if offset < offsets:
         first = tl.load(plan + offset)
         line = offset.to(tl.int64) * line_steps * BK + tl.arange(0, BK)[:, None]
@@ -171,8 +159,8 @@ def _depthwise_partial_sums(
         for step in range(share - first, tl.cdiv(tl.load(counts + offset), BK), tl.load(plan + offset + 1) - first):
             source, target = tl.load(in_rows + line + step * BK), tl.load(out_rows + line + step * BK)
             present = (source >= 0) & live[None, :]
-            x = tl.load(features + source.to(tl.int64) * CHANNELS + n[None, :], present, 0.0)
-            g = tl.load(gradient + target.to(tl.int64) * CHANNELS + n[None, :], present, 0.0)
+            x = tl.load(features + readable(source).to(tl.int64) * CHANNELS + n[None, :], present, 0.0)
+            g = tl.load(gradient + readable(target).to(tl.int64) * CHANNELS + n[None, :], present, 0.0)
             sums += x.to(tl.float32) * g.to(tl.float32)
         tl.store(partials + share.to(tl.int64) * CHANNELS + n, tl.sum(sums, 0), live)
 

@@ -10,13 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-ON_GPU = DEVICE.type == "cuda"
+_HAS_NPU = hasattr(torch, "npu") and torch.npu.is_available()
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "npu" if _HAS_NPU else "cpu")
+ON_GPU = DEVICE.type != "cpu"
+_RUNTIME = torch.get_device_module(DEVICE)
 DTYPE = torch.float16 if ON_GPU else torch.float32
 
 
 def describe() -> str:
-    device = torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} thread(s)"
+    device = _RUNTIME.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} thread(s)"
     return f"{device}, {str(DTYPE).removeprefix('torch.')}, torch {torch.__version__}"
 
 
@@ -27,7 +29,7 @@ def wall_ms(call: Callable[[], object], runs: int) -> float:
         start = time.perf_counter()
         call()
         if ON_GPU:
-            torch.cuda.synchronize()
+            _RUNTIME.synchronize()
         times.append((time.perf_counter() - start) * 1e3)
     return statistics.median(times[2:])
 
@@ -35,10 +37,10 @@ def wall_ms(call: Callable[[], object], runs: int) -> float:
 def peak_mb(call: Callable[[], object]) -> float:
     """The most memory that a call holds, beyond what was there before it."""
     if ON_GPU:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        _RUNTIME.reset_peak_memory_stats()
+        before = _RUNTIME.memory_allocated()
         call()
-        return (torch.cuda.max_memory_allocated() - before) / 2**20
+        return (_RUNTIME.max_memory_allocated() - before) / 2**20
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints at every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()

@@ -9,7 +9,9 @@ from processes import ROOT, started
 
 
 @pytest.mark.parametrize(
-    ("device", "norms"), [("cpu", "frozen"), ("cpu", "synced"), pytest.param("cuda", "synced", marks=needs_gpu)]
+    ("device", "norms"),
+    [("cpu", "frozen"), ("cpu", "synced"), pytest.param("cuda", "synced", marks=needs_gpu)],
+    ids=["frozen", "stand-in", "gpu"],
 )
 def test_two_ranks_give_the_gradients_of_the_joined_batch(tmp_path, device, norms):
     pytest.importorskip("tqdm", reason="the example needs the extra `examples`")

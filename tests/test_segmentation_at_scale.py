@@ -127,6 +127,7 @@ def test_a_killed_run_resumes_to_the_same_model(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("device", "ranks"),
     [("cpu", 2), pytest.param("cuda", 2, marks=needs_gpu), pytest.param("cuda", 1, marks=needs_gpu)],
+    ids=["gloo", "gpu-gloo", "gpu-nccl"],
 )
 def test_training_under_torchrun(tmp_path, device, ranks):
     """Ranks that share a GPU meet through gloo, and a rank that has its own through NCCL."""

@@ -168,7 +168,7 @@ def test_a_failure_inside_open3d_is_an_error(open3d, tmp_path):
 def test_open3d_missing_or_unable_to_load(tmp_path, monkeypatch):
     write_points(tmp_path / "a.ply", PointCloud(UTM))
     monkeypatch.setitem(sys.modules, "open3d", None)
-    with pytest.raises(ImportError, match=r"Reading PLY needs open3d, which is not installed.*\.\[open3d\]"):
+    with pytest.raises(ImportError, match=r"Reading PLY needs open3d, which is not installed.*pip install open3d"):
         read_points(tmp_path / "a.ply")
     (tmp_path / "open3d.py").write_text("raise ImportError('libusb-1.0.so.0: cannot open shared object file')")
     monkeypatch.delitem(sys.modules, "open3d")

@@ -1,5 +1,6 @@
 """The segmentation example on large clouds, on several ranks, and after being killed. It needs no file library."""
 
+import re
 import socket
 import time
 
@@ -95,7 +96,7 @@ def test_a_large_tile_is_read_once_and_cropped(tmp_path, monkeypatch):
     assert not torch.equal(next(crops.batches(model, sources, {}, range(1), 2000, 0, 1))[0].xyz, few[0][0].xyz)
 
 
-def training(folder, out, device="cpu", steps=30):
+def training(folder, out, device="cpu", steps=50):
     sg.io.write_points(folder / "a.npz", hills(4000, 20, 20))
     data = ["--train", folder / "a.npz", "--points", 1200, "--steps", steps, "--save-every", 2, "--device", device]
     return ["train", *map(str, data), "--out", str(folder / out)]
@@ -141,5 +142,5 @@ def test_training_under_torchrun(tmp_path, device, ranks):
     printed = finish(*launch, "--master-port", port, SCRIPT, *arguments, log=tmp_path / "log", **variables)
     assert printed.count("Training on 1 file(s)") == printed.count("Saved the model") == 1
     assert (f"on 2 ranks on {device}" if ranks == 2 else "on cuda:0") in printed
-    assert float(printed.split("mIoU ")[1].split()[0]) > 0.9
+    assert all(float(re.search(rf"{name} +\d+ +(\S+)", printed)[1]) > 0.9 for name in ("ground", "vegetation"))
     assert checkpoint.load(tmp_path / "m.pt").stem[1].bn.num_batches_tracked == 25

@@ -4,7 +4,7 @@ import importlib
 import re
 from typing import Any
 
-_EXTRAS = {"laspy": "las", "lazrs": "las", "pyproj": "las", "open3d": "open3d"}
+_LAS = "laspy lazrs pyproj"
 
 
 def load(module: str, purpose: str) -> Any:
@@ -12,7 +12,7 @@ def load(module: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == module:
-            remedy = f"which is not installed. In spconv_gs's source folder, run: pip install '.[{_EXTRAS[module]}]'"
+            remedy = f"which is not installed. Run: pip install {_LAS if module in _LAS.split() else module}"
         elif module == "open3d" and re.search(r"lib\S+\.so", str(error)):
             remedy = (
                 f"which lacks a system library ({error}). "

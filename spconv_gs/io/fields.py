@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 AXES = ("x", "y", "z")
 COLOURS = ("red", "green", "blue")
@@ -73,7 +74,7 @@ def flattened(fields: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]
     return named(names, columns)
 
 
-def fits(values: np.ndarray, dtype: np.typing.DTypeLike) -> bool:
+def fits(values: np.ndarray, dtype: DTypeLike) -> bool:
     """Whether `dtype` holds every value exactly."""
     if values.dtype.kind not in "biuf":
         return False

@@ -59,6 +59,15 @@ def test_other_habits(tmp_path, content):
     assert_right(read(tmp_path / "a.csv", content))
 
 
+@pytest.mark.parametrize(
+    ("above", "delimiter"),
+    [("North field survey", " "), ("Survey, north field, 2024", ","), ("2024 05 01\nx y z", " "), ("0,1,2", ",")],
+)
+def test_lines_that_are_as_wide_as_a_point_and_are_none(tmp_path, recwarn, above, delimiter):
+    content = above + "\n" + lines([row[:3] for row in ROWS], delimiter)
+    assert np.array_equal(read(tmp_path / "a.txt", content).xyz, UTM) and len(recwarn) == (above == "0,1,2")
+
+
 def test_blanks_and_words_are_kept(tmp_path):
     cloud = read(tmp_path / "a.csv", 'x,y,z,label,note\n1,2,,3,"a, b"\n4,5,6,,\n7,8,9,NA,007\n')
     assert np.isnan(cloud.xyz[0, 2]) and cloud.labels.tolist() == [3, -1, -1]
@@ -97,12 +106,14 @@ def test_long_files_read_alike_past_their_head(tmp_path, monkeypatch, delimiter,
             {"columns": "n y x z"},
             [0.6, 0.5, 0.7],
         ),
+        (",0,1,2\n0,.5,.6,.7\n1,.1,.2,.3\n2,.1,.2,.3\n", "may number", {"columns": "n x y z"}, [0.5, 0.6, 0.7]),
         ("P1,1,2,3\nP2,4,5,6\n", "not all numbers.*`columns`", {"columns": ["name", "x", "y", "z"]}, [1, 2, 3]),
         ("N,E,H\n1,2,3\n", r"which of \['N', 'E', 'H'\].*`columns`", {"columns": "y,x,z"}, [2, 1, 3]),
         ("x y z\n1 2 3 4\n", "names 3 columns, but its points have 4.*`columns`", {"columns": "i x y z"}, [2, 3, 4]),
         ("1:2:3\n", "three numbers; line 1 is '1:2:3'.*`delimiter`", {"delimiter": ":"}, [1, 2, 3]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*column numbers")
 def test_an_ambiguity_names_the_option_that_settles_it(tmp_path, content, message, options, first):
     with pytest.raises(ValueError, match=message):
         read(tmp_path / "a.txt", content)
@@ -118,6 +129,7 @@ def test_an_ambiguity_names_the_option_that_settles_it(tmp_path, content, messag
         ("1 2 oops\n1 2 3\n4 5 6\n", "line 1 has 'oops' for 'z'"),
         ("x y z\n1 oops oops\n1 2 3\n4 5 6\n", "line 2 has 'oops' for 'y'"),
         ("x,y,z,i\n1,2,3,4\n#DIV/0!,5,6,7\n", "line 3 has '#DIV/0!' for 'x'"),
+        ("1.5 2 3 stray words\n1 2 3\n4 5 6\n", "line 1 is too long"),
         ("1 2 3\n4 5 6\n7 8 9 10\n", "line 3 is too long"),
         ("5\n1 2 3\n", "cut short: its count line promises 5 points, but it holds 1"),
         ("x,y,intensity\n1,2,3\n", "does not say which"),

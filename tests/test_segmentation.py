@@ -298,6 +298,21 @@ def test_format_version_1_still_means_the_same():
     assert logits.std(0).tolist() == pytest.approx([0.30667, 0.28058, 0.20302], rel=1e-3)
 
 
+def test_a_version_1_file_opens_whole_and_is_saved_as_it_was(tmp_path):
+    weights = Segmenter(SCHEMES["semantickitti"], 0.1).state_dict()
+    plain = {
+        "format": "spconv_gs segmentation model",
+        "format_version": 1,
+        "classes": "semantickitti",
+        "voxel_size": 0.2,
+    }
+    torch.save(plain | {"state_dict": weights}, tmp_path / "old.pt")
+    checkpoint.save(checkpoint.load(tmp_path / "old.pt"), tmp_path / "new.pt")
+    again = torch.load(tmp_path / "new.pt", weights_only=True)
+    torch.testing.assert_close(again.pop("state_dict"), weights, rtol=0, atol=0)
+    assert again == plain
+
+
 def test_a_failed_write_leaves_the_earlier_file(tmp_path):
     (tmp_path / "a").write_bytes(b"earlier")
     with pytest.raises(ZeroDivisionError), replacing(tmp_path / "a") as file:

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import re
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ Line = tuple[int, str]  # its number, and its text
 COUNT = re.compile(r'\s*"?(\d+)"?[\s,;]*')
 # Leica's PTS has no header, and tells its columns by their number.
 PTS_COLUMNS = {4: ["intensity"], 6: [*fields.COLOURS], 7: ["intensity", *fields.COLOURS]}
+_TITLE_LINES = 20
 _NAME_THEM = "name its columns with `columns`"
 
 
@@ -37,7 +39,7 @@ def find(head: Sequence[Line], options: Options, is_pts: bool) -> Layout:
     dialect = sniff([line for _, line in body], options)
     if dialect is None:
         return _without_points(head, body, options)
-    first = _first_point(body, dialect)
+    first = _first_point(head, body, dialect)
     rows = [dialect.cells(line) for number, line in body if number >= first]
     rows = [row for row in rows if any(dialect.number(cell) is not None for cell in row)]
     # Lines may end in a delimiter.
@@ -74,19 +76,38 @@ def _without_points(head: Sequence[Line], body: Sequence[Line], options: Options
     )
 
 
-def _first_point(body: Sequence[Line], dialect: Dialect) -> int:
+def _first_point(head: Sequence[Line], body: Sequence[Line], dialect: Dialect) -> int:
     """The first line that is like most others, or is mostly numbers: a damaged point must not pass for a title."""
     patterns = [(number, tuple(dialect.numeric(line))) for number, line in body]
     usual = collections.Counter(pattern for _, pattern in patterns[::-1] if sum(pattern) >= 3).most_common(1)[0][0]
-    below_header = False
+    last = max(number for number, pattern in patterns if pattern == usual)
+    header = next((n for n, line in head[:_TITLE_LINES] if n < last and _is_header(line, dialect)), 0)
     for (number, pattern), (_, line) in zip(patterns, body, strict=True):
-        if below_header and any(pattern) and len(pattern) == len(usual):
+        if number <= header:
+            continue
+        if not header and _is_numbering(line, body[-1][1], dialect):
+            warnings.warn(
+                f"line {number}, {line.strip()!r}, is taken for column numbers; if it is a point, add a header",
+                stacklevel=5,
+            )
+            continue
+        is_aligned = len(pattern) == len(usual) and (header > 0 or pattern[0] == usual[0])
+        has_numbers = any(pattern) if header else sum(pattern) >= 2 and 2 * sum(pattern) > sum(usual)
+        starts_as_point = sum(pattern[:3]) == 3 and any(dialect.decimal in cell for cell in dialect.cells(line)[:3])
+        if pattern == usual or (is_aligned and has_numbers) or starts_as_point or (len(pattern) > 1 and all(pattern)):
             return number
-        below_header |= _names_axes(_readings(line, dialect)[0]) == 3
-        is_aligned = len(pattern) == len(usual) and pattern[0] == usual[0]
-        if pattern == usual or (sum(pattern) >= 2 and (all(pattern) or (is_aligned and 2 * sum(pattern) > sum(usual)))):
-            return number
-    raise AssertionError("the usual pattern is that of some line")
+    return last
+
+
+def _is_header(line: str, dialect: Dialect) -> bool:
+    return sum(dialect.numeric(line)) < 3 and _names_axes(_readings(line, dialect)[0]) == 3
+
+
+def _is_numbering(line: str, point: str, dialect: Dialect) -> bool:
+    """pandas heads unnamed columns with 0, 1, 2, and would have written a point among floats as 0.0, 1.0, 2.0."""
+    cells = [cell for cell in dialect.cells(line) if cell]
+    has_floats = sum(dialect.decimal in cell for cell in dialect.cells(point)) >= 3
+    return has_floats and cells == [str(index) for index in range(len(cells))]
 
 
 def _readings(line: str, dialect: Dialect) -> list[list[str]]:
@@ -123,8 +144,10 @@ def _header(above: Sequence[Line], dialect: Dialect, filled: int, width: int) ->
             )
     for number, line in above[-1:]:
         names = _readings(line, dialect)[0]
-        is_sentence = dialect.delimiter == " " and not any(map(fields.is_usual, names)) and len(max(names, key=len)) > 1
-        if len(names) == filled and not is_sentence:
+        # A title may happen to have as many words or commas, but not names like these.
+        is_named = sum(map(fields.is_usual, names)) > 1 or all(len(name) == 1 and name.isalpha() for name in names)
+        is_tabled = dialect.delimiter != " " and filled > 3 and not any(dialect.numeric(line))
+        if len(names) == filled and (is_named or is_tabled):
             raise ValueError(f"line {number} does not say which of {names} are x, y and z: {_NAME_THEM}")
     return None
 

@@ -8,6 +8,7 @@ import sys
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +23,16 @@ from spconv_gs.backends import probes, verdicts
 from spconv_gs.backends.base import Problem
 from spconv_gs.backends.checked import Checked
 from spconv_gs.backends.triton import backend as triton_backend
-from spconv_gs.backends.triton import channelwise, conv_kernels, hash_kernels, levels, norm_kernels, targets, vendors
+from spconv_gs.backends.triton import (
+    channelwise,
+    conv_kernels,
+    hash_kernels,
+    launch,
+    levels,
+    norm_kernels,
+    targets,
+    vendors,
+)
 
 GPU = torch.device("cuda:0")
 pytestmark = pytest.mark.skipif(DEVICE.type == "npu", reason="these need the Triton that GPUs use")
@@ -64,6 +74,16 @@ def test_each_gpu_gets_its_vendors_tiles_and_a_self_check(gpu, description, vend
     assert targets.precision(problem._replace(tf32=True)) == ("tf32" if vendor is vendors.NVIDIA else "ieee")
     chosen = backends.choose(GPU, torch.float16)
     assert type(chosen) is Checked and type(chosen._probe.backend) is triton_backend.Triton
+
+
+def test_a_compiled_kernel_refuses_a_launch_beyond_what_hip_takes(gpu):
+    gpu(9, 4, "gfx942")
+    compiled = mock.Mock(metadata=SimpleNamespace(num_warps=4))
+    run, _ = launch._entry(compiled, GPU)
+    run(2**24 - 1, 1, 1)
+    with pytest.raises(ValueError, match="a launch of 4294967296 threads"):
+        run(2**24, 1, 1)
+    compiled.run.assert_called_once_with(2**24 - 1, 1, 1)
 
 
 def test_hopper_needs_no_self_check(gpu):

@@ -116,7 +116,7 @@ class Launcher:
         if ASCEND:
             return looped.launch(self.function, programs, (*pointers, *numbers), self.constants)
         vendor, options = target_of(pointers[0].device).vendor, self.options
-        if vendor.registers and (options["num_stages"] > 1 or "STAGES" in self.constants):
+        if vendor.registers and "BN" in self.constants:  # The kernels over tiles of features.
             options = options | {"maxnreg": vendor.registers}
         if vendor.compiler == "hip" and not INTERPRETED:
             _check_size(programs, vendor, options["num_warps"])

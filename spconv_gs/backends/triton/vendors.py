@@ -25,7 +25,7 @@ class Vendor(NamedTuple):
     warps: int = 4
     # The most `k` in whole fp32, whose operands lie in registers where the matrix units cannot take them.
     fp32_step: int = 64
-    # Left to itself, ptxas spills a few registers of a pipelined loop to fit one more program on a processor.
+    # Left to itself, ptxas spills a few registers to fit one more program on a processor.
     registers: int | None = None
     # Whether a product's loop would spill if it were unrolled.
     rolled: bool = False

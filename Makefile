@@ -1,16 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
+PORTS ?= .ports
 RUN = $(VENV)/bin/python
-INSTALL = $(RUN) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP = -m pip install --quiet --disable-pip-version-check
+INSTALL = $(RUN) $(PIP) --constraint constraints.txt
+SUITE = -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+ENGINE_TESTS = $(foreach name,conv layers fused maps errors,tests/test_$(name).py)
 
-.PHONY: demo test test-sanitized lint wheel
+.PHONY: demo test test-sanitized test-ports test-gpu-ports test-ascend test-oldest report lint wheel
 
 demo: $(VENV)/examples.installed
 	$(RUN) examples/segmentation.py train --out runs/demo.pt
 	$(RUN) examples/segmentation.py predict runs/demo.pt runs/demo_synthetic/val.laz runs/demo_predicted.laz
 
 test: $(VENV)/dev.installed
-	$(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(RUN) $(SUITE)
 
 # Python is not instrumented, so the sanitizer's runtime has to be loaded ahead of it.
 test-sanitized: $(VENV)/dev.installed
@@ -18,6 +22,33 @@ test-sanitized: $(VENV)/dev.installed
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	$(RUN) -m pytest --numprocesses auto --maxprocesses 8 --capture sys \
 		-k 'cpu and not (emulator or compiler or build_errors or killed or cache or share_one_trace)'
+
+test-ports:
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-gpu-ports test-ascend
+
+test-gpu-ports: $(VENV)/dev.installed $(PORTS)/tools.installed
+	CUDA_VISIBLE_DEVICES= $(RUN) -m pytest tests/ports/test_gpus.py tests/ports/test_baseline_builds.py
+
+# Kernels for the CPU would pass for an NPU's in Triton's usual cache. The last file plans what the others launched.
+test-ascend: $(VENV)/dev.installed $(PORTS)/tools.installed $(PORTS)/ascend.installed
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(PORTS)/ascend:tests/ports OMP_NUM_THREADS=1 \
+	TRITON_CACHE_DIR=$(abspath $(PORTS))/cache SPCONV_GS_CACHE=$(abspath $(PORTS))/cache \
+	$(RUN) -m pytest -p emulated_cann -k 'ascend or triton or test_fused' \
+		tests/ports/test_ascend.py $(ENGINE_TESTS) tests/ports/test_ascend_memory.py
+
+test-oldest: $(PORTS)/oldest.installed
+	CUDA_VISIBLE_DEVICES= $(PORTS)/oldest/bin/python $(SUITE) -k 'not inductor'
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(PORTS)/oldest/own $(PORTS)/oldest/bin/python -m pytest --noconftest \
+		tests/test_compile.py -k inductor
+
+# It sees the torch and Triton of the environment that runs make, and installs nothing there.
+report:
+	$(PYTHON) -c 'import torch'
+	$(PYTHON) -m venv --clear $(PORTS)/report
+	$(PYTHON) -c 'import sys; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' \
+		> "$$($(PORTS)/report/bin/python -c 'import site; print(site.getsitepackages()[0])')/vendor.pth"
+	$(PORTS)/report/bin/python $(PIP) --editable '.[examples]' build hatchling hypothesis pytest
+	$(PORTS)/report/bin/python tests/hardware_report.py
 
 lint: $(VENV)/dev.installed
 	$(RUN) -m ruff check .
@@ -38,4 +69,22 @@ $(VENV)/examples.installed: pyproject.toml constraints.txt | $(RUN)
 $(VENV)/dev.installed: pyproject.toml constraints.txt | $(RUN)
 	$(INSTALL) --editable '.[dev]'
 	$(RUN) -c 'import triton' 2>/dev/null || $(INSTALL) triton==3.7.1
+	touch $@
+
+$(PORTS)/tools.installed:
+	.ci/install clang-19:clang-19 mlir-opt-19:mlir-19-tools hipcc:hipcc
+	mkdir -p $(PORTS) && touch $@
+
+# Triton-Ascend takes the name `triton`, so it lies apart, and comes first on the path of its tests alone.
+$(PORTS)/ascend.installed: constraints.txt | $(RUN)
+	rm -rf $(PORTS)/ascend
+	$(INSTALL) --no-deps --target $(PORTS)/ascend triton-ascend ascendnpu-ir pybind11
+	touch $@
+
+# The Triton that comes with torch 2.7 is too old for the kernels, but its inductor takes no other.
+$(PORTS)/oldest.installed: pyproject.toml
+	$(PYTHON) -m venv $(PORTS)/oldest
+	$(PORTS)/oldest/bin/python $(PIP) --editable '.[dev]' torch==2.7.1
+	$(PORTS)/oldest/bin/python $(PIP) --no-deps triton==3.7.1
+	$(PORTS)/oldest/bin/python $(PIP) --no-deps --upgrade --target $(PORTS)/oldest/own triton==3.3.1
 	touch $@

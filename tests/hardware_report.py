@@ -20,7 +20,8 @@ from spconv_gs import backends  # noqa: E402
 from spconv_gs.backends import probes, verdicts  # noqa: E402
 
 # The rest of the suite is about CUDA's streams and graphs, or about the CPU.
-NPU_TESTS = [*(f"tests/test_{name}.py" for name in ("conv", "layers", "fused", "maps", "errors")), "-k", "triton"]
+_ENGINE_TESTS = [f"tests/test_{name}.py" for name in ("conv", "layers", "fused", "maps", "errors")]
+NPU_TESTS = [*_ENGINE_TESTS, "-k", "triton or test_fused"]
 MOST_LINES = 400
 
 

@@ -162,7 +162,8 @@ def test_convolutions_join_the_step(dtype):
         last = torch.autograd.grad(loss, leaves)
         assert all(map(torch.equal, kept, last))
         results.append([out, first, *second, *last, *middle.buffers()])
-    assert results[0][0].grad_fn.step.route is not None
+    # An NPU keeps torch's own Linear.
+    assert (results[0][0].grad_fn.step.route is None) == (DEVICE.type == "npu")
     for got, want in zip(*results, strict=True):
         assert_close(got, want, 0.05 if dtype else 1e-4)
 

@@ -169,6 +169,8 @@ def test_padding_stays_out_of_reductions(triton):
     ],
 )
 def test_what_mixes_rows_runs_after_the_graph(triton, tail, named):
+    if named == "slice" and torch.__version__ < "2.11":
+        pytest.skip("this torch cannot trace a slice of rows whose number depends on the data")
     net = settled(Body(tail))
     fast = sg.optimize(net)
     for rows in (60, 40):

@@ -38,8 +38,13 @@ std::vector<int32_t> searched_entries() {
   const sg_box box{{0, 0, 0}, {1, 9, 40}};
   const sg_window window{{3, 3}, {1, 1}, {1, 1}, {1, 1}, 1};
   sg_sites* sites;
-  require(!sg_sites_index(&rows, &box, &sites) && !sg_sites_search(&kSerial, sites, &rows, &window, 1, entries.data()),
+  sg_found* found;
+  sg_pairs pairs;
+  require(!sg_sites_index(&rows, &box, &sites) &&
+              !sg_sites_search(&kSerial, sites, sites, &rows, &window, 1, &pairs, &found) &&
+              !sg_list_entries(&kSerial, &pairs, entries.data()),
           "search");
+  sg_found_free(found);
   sg_sites_free(sites);
   for (int64_t offset = 0; offset < kOffsets; offset++) {
     for (int64_t row = 0; row < kPitch; row++) {

@@ -107,9 +107,19 @@ def test_the_cpu_builder_agrees_on_any_geometry(kind, case):
 @pytest.mark.parametrize("kind", ["submanifold", "regular", "transposed"])
 @pytest.mark.parametrize(("size", "dilation"), [((3, 5), 1), ((1, 71), 1), ((2, 5), (1, 23))], ids=str)
 @pytest.mark.parametrize("duplicates", [0, 50])
-def test_the_cpu_builder_agrees_on_lines_that_span_segments(kind, size, dilation, duplicates):
+def test_the_cpu_builder_agrees_on_long_lines(kind, size, dilation, duplicates):
     geometry = Geometry.of(kind, 2, size, 1 if kind == "submanifold" else 3, dilation=dilation)
     assert_builders_agree(cloud(3000, (20, 301), shift=-9, duplicates=duplicates).cpu(), geometry, None, NativeSites)
+
+
+@pytest.mark.parametrize("far", [0, 2**28], ids=["keys_and_rows_in_64_bits", "in_128_bits"])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_the_cpu_builder_agrees_across_tasks(far, ordered):
+    coords = cloud(20_000, (150, 200)).cpu()
+    coords[::3, 1:] += far
+    coords = coords.unique(dim=0) if ordered else coords
+    for geometry in (Geometry.of("submanifold", 2, 3), Geometry.of("regular", 2, 3, 2, 1)):
+        assert_builders_agree(coords, geometry, None, NativeSites)
 
 
 def u_net_maps(builder, coords, shape, depth=3):

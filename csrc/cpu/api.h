@@ -36,7 +36,7 @@ typedef struct {
   int64_t toward_fine;
 } sg_window;
 
-// A table's pairs, by offset and then by target. Those of an offset and a block of targets begin at
+// A table's pairs, by offset and then by block of targets. Those of an offset and a block begin at
 // `starts[offset * blocks + block]`, and one more entry holds their total.
 typedef struct {
   const int32_t *sources, *targets;
@@ -57,6 +57,7 @@ typedef struct {
 } sg_channels;
 
 typedef struct sg_sites sg_sites;
+typedef struct sg_found sg_found;
 
 SG_API int sg_lanes(void);
 
@@ -64,14 +65,19 @@ SG_API int sg_sites_index(const sg_coords* coords, const sg_box* box, sg_sites**
 // The sites within `box` that the windows of `coords` reach, in order of first appearance.
 SG_API int sg_sites_reach(const sg_coords* coords, const sg_window* window, const sg_box* box, sg_sites** sites);
 SG_API int64_t sg_sites_count(const sg_sites* sites);
-// Only for reached sites, and only once.
-SG_API int sg_sites_take_coords(sg_sites* sites, int64_t* coords);
-// `entries[offset, query]` is the first row at that tap of the query's window, or -1. Lines are whole blocks long.
-// `symmetric` promises that each pair also holds the other way round at the mirrored offset, which halves the search.
-SG_API int sg_sites_search(const sg_pool* pool, const sg_sites* sites, const sg_coords* queries,
-                           const sg_window* window, int64_t symmetric, int32_t* entries);
+// Only for reached sites.
+SG_API int sg_sites_coords(const sg_sites* sites, int64_t* coords);
 SG_API int sg_sites_free(sg_sites* sites);
 
+// Pairs each row of `queries`, whose coordinates are `coords`, with the first row of `sites` at each tap of its window.
+// `symmetric` promises that each pair also holds the other way round at the mirrored offset, which halves the search.
+// The pairs' arrays belong to `found`.
+SG_API int sg_sites_search(const sg_pool* pool, const sg_sites* sites, const sg_sites* queries, const sg_coords* coords,
+                           const sg_window* window, int64_t symmetric, sg_pairs* pairs, sg_found** found);
+SG_API int sg_found_free(sg_found* found);
+
+// `entries[offset, target]` is a source, or -1. Lines are whole blocks long.
+SG_API int sg_list_entries(const sg_pool* pool, const sg_pairs* pairs, int32_t* entries);
 SG_API int sg_count_pairs(const sg_pool* pool, const int32_t* entries, int64_t offsets, int64_t blocks,
                           int64_t* starts);
 SG_API int sg_list_pairs(const sg_pool* pool, const int32_t* entries, const sg_pairs* pairs);

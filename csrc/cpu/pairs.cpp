@@ -1,4 +1,4 @@
-// From a table's entries to its lists of pairs.
+// From a table's entries to its lists of pairs, and back.
 
 #include "runtime.h"
 
@@ -30,6 +30,19 @@ int sg_list_pairs(const sg_pool* pool, const int32_t* entries, const sg_pairs* p
           targets[pair] = row;
           pair += line[row] >= 0;
         }
+      }
+    });
+  });
+}
+
+int sg_list_entries(const sg_pool* pool, const sg_pairs* pairs, int32_t* entries) {
+  return sg::guarded([&] {
+    const int64_t blocks = pairs->blocks, pitch = blocks * SG_BLOCK_ROWS;
+    sg::run_tasks(*pool, pairs->offsets, [=](int64_t offset) {
+      int32_t* line = entries + offset * pitch;
+      std::fill_n(line, pitch, -1);
+      for (int64_t pair = pairs->starts[offset * blocks]; pair < pairs->starts[(offset + 1) * blocks]; pair++) {
+        line[pairs->targets[pair]] = pairs->sources[pair];
       }
     });
   });

@@ -1,126 +1,136 @@
-// Neighbour search.
+// Making sets of sites: from coordinates, or from what the windows of coordinates reach.
 
-#include <functional>
+#include "sites.h"
+
 #include <memory>
 #include <numeric>
-#include <vector>
 
 #include "runtime.h"
-#include "segments.h"
 #include "vectors.h"
 #include "window_keys.h"
 
-using namespace sg;
+namespace sg {
+namespace {
 
-constexpr int64_t kLookAhead = 16;
+int bits_below(uint64_t limit) { return limit > 1 ? 64 - __builtin_clzll(limit - 1) : 0; }
 
-struct sg_sites {
-  sg_box box;
-  int64_t axes;
-  SegmentSet set;
-  // Each row's, until they are no longer needed.
-  std::vector<int64_t> keys = {};
-  // The first row at each site, by its key's rank.
-  std::vector<int32_t> rows = {};
+// A stable radix sort by the bits from `first_bit` on. Returns whichever of the two arrays holds the result.
+template <class Word>
+Word* sorted(Word* words, Word* spare, int64_t count, int first_bit, int bits) {
+  constexpr int kMostDigitBits = 11;
+  if (std::is_sorted(words, words + count)) return words;
+  const int passes = ceil_div(bits, kMostDigitBits), digit_bits = ceil_div(bits, passes);
+  const uint32_t digits = 1u << digit_bits;
+  for (int shift = first_bit; shift < first_bit + bits; shift += digit_bits, std::swap(words, spare)) {
+    const auto digit_of = [=](Word word) { return static_cast<uint32_t>(word >> shift) & (digits - 1); };
+    uint32_t places[1 << kMostDigitBits] = {};
+    for (int64_t n = 0; n < count; n++) places[digit_of(words[n])]++;
+    std::exclusive_scan(places, places + digits, places, 0u);
+    for (int64_t n = 0; n < count; n++) spare[places[digit_of(words[n])]++] = words[n];
+  }
+  return words;
+}
 
-  void number_rows() {
-    rows.resize(set.finish());
-    for (int64_t row = keys.size(); row--;) {
-      set.prefetch(set.hash_of(keys[std::max<int64_t>(row - kLookAhead, 0)]));
-      rows[set.find(keys[row], set.hash_of(keys[row])).rank(keys[row])] = static_cast<int32_t>(row);
-    }
+// A word holds a key above its row.
+template <class Word, class KeyOf>
+void arrange_in(sg_sites& sites, int64_t rows, int key_bits, KeyOf key_of_row) {
+  const int row_bits = bits_below(rows);
+  const Buffer<Word> buffer(2 * rows);
+  for (int64_t row = 0; row < rows; row++) buffer[row] = static_cast<Word>(key_of_row(row)) << row_bits | row;
+  const Word* words = sorted<Word>(buffer, buffer + rows, rows, row_bits, key_bits);
+  sites.keys.assign(sites.kFirst + rows, -1);
+  sites.first_rows.resize(sites.kFirst + rows + sites.kGlance);
+  sites.order.resize(rows);
+  int64_t end = sites.kFirst;
+  for (int64_t n = 0; n < rows; n++) {
+    const int64_t key = static_cast<int64_t>(words[n] >> row_bits);
+    sites.order[n] = static_cast<int32_t>(words[n] & ((Word{1} << row_bits) - 1));
+    if (key != sites.keys[end - 1]) sites.keys[end] = key, sites.first_rows[end++] = sites.order[n];
+  }
+  sites.keys.resize(end);
+  sites.keys.resize(end + sites.kGlance, INT64_MAX);
+}
+
+template <class KeyOf>
+sg_sites* arranged(const sg_box& box, int64_t axes, int64_t rows, KeyOf key_of_row) {
+  std::unique_ptr<sg_sites> sites(new sg_sites{box, axes});
+  sites->keys.reserve(sites->kFirst + rows + sites->kGlance);
+  const int key_bits = bits_below(std::accumulate(box.extent, box.extent + axes + 1, uint64_t{1}, std::multiplies<>()));
+  if (key_bits + bits_below(rows) <= 64) {
+    arrange_in<uint64_t>(*sites, rows, key_bits, key_of_row);
+  } else {
+    arrange_in<unsigned __int128>(*sites, rows, key_bits, key_of_row);
+  }
+  return sites.release();
+}
+
+// Keys in the order of their first appearance.
+class DistinctKeys {
+ public:
+  std::vector<int64_t> keys;
+
+  explicit DistinctKeys(int64_t expected) : shift_(63 - bits_below(std::max<int64_t>(expected, 8))) { clear_slots(); }
+
+  void prefetch(int64_t key) const { __builtin_prefetch(&slots_[home_of(key)]); }
+
+  void insert(int64_t key) {
+    int64_t& slot = slot_of(key);
+    if (slot == key) return;
+    keys.push_back(slot = key);
+    if (2 * keys.size() <= slots_.size()) return;
+    shift_--;
+    clear_slots();
+    for (int64_t held : keys) slot_of(held) = held;
   }
 
-  // One line of a block's windows, one segment of each row's line at a time. Each step is a short loop over the rows
-  // that are left, so that there are few branches to guess and cache misses overlap.
-  template <class Found>
-  void search_line(const int64_t* starts, const Windows& windows, Found found_at) const {
-    const int64_t taps = windows.line_taps(), *places = windows.last_places();
-    int64_t keys[kRows];
-    for (int row = 0; row < kRows; row++) keys[row] = key_of(starts[row], windows.least_places()[row]);
-    int open[kRows], count = 0;
-    for (int row = 0; row < kRows; row++) {
-      open[count] = row;
-      count += keys[row] >= 0;
-    }
-    while (count) {
-      uint64_t hashes[kRows];
-      int likely[kRows], probes = 0;
-      for (int n = 0; n < count; n++) {
-        likely[probes] = open[n];
-        hashes[probes] = set.hash_of(keys[open[n]]);
-        probes += set.may_hold(hashes[probes]);
-      }
-      for (int n = 0; n < probes; n++) set.prefetch(hashes[n]);
-      const Segment* segments[kRows];
-      for (int n = 0; n < probes; n++) {
-        segments[n] = &set.find(keys[likely[n]], hashes[n]);
-        __builtin_prefetch(rows.data() + segments[n]->before);
-      }
-      for (int64_t tap = 0; tap < taps; tap++) {
-        int hits[kRows], found = 0;
-        for (int n = 0; n < probes; n++) {
-          const int64_t place = places[tap * kRows + likely[n]], key = starts[likely[n]] + place;
-          hits[found] = n;
-          found += (place >= 0) & (key >> Segment::kBits == segments[n]->number) & segments[n]->has(key);
-        }
-        for (int hit = 0; hit < found; hit++) {
-          const int n = hits[hit], row = likely[n];
-          found_at(tap, row, rows[segments[n]->rank(starts[row] + places[tap * kRows + row])]);
-        }
-      }
-      count = advance(starts, windows, keys, open, count);
-    }
+ private:
+  void clear_slots() {
+    slots_ = {};
+    slots_.reserve(uint64_t{1} << (64 - shift_));
+    prefer_huge_pages(slots_.data(), slots_.capacity());
+    slots_.resize(uint64_t{1} << (64 - shift_), kOutside);
   }
 
-  // Keeps the rows whose lines go on into another segment, each with its first key there.
-  static int advance(const int64_t* starts, const Windows& windows, int64_t* keys, int* open, int count) {
-    int left = 0;
-    for (int n = 0; n < count; n++) {
-      const int row = open[left] = open[n];
-      left += (starts[row] + windows.greatest_places()[row]) >> Segment::kBits > keys[row] >> Segment::kBits;
-    }
-    for (int n = 0; n < left; n++) {
-      const int row = open[n];
-      const int64_t least = (((keys[row] >> Segment::kBits) + 1) << Segment::kBits) - starts[row];
-      int64_t next = windows.greatest_places()[row];
-      for (int64_t tap = 0; tap < windows.line_taps(); tap++) {
-        const int64_t place = windows.last_places()[tap * kRows + row];
-        next = std::min(next, place >= least ? place : next);
-      }
-      keys[row] = starts[row] + next;
-    }
-    return left;
+  uint64_t home_of(int64_t key) const {
+    const uint64_t mixed = static_cast<uint64_t>(key) * 0x9E3779B97F4A7C15u;
+    return (mixed ^ (mixed >> 32)) * 0x9E3779B97F4A7C15u >> shift_;
   }
+
+  int64_t& slot_of(int64_t key) {
+    uint64_t slot = home_of(key);
+    while (slots_[slot] != key && slots_[slot] != kOutside) slot = (slot + 1) & (slots_.size() - 1);
+    return slots_[slot];
+  }
+
+  int shift_;
+  std::vector<int64_t> slots_;
 };
+
+}  // namespace
+}  // namespace sg
+
+using namespace sg;
 
 int sg_sites_index(const sg_coords* coords, const sg_box* box, sg_sites** made) {
   return guarded([&] {
-    std::unique_ptr<sg_sites> sites(new sg_sites{*box, coords->axes, SegmentSet(coords->rows / 2)});
-    std::vector<int64_t>& keys = sites->keys;
-    keys.resize(coords->rows);
-    for (int64_t row = 0; row < coords->rows; row++) {
-      for (int64_t column = 0; column <= coords->axes; column++) {
-        keys[row] = keys[row] * box->extent[column] + (coordinate(*coords, row, column) - box->low[column]);
+    *made = arranged(*box, coords->axes, coords->rows, [coords = *coords, box = *box](int64_t row) {
+      int64_t key = 0;
+      for (int64_t column = 0; column <= coords.axes; column++) {
+        key = key * box.extent[column] + (coordinate(coords, row, column) - box.low[column]);
       }
-    }
-    for (int64_t row = 0; row < coords->rows; row++) {
-      sites->set.prefetch(SegmentSet::hash_of(keys[std::min(row + kLookAhead, coords->rows - 1)]));
-      sites->set.insert(keys[row]);
-    }
-    sites->number_rows();
-    keys = std::vector<int64_t>();
-    *made = sites.release();
+      return key;
+    });
   });
 }
 
 int sg_sites_reach(const sg_coords* coords, const sg_window* window, const sg_box* box, sg_sites** made) {
   return guarded([&] {
-    std::unique_ptr<sg_sites> sites(new sg_sites{*box, coords->axes, SegmentSet(coords->rows / 4)});
-    Windows windows(*coords, *window, *box);
+    DistinctKeys reached(coords->rows);
+    Windows windows(*coords, nullptr, *window, *box);
     const int64_t lines = windows.lines(), taps = windows.line_taps();
     std::vector<int64_t> starts(lines * kRows), candidates(lines * taps * kRows);
-    for (int64_t block = 0; block < ceil_div(coords->rows, kRows); block++) {
+    // The caller refuses far fewer sites than int32 can number.
+    for (int64_t block = 0; block < ceil_div(coords->rows, kRows) && reached.keys.size() <= 1 << 30; block++) {
       windows.move_to(block);
       for (int64_t line = 0; line < lines; line++) windows.line_starts(line, &starts[line * kRows]);
       int64_t count = 0;
@@ -133,55 +143,24 @@ int sg_sites_reach(const sg_coords* coords, const sg_window* window, const sg_bo
           }
         }
       }
-      for (int64_t n = 0; n < count; n++) sites->set.prefetch(SegmentSet::hash_of(candidates[n]));
-      for (int64_t n = 0; n < count; n++) {
-        if (sites->set.insert(candidates[n])) sites->keys.push_back(candidates[n]);
-      }
+      for (int64_t n = 0; n < count; n++) reached.prefetch(candidates[n]);
+      for (int64_t n = 0; n < count; n++) reached.insert(candidates[n]);
     }
-    // The caller refuses more rows than this.
-    if (sites->keys.size() <= INT32_MAX) sites->number_rows();
-    *made = sites.release();
+    *made = arranged(*box, coords->axes, reached.keys.size(), [&](int64_t row) { return reached.keys[row]; });
   });
 }
 
-int64_t sg_sites_count(const sg_sites* sites) { return std::max(sites->rows.size(), sites->keys.size()); }
+int64_t sg_sites_count(const sg_sites* sites) { return sites->keys.size() - sites->kFirst - sites->kGlance; }
 
-int sg_sites_take_coords(sg_sites* sites, int64_t* coords) {
-  for (int64_t key : sites->keys) {
+int sg_sites_coords(const sg_sites* sites, int64_t* coords) {
+  for (int64_t site = sites->kFirst; site < sites->kFirst + sg_sites_count(sites); site++) {
+    int64_t key = sites->keys[site], *row = coords + sites->first_rows[site] * (sites->axes + 1);
     for (int64_t column = sites->axes; column >= 0; column--) {
-      coords[column] = key % sites->box.extent[column] + sites->box.low[column];
+      row[column] = key % sites->box.extent[column] + sites->box.low[column];
       key /= sites->box.extent[column];
     }
-    coords += sites->axes + 1;
   }
-  sites->keys = std::vector<int64_t>();
   return 0;
-}
-
-int sg_sites_search(const sg_pool* pool, const sg_sites* sites, const sg_coords* queries, const sg_window* window,
-                    int64_t symmetric, int32_t* entries) {
-  return guarded([&] {
-    const int64_t blocks = ceil_div(queries->rows, kRows), pitch = blocks * kRows;
-    const int64_t offsets =
-        std::accumulate(window->size, window->size + queries->axes, int64_t{1}, std::multiplies<>());
-    prefer_huge_pages(entries, offsets * pitch);
-    run_tasks(*pool, offsets, [=](int64_t offset) { std::fill_n(entries + offset * pitch, pitch, -1); });
-    run_workers(*pool, blocks, [&] {
-      return [=, windows = Windows(*queries, *window, sites->box)](int64_t block) mutable {
-        windows.move_to(block);
-        const int64_t lines = windows.lines(), taps = windows.line_taps(), mirrored = symmetric ? lines / 2 : 0;
-        for (int64_t line = 0; line < lines - mirrored; line++) {
-          int64_t starts[kRows];
-          windows.line_starts(line, starts);
-          sites->search_line(starts, windows, [=](int64_t tap, int row, int32_t source) {
-            const int64_t offset = line * taps + tap, query = block * kRows + row;
-            entries[offset * pitch + query] = source;
-            if (line < mirrored) entries[(offsets - 1 - offset) * pitch + source] = static_cast<int32_t>(query);
-          });
-        }
-      };
-    });
-  });
 }
 
 int sg_sites_free(sg_sites* sites) {

@@ -1,4 +1,4 @@
-// The keys that windows reach. A site's key is its place in the bounding box, with the last axis fastest.
+// The keys that windows reach.
 #pragma once
 
 #include <algorithm>
@@ -19,16 +19,20 @@ inline int64_t coordinate(const sg_coords& coords, int64_t row, int64_t column) 
   return coords.wide ? static_cast<const int64_t*>(coords.values)[at] : static_cast<const int32_t*>(coords.values)[at];
 }
 
-// The keys in the windows of one block of rows. A line is the taps along the last axis.
+// The keys in the windows of one block of rows, taken in `order` if that is not null. A line is the taps along the last
+// axis.
 class Windows {
  public:
-  Windows(const sg_coords& coords, const sg_window& window, const sg_box& box)
-      : coords_(coords), window_(window), box_(box) {
+  Windows(const sg_coords& coords, const int32_t* order, const sg_window& window, const sg_box& box)
+      : coords_(coords), order_(order), window_(window), box_(box) {
     for (int64_t axis = 0; axis < coords.axes; axis++) first_tap_[axis + 1] = first_tap_[axis] + window.size[axis];
     terms_.resize(first_tap_[coords.axes] * kRows);
   }
 
   int64_t line_taps() const { return window_.size[coords_.axes - 1]; }
+
+  // Whether later taps of a line reach greater keys.
+  bool ascends() const { return window_.toward_fine; }
 
   int64_t lines() const {
     int64_t count = 1;
@@ -38,15 +42,18 @@ class Windows {
 
   void move_to(int64_t block) {
     const int64_t rows = std::min<int64_t>(kRows, coords_.rows - block * kRows);
+    int64_t taken[kRows];
+    for (int64_t row = 0; row < kRows; row++) {
+      const int64_t turn = block * kRows + std::min(row, rows - 1);
+      taken[row] = order_ ? order_[turn] : turn;
+    }
     const Column samples = column(0);
     for (int64_t row = 0; row < kRows; row++) {
-      samples_[row] = row < rows ? samples.term(coordinate(coords_, block * kRows + row, 0)) : kOutside;
+      samples_[row] = row < rows ? samples.term(coordinate(coords_, taken[row], 0)) : kOutside;
     }
     for (int64_t axis = 0; axis < coords_.axes; axis++) {
       int64_t positions[kRows];
-      for (int64_t row = 0; row < kRows; row++) {
-        positions[row] = coordinate(coords_, block * kRows + std::min(row, rows - 1), axis + 1);
-      }
+      for (int64_t row = 0; row < kRows; row++) positions[row] = coordinate(coords_, taken[row], axis + 1);
       for (int64_t tap = 0; tap < window_.size[axis]; tap++) place(axis, tap, positions);
     }
     std::fill_n(least_, kRows, kOutside);
@@ -110,6 +117,7 @@ class Windows {
   }
 
   const sg_coords& coords_;
+  const int32_t* order_;
   const sg_window& window_;
   const sg_box& box_;
   int64_t first_tap_[SG_MAX_AXES + 1] = {};

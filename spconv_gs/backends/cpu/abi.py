@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import warnings
+import weakref
 from ctypes import Structure, c_double, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,16 @@ def call(name: str, *arguments: Any) -> None:
     """Tensors go as pointers and must be contiguous."""
     if getattr(library(), name)(*map(_converted, arguments)):
         raise MemoryError(f"the cpu back end ran out of memory in {name}")
+
+
+class Handle:
+    """Owns what the function `maker` returns through its last argument."""
+
+    def __init__(self, maker: str, destroyer: str, *arguments: Any) -> None:
+        self.pointer = c_void_p()
+        call(maker, *arguments, ctypes.byref(self.pointer))
+        # Not at exit, when another thread may still be using it.
+        weakref.finalize(self, getattr(library(), destroyer), self.pointer).atexit = False
 
 
 def _converted(argument: Any) -> Any:

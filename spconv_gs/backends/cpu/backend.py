@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_maps.table import ROW_ALIGNMENT, Table
+from kernel_maps.table import Table
 from spconv_gs.backends.base import Backend, Epilogue, Plan, Problem
 from spconv_gs.backends.cpu import abi
+from spconv_gs.backends.cpu.pairs import pairs_of
 from spconv_gs.backends.cpu.sites import NativeSites
 
 
@@ -46,18 +47,6 @@ class Cpu(Backend):
         tests = (marks.contiguous(), None, None) if own_marks is None else (None, _wide(marks), _wide(own_marks))
         _call("sg_matching_sum", table, gradient.shape[1], _wide(gradient), *tests, sums)
         return sums.to(gradient.dtype)
-
-
-def pairs_of(table: Table) -> abi.Pairs:
-    if pairs_of not in table.views:
-        entries, blocks = table.entries.contiguous(), table.pitch // ROW_ALIGNMENT
-        starts = entries.new_empty(table.offsets * blocks + 1, dtype=torch.int64)
-        abi.call("sg_count_pairs", abi.pool(), entries, table.offsets, blocks, starts)
-        arrays = (*entries.new_empty(2, int(starts[-1])), starts)
-        pairs = abi.Pairs(*(array.data_ptr() for array in arrays), table.offsets, blocks, table.rows)
-        abi.call("sg_list_pairs", abi.pool(), entries, pairs)
-        table.views.setdefault(pairs_of, (pairs, arrays))
-    return table.views[pairs_of][0]
 
 
 def _call(name: str, table: Table, *arguments: Any) -> None:

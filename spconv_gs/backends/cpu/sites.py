@@ -1,7 +1,5 @@
-"""Neighbour search through a native hash table."""
+"""Neighbour search by merging sorted keys."""
 
-import ctypes
-import weakref
 from typing import Any
 
 import torch
@@ -11,49 +9,50 @@ from kernel_maps.box import Box
 from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.sites import Sites, check_rows
 from kernel_maps.streams import StreamOrder
-from kernel_maps.table import Table, padded_rows
+from kernel_maps.table import Table
 from spconv_gs.backends.cpu import abi
-
-
-class _Handle:
-    def __init__(self, maker: str, *arguments: Any) -> None:
-        library: Any = abi.library()
-        self.pointer = ctypes.c_void_p()
-        abi.call(maker, *arguments, ctypes.byref(self.pointer))
-        # Not at exit, when another thread may still be searching it.
-        weakref.finalize(self, library.sg_sites_free, self.pointer).atexit = False
-        self.distinct: int = library.sg_sites_count(self.pointer)
+from spconv_gs.backends.cpu.pairs import PairTable
 
 
 class NativeSites(Sites):
-    def __init__(self, coords: Tensor, box: Box, handle: _Handle) -> None:
-        super().__init__(coords, box, handle.distinct < len(coords), StreamOrder(coords.device))
+    def __init__(self, coords: Tensor, box: Box, handle: abi.Handle) -> None:
+        super().__init__(coords, box, _count(handle) < len(coords), StreamOrder(coords.device))
         self._handle = handle
 
     @classmethod
     def index(cls, coords: Tensor, shape: Shape | None, batch_size: int | None) -> Sites:
         box = Box.around(coords).check(shape, batch_size)
-        return cls(coords, box, _Handle("sg_sites_index", _coords(coords), _box(box)))
+        return cls(coords, box, _indexed(coords, box))
 
     def search(self, queries: Sites, geometry: Geometry, toward_fine: bool) -> Table:
-        entries = self.coords.new_empty(geometry.offsets, padded_rows(queries.rows), dtype=torch.int32)
-        window = _window(geometry, toward_fine)
         centred = geometry.kind == "submanifold" and all(size % 2 for size in geometry.size)
         symmetric = centred and queries is self and not self.has_twins
-        abi.call(
-            "sg_sites_search", abi.pool(), self._handle.pointer, _coords(queries.coords), window, symmetric, entries
-        )
-        return Table(entries, queries.rows, geometry.size)
+        ordered = queries._handle if isinstance(queries, NativeSites) else _indexed(queries.coords, queries.box)
+        sets, pairs = (self._handle.pointer, ordered.pointer, _coords(queries.coords)), abi.Pairs()
+        window = _window(geometry, toward_fine)
+        owner = abi.Handle("sg_sites_search", "sg_found_free", abi.pool(), *sets, window, symmetric, pairs)
+        table = PairTable(pairs, owner, geometry.size)
+        # The entries of a table that reads duplicates are edited afterwards.
+        return Table(table.entries, table.rows, geometry.size) if self.has_twins else table
 
     def generate(self, geometry: Geometry, output_shape: Shape | None) -> Sites:
         box, window = (
             self.box.reached_by(geometry, output_shape).check(),
             _window(geometry, geometry.kind == "transposed"),
         )
-        handle = _Handle("sg_sites_reach", _coords(self.coords), window, _box(box))
-        coords = self.coords.new_empty(check_rows(handle.distinct), self.coords.shape[1], dtype=torch.int64)
-        abi.call("sg_sites_take_coords", handle.pointer, coords)
+        handle = abi.Handle("sg_sites_reach", "sg_sites_free", _coords(self.coords), window, _box(box))
+        coords = self.coords.new_empty(check_rows(_count(handle)), self.coords.shape[1], dtype=torch.int64)
+        abi.call("sg_sites_coords", handle.pointer, coords)
         return NativeSites(coords.to(box.dtype(self.coords.dtype)), box, handle)
+
+
+def _indexed(coords: Tensor, box: Box) -> abi.Handle:
+    return abi.Handle("sg_sites_index", "sg_sites_free", _coords(coords), _box(box))
+
+
+def _count(handle: abi.Handle) -> int:
+    library: Any = abi.library()
+    return library.sg_sites_count(handle.pointer)
 
 
 def _coords(coords: Tensor) -> abi.Coords:

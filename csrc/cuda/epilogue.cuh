@@ -1,0 +1,151 @@
+// From a warpgroup's sums to its rows of the output: activation(sums * scale + bias + residual), rounded once.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "wgmma.cuh"
+
+namespace sg {
+
+struct Epilogue {
+  const void *scale = nullptr, *bias = nullptr;
+  const Element* residual = nullptr;
+  bool given = false, wide_scale = false, wide_bias = false;
+  int activation = SG_NONE;
+  float slope = 0;
+
+  Epilogue() = default;
+  explicit Epilogue(const SgEpilogue& from)
+      : scale(from.scale),
+        bias(from.bias),
+        residual(static_cast<const Element*>(from.residual)),
+        given(true),
+        wide_scale(from.wide_scale),
+        wide_bias(from.wide_bias),
+        activation(from.activation),
+        slope(from.slope) {}
+};
+
+__device__ inline uint32_t pack(float low, float high) {
+  uint32_t bits;
+  if constexpr (kFloat16)
+    reinterpret_cast<__half2&>(bits) = __floats2half2_rn(low, high);
+  else
+    reinterpret_cast<__nv_bfloat162&>(bits) = __floats2bfloat162_rn(low, high);
+  return bits;
+}
+
+__device__ inline float2 unpack(uint32_t bits) {
+  if constexpr (kFloat16) return __half22float2(reinterpret_cast<__half2&>(bits));
+  return __bfloat1622float2(reinterpret_cast<__nv_bfloat162&>(bits));
+}
+
+// Among four lanes: from two columns in each of four octets to one whole octet a lane.
+__device__ inline void transpose_quad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const bool upper = threadIdx.x & distance;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & distance) continue;
+      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? words[low] : words[low + distance], distance);
+      words[low] = upper ? received : words[low];
+      words[low + distance] = upper ? words[low + distance] : received;
+    }
+  }
+}
+
+// The scale and bias of a block's channels, in shared memory.
+template <int N>
+struct alignas(16) Affine {
+  float2 terms[N];
+
+  __device__ void load(const Epilogue& epilogue, int first_channel, int live) {
+    const auto read = [&](const void* values, bool wide, float absent) {
+      if (!values || threadIdx.x >= live) return absent;
+      const int channel = first_channel + threadIdx.x;
+      return wide ? static_cast<const float*>(values)[channel] : float(static_cast<const Element*>(values)[channel]);
+    };
+    if (threadIdx.x < N)
+      terms[threadIdx.x] = {read(epilogue.scale, epilogue.wide_scale, 1), read(epilogue.bias, epilogue.wide_bias, 0)};
+  }
+
+  __device__ float4 of_two(int column) const { return *reinterpret_cast<const float4*>(&terms[column]); }
+};
+
+__device__ inline float activated(float x, int activation, float slope) {
+  if (activation == SG_GELU) return x * (0.5f + 0.5f * erff(x * 0.70710678f));
+  if (activation == SG_SILU) return __fdividef(x, 1 + __expf(-x));
+  return x < 0 ? x * slope : x;
+}
+
+// Unlike fmaxf, it keeps a NaN.
+__device__ inline float at_least(float x, float floor) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(floor));
+  return x;
+}
+
+// A block's channels of the output, of which `live` exist.
+struct Destination {
+  Element* first;
+  int channels, live;
+};
+
+// Each form does what those before it do. The usual ones have no branch, so that their loads and shuffles overlap.
+enum Form { kPlain, kAffineAndRelu, kResidual, kAnyActivation };
+
+// One chunk of 64 columns of a slab. This thread has two of its rows, which are -1 for padding. The slab's residual, if
+// there is one, lies in a panel.
+template <Form kForm, int N>
+__device__ inline void finish_chunk(Sums<N>& sums, int chunk, const int (&rows)[2], const char* residual,
+                                    const Epilogue& epilogue, const Affine<N>& affine, const Destination& out) {
+  const float floor = epilogue.activation == SG_RELU ? 0 : -INFINITY;
+#pragma unroll
+  for (int first_octet = 8 * chunk; first_octet < min(8 * chunk + 8, N / 8); first_octet += 4) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t words[4];
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const int octet = first_octet + word, row = sums.row(half);
+        float low = sums.at(half, octet, 0), high = sums.at(half, octet, 1);
+        if constexpr (kForm >= kAffineAndRelu) {
+          const float4 terms = affine.of_two(sums.column(octet));
+          low = low * terms.x + terms.y, high = high * terms.z + terms.w;
+        }
+        if (kForm == kResidual || (kForm > kResidual && epilogue.residual)) {
+          const char* piece = residual + row * kRowBytes + 16 * (octet % 8 ^ row % 8);
+          const float2 two = unpack(reinterpret_cast<const uint32_t*>(piece)[threadIdx.x % 4]);
+          low += two.x, high += two.y;
+        }
+        if constexpr (kForm == kAnyActivation) {
+          low = activated(low, epilogue.activation, epilogue.slope);
+          high = activated(high, epilogue.activation, epilogue.slope);
+        } else if constexpr (kForm >= kAffineAndRelu) {
+          low = at_least(low, floor), high = at_least(high, floor);
+        }
+        words[word] = pack(low, high);
+      }
+      transpose_quad(words);
+      uint4* octets = reinterpret_cast<uint4*>(out.first + int64_t(rows[half]) * out.channels) + threadIdx.x % 4;
+      if (rows[half] >= 0 && 8 * (first_octet + threadIdx.x % 4) < out.live)
+        octets[first_octet] = {words[0], words[1], words[2], words[3]};
+    }
+  }
+}
+
+// Calls `finish` with the least form that covers the epilogue, as an integral constant.
+template <bool kMayBeGiven, class Finish>
+__device__ inline void in_least_form(const Epilogue& epilogue, Finish finish) {
+  if (!kMayBeGiven || !epilogue.given)
+    finish(std::integral_constant<Form, kPlain>());
+  else if (epilogue.activation > SG_RELU)
+    finish(std::integral_constant<Form, kAnyActivation>());
+  else if (epilogue.residual)
+    finish(std::integral_constant<Form, kResidual>());
+  else
+    finish(std::integral_constant<Form, kAffineAndRelu>());
+}
+
+}  // namespace sg

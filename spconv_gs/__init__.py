@@ -4,6 +4,7 @@ from spconv_gs import convert, io, models, nn
 from spconv_gs.backends import use_backend
 from spconv_gs.batching import collate
 from spconv_gs.functional.pool import broadcast
+from spconv_gs.gemm import gs_gemm
 from spconv_gs.inference import optimize
 from spconv_gs.prefetch import build_maps
 from spconv_gs.tensor import SparseTensor, cat
@@ -18,6 +19,7 @@ __all__ = [
     "collate",
     "convert",
     "devoxelize",
+    "gs_gemm",
     "io",
     "models",
     "nn",

@@ -6,7 +6,8 @@ import sys
 
 import torch
 
-from spconv_gs import __version__, backends, selfcheck
+from spconv_gs import __version__, backends, prebuild, selfcheck
+from spconv_gs.backends.build import BuildError, cache_folder
 
 
 def _devices() -> dict[torch.device, str]:
@@ -27,8 +28,11 @@ def _check(name: str, device: torch.device) -> bool:
     passed = True
     for dataflow in backends.DATAFLOWS:
         try:
+            dtypes = [dtype for dtype in selfcheck.TOLERANCES if backends.offers(name, dataflow, device, dtype)]
+            if not dtypes:
+                continue
             with backends.use_backend(name, dataflow):
-                errors = {dtype: selfcheck.relative_error(device, dtype) for dtype in selfcheck.TOLERANCES}
+                errors = {dtype: selfcheck.relative_error(device, dtype) for dtype in dtypes}
             right = all(error < selfcheck.TOLERANCES[dtype] for dtype, error in errors.items())
             detail = "relative error " + ", ".join(f"{str(dtype)[6:]} {error:.0e}" for dtype, error in errors.items())
         except Exception as error:  # Whatever goes wrong belongs in the report.
@@ -38,8 +42,28 @@ def _check(name: str, device: torch.device) -> bool:
     return passed
 
 
+def _build(architectures: list[str] | None, dtypes: list[str]) -> int:
+    architectures = architectures or prebuild.architectures_here()
+    try:
+        built = prebuild.build(architectures, [getattr(torch, name) for name in dtypes])
+    except BuildError as error:
+        print(f"the cutlass back end cannot be built: {error}", file=sys.stderr)
+        return 1
+    print(f"{len(built)} libraries for {', '.join(architectures)} are in {cache_folder()}")
+    return 0
+
+
 def main(argv: list[str] | None = None) -> int:
-    argparse.ArgumentParser(prog="python -m spconv_gs", description=__doc__).parse_args(argv)
+    parser = argparse.ArgumentParser(prog="python -m spconv_gs", description=__doc__)
+    build = parser.add_subparsers(dest="command").add_parser("build", help="fill the cache of CUTLASS libraries")
+    dtypes = ["float16", "bfloat16", "float32"]
+    build.add_argument("--arch", nargs="+", help="such as sm_80 or 9.0; by default this machine's GPUs, or else sm_90")
+    build.add_argument("--dtype", nargs="+", choices=dtypes, default=dtypes, help="by default all three")
+    arguments = parser.parse_args(argv)
+    return _build(arguments.arch, arguments.dtype) if arguments.command else _report()
+
+
+def _report() -> int:
     print(f"spconv_gs {__version__}, torch {torch.__version__}, Python {sys.version.split()[0]}")
     if os.environ.get(backends.VARIABLE):
         print(f"{backends.VARIABLE}={os.environ[backends.VARIABLE]}")
@@ -48,8 +72,9 @@ def main(argv: list[str] | None = None) -> int:
         print(f"\n{device}: {description}")
         passed &= all([_check(name, device) for name in backends.NAMES])
         try:
-            chosen = backends.choose(device, torch.float32)
-            print(f"  layers run on: {chosen.name}, {chosen.dataflow}")
+            chosen, half = (backends.choose(device, dtype) for dtype in (torch.float32, torch.float16))
+            in_half = f"; in half precision: {half.name}, {half.dataflow}" * (half.name != chosen.name)
+            print(f"  layers run on: {chosen.name}, {chosen.dataflow}{in_half}")
         except (RuntimeError, ValueError) as error:
             print(f"  layers raise: {error}")
             passed = False

@@ -9,11 +9,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import spconv_gs as sg
-from helpers import DEVICE
+from helpers import DEVICE, has_cutlass
 from spconv_gs.backends.triton import foresight
 
-# They need toolchains of their own, which `make test-ports` sets up.
-collect_ignore = ["ports"]
+# They need toolchains of their own, which `make test-cuda` and `make test-ports` set up.
+collect_ignore = ["cuda", "ports"]
 
 
 def start_interpreter():
@@ -72,9 +72,13 @@ def nothing_foreseen():
 
 
 BACKENDS = ["reference", "cpu", "triton"] if DEVICE.type == "cpu" else ["reference", "triton"]
+ENGINES = [f"{name}:{dataflow}" for name in BACKENDS for dataflow in ("fused", "per_offset")]
+if has_cutlass:
+    BACKENDS += ["cutlass"]
+    ENGINES += ["cutlass", "cutlass:per_offset"]
 
 
-@pytest.fixture(params=[f"{name}:{dataflow}" for name in BACKENDS for dataflow in ("fused", "per_offset")])
+@pytest.fixture(params=ENGINES)
 def engine(request):
     with sg.use_backend(*request.param.split(":")):
         yield request.param

@@ -11,7 +11,15 @@ from spconv_gs.ops import planning
 
 
 def forget_plans():
-    for cache in (conv._plan, planning.plan, fused._kernels, backends.resolve, backends._warn_once, vendors.target_of):
+    for cache in (
+        conv._plan,
+        planning.plan,
+        fused._kernels,
+        backends.resolve,
+        backends._resolve_gemm,
+        backends._warn_once,
+        vendors.target_of,
+    ):
         cache.cache_clear()
 
 

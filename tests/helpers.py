@@ -9,10 +9,14 @@ from hypothesis import strategies as st
 
 import oracle
 import spconv_gs as sg
+from spconv_gs import backends
+from spconv_gs.backends.cutlass import toolchain
 
 _HAS_NPU = hasattr(torch, "npu") and torch.npu.is_available()
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "npu:0" if _HAS_NPU else "cpu")
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+has_cutlass = DEVICE.type == "cuda" and torch.version.hip is None and toolchain.is_wanted()
+has_hopper = has_cutlass and backends.offers("cutlass", "fused", DEVICE, torch.float16)
 # Relative error in norm: one rounding of the result, twice over for the interpreter, which truncates to bfloat16.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 6e-4, torch.bfloat16: 8e-3}
 KINDS = ["SubMConv", "Conv", "ConvTranspose", "InverseConv"]
@@ -50,8 +54,10 @@ def assert_close(got, want, tolerance, what=""):
     assert (got - want).norm() <= tolerance * want.norm(), f"{what} is off by {(got - want).norm() / want.norm():.3g}"
 
 
-def check_layer(kind, coords, window, channels=(5, 7), dtype=torch.float32, shape=None, groups=1, bias=True):
+def check_layer(kind, coords, window, channels=(5, 7), dtype=None, shape=None, groups=1, bias=True):
     """Sites, outputs and every gradient of one layer."""
+    # Only in half precision does CUTLASS take its fused dataflow.
+    dtype = dtype or (torch.float16 if backends.requested() == "cutlass" else torch.float32)
     layer = make_layer(kind, *channels, window, dtype, groups=groups, bias=bias)
     x = sparse(coords, channels[0], dtype, shape=shape)
     if kind == "InverseConv":

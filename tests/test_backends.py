@@ -11,7 +11,7 @@ import oracle
 import spconv_gs as sg
 from compile_ahead import compile_for, recording, target_named
 from hardware import pretending, unchecked
-from helpers import DEVICE, TOLERANCE, assert_close, cloud, make_layer, sparse
+from helpers import DEVICE, TOLERANCE, assert_close, cloud, has_cutlass, has_hopper, make_layer, sparse
 from oracle import cube
 from spconv_gs import __main__ as report
 from spconv_gs import backends
@@ -89,7 +89,7 @@ def test_the_package_works_without_triton():
 def test_the_report():
     result = python("-m", "spconv_gs")
     assert result.returncode == 0 and "triton: unavailable: it needs a GPU" in result.stdout
-    assert result.stdout.count("self-check passed") == 4 + 4 * torch.cuda.device_count()
+    assert result.stdout.count("self-check passed") == 4 + (4 + has_cutlass + has_hopper) * torch.cuda.device_count()
 
 
 def test_the_report_catches_a_wrong_kernel(monkeypatch, capsys, replanned):

@@ -90,8 +90,10 @@ def test_memory_stays_flat_without_the_collector():
     assert min(held[-50:]) == min(held[1:50]) and max(held) - min(held) < 2**20
 
 
-@pytest.mark.parametrize(("dataflow", "groups"), [("fused", 1), ("per_offset", 1), ("fused", 128)])
-def test_features_beyond_2_to_the_31_elements(dataflow, groups):
+@pytest.mark.parametrize("groups", [1, 128])
+def test_features_beyond_2_to_the_31_elements(engine, groups):
+    if engine.startswith("reference") or (groups > 1 and engine != "triton:fused"):
+        pytest.skip("it would repeat another case")
     if torch.cuda.get_device_properties(DEVICE).total_memory < 60 * 2**30:
         pytest.skip("needs 60 GB of GPU memory")
     torch.cuda.empty_cache()
@@ -110,5 +112,5 @@ def test_features_beyond_2_to_the_31_elements(dataflow, groups):
         gradients = torch.autograd.grad(y, [leaf, layer.weight], upstream[start:])
         return y[-tail:].cpu(), gradients[0][-tail:].cpu(), gradients[1]
 
-    for got, want in zip(run(0, "triton", dataflow), run(-tail, "reference"), strict=True):
+    for got, want in zip(run(0, *engine.split(":")), run(-tail, "reference"), strict=True):
         assert_close(got, want, TOLERANCE[torch.float16])

@@ -89,7 +89,7 @@ def test_clouds_of_every_kind_share_one_trace(backend, api):
     )
     assert report.count("convolutions") == 1 and folded in report
     assert "2 calls ran its own code eagerly: fewer than 2 voxels" in report and "depends on it" not in report
-    if backend == "triton":
+    if backend in ("triton", "cutlass"):
         assert "in 3 calls, after 1 captures" in report and "1 calls ran without the graph: duplicate" in report
     else:
         assert f"no graph: it runs on the {backend} back end" in report

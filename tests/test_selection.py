@@ -157,6 +157,7 @@ def train_step():
     block = sg.nn.FusedBlock(sg.nn.SubMConv1d(4, 16, 3, bias=False), sg.nn.BatchNorm(16), sg.nn.ReLU())
     model = torch.nn.Sequential(block, sg.nn.AvgPool1d(2)).to(DEVICE)
     y = model(sparse(cloud(40, (30,)), 4)).features
+    y = sg.gs_gemm(y, y.T, gather=[5, 2])
     return torch.cat([part.flatten() for part in (y, *torch.autograd.grad(y.square().sum(), model.parameters()))])
 
 

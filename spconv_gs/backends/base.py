@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from kernel_maps.segments import accumulator_dtype
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
 
@@ -66,6 +67,22 @@ class Plan(NamedTuple):
     # The same weight, from its output side to its input side.
     transposed_conv: Conv
     wgrad: Wgrad
+
+
+class Gemm(NamedTuple):
+    """`d[:, scatter[j]] = alpha * a @ b[:, gather[j]] + beta * d[:, scatter[j]]`, where a zero `beta` reads no `d`.
+
+    `b` and `d` are held as their transposes. No size is zero, the indices are valid and int32, and everything is
+    contiguous and aligned. Both sizes of `a` are multiples of 8.
+    """
+
+    a: Tensor
+    b_columns: Tensor
+    d_columns: Tensor
+    gather: Tensor
+    scatter: Tensor
+    alpha: float
+    beta: float
 
 
 class NormProblem(NamedTuple):
@@ -142,6 +159,14 @@ class Backend(ABC):
     def plan_norm(self, problem: NormProblem) -> Norm | None:
         """None where torch's own layers are the best that this back end has."""
         return None
+
+    def gs_gemm(self, gemm: Gemm) -> None:
+        """Torch's own operations serve unless a back end has a kernel."""
+        a, b_columns, d_columns, gather, scatter, alpha, beta = gemm
+        wide = accumulator_dtype(a.dtype)
+        with torch.autocast(a.device.type, enabled=False):
+            sums = b_columns[gather].to(wide) @ a.T.to(wide) * alpha
+        d_columns[scatter] = (sums.add_(d_columns[scatter], alpha=beta) if beta else sums).to(a.dtype)
 
     @abstractmethod
     def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """Compiles the sources in csrc on first use, into a cache that several processes and machines may share."""
 
 import ctypes
+import functools
 import hashlib
 import os
 import platform
@@ -9,6 +10,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -43,26 +45,51 @@ def cxx_command() -> list[str]:
     raise BuildError("it needs a C++17 compiler: install g++ or clang++, or name one in CXX")
 
 
-def library(label: str, folder: Path, compiler: Sequence[str], flags: Sequence[str]) -> ctypes.CDLL:
+class Recipe(NamedTuple):
     """The flags must name the instruction set outright, as only they tell one machine's build from another's."""
-    identity = [_run([*compiler, "--version"]), *compiler, *flags, platform.machine(), *platform.libc_ver()]
-    digest = hashlib.sha256("\0".join(identity).encode())
-    sources = sorted(path for path in folder.iterdir() if path.suffix in (".cpp", ".h"))
-    for source in sources:
-        digest.update(source.name.encode() + source.read_bytes())
-    path = cache_folder() / f"{label}-{digest.hexdigest()[:20]}.so"
-    try:
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if not path.exists():
-                    _publish([*compiler, *flags, *(str(each) for each in sources if each.suffix == ".cpp")], path)
-    except OSError as error:
-        raise BuildError(f"the cache {path.parent} cannot be written ({error}): name another in {VARIABLE}") from error
+
+    label: str
+    # Every file beside these counts toward the build's identity.
+    sources: Sequence[Path]
+    compiler: Sequence[str]
+    flags: Sequence[str]
+
+    def path(self) -> Path:
+        identity = [version_of(*self.compiler), *self.compiler, *self.flags, platform.machine(), *platform.libc_ver()]
+        digest = hashlib.sha256("\0".join(identity).encode())
+        for source in sorted(filter(Path.is_file, self.sources[0].parent.iterdir())):
+            digest.update(source.name.encode() + source.read_bytes())
+        return cache_folder() / f"{self.label}-{digest.hexdigest()[:20]}.so"
+
+    def built(self) -> Path:
+        path = self.path()
+        try:
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with FileLock(path.with_suffix(".lock")):
+                    if not path.exists():
+                        _publish([*self.compiler, *self.flags, *map(str, self.sources)], path)
+        except OSError as error:
+            reason = f"the cache {path.parent} cannot be written ({error}): name another in {VARIABLE}"
+            raise BuildError(reason) from error
+        return path
+
+
+def load(path: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(f"its library cannot be loaded ({error}): delete it to build it again") from error
+
+
+def library(label: str, folder: Path, compiler: Sequence[str], flags: Sequence[str]) -> ctypes.CDLL:
+    """From all C++ sources in a folder."""
+    return load(Recipe(label, sorted(folder.glob("*.cpp")), compiler, flags).built())
+
+
+@functools.cache
+def version_of(*compiler: str) -> str:
+    return _run([*compiler, "--version"])
 
 
 def _publish(command: list[str], path: Path) -> None:

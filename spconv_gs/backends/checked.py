@@ -60,6 +60,10 @@ class Checked(Backend):
         return self._for("norm").plan_norm(problem)
 
     @cached_property
+    def gs_gemm(self) -> Any:
+        return self._for("gs_gemm").gs_gemm
+
+    @cached_property
     def sum_pool(self) -> Any:
         return self._for("channelwise").sum_pool
 

@@ -10,7 +10,7 @@ from kernel_maps.geometry import Geometry
 from kernel_maps.sites import owned_coords
 from kernel_maps.sorted_sites import SortedSites
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Activation, Backend, Epilogue, NormProblem, Problem, Running
+from spconv_gs.backends.base import Activation, Backend, Epilogue, Gemm, NormProblem, Problem, Running
 
 _CUBE = Geometry.of("submanifold", 3, 3)
 _RELU = Activation("relu")
@@ -89,9 +89,19 @@ def _norm(probe: Probe) -> list[Tensor]:
     return [out, mean, variance, *gradients]
 
 
+def _gs_gemm(probe: Probe) -> list[Tensor]:
+    a, b_columns, d_columns = (
+        probe.random(*size, seed=seed) for seed, size in enumerate([(72, 40), (90, 40), (160, 72)])
+    )
+    turns = torch.arange(150, dtype=torch.int32).to(probe.device)
+    probe.backend.gs_gemm(Gemm(a, b_columns, d_columns, turns * 7 % 90, turns * 3 % 160, 0.5, -2.0))
+    return [d_columns]
+
+
 FAMILIES: dict[str, Callable[[Probe], list[Tensor]]] = {
     "map": _maps,
     "convolution": _convolution,
     "channelwise": _channelwise,
     "norm": _norm,
+    "gs_gemm": _gs_gemm,
 }

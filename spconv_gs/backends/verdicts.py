@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from spconv_gs.backends.build import cache_folder
+from spconv_gs.backends.build import cache_folder, sources_of
 from spconv_gs.backends.probes import FAMILIES, Probe
 from spconv_gs.backends.reference import Reference
 from spconv_gs.backends.triton.vendors import target_of
@@ -62,10 +62,12 @@ def _path_of(family: str, probe: Probe) -> Path:
 
     target = target_of(probe.device)
     versions = (torch.__version__, torch.version.cuda, torch.version.hip, triton.__version__, _digest_of_sources())
-    digest = hashlib.sha256(repr((target, probe.dtype, probe.tf32, probe.backend.dataflow, versions)).encode())
+    kernels = (probe.backend.name, probe.backend.dataflow, probe.dtype, probe.tf32)
+    digest = hashlib.sha256(repr((target, kernels, versions)).encode())
     return cache_folder() / "verdicts" / f"{target.architecture}-{family}-{digest.hexdigest()[:20]}.json"
 
 
 @functools.cache
 def _digest_of_sources() -> str:
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
+    sources = [*Path(__file__).parent.rglob("*.py"), *sources_of("cuda").iterdir()]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(sources)))).hexdigest()

@@ -33,6 +33,9 @@ GPUS = {
 def launches_for(vendor):
     with recording() as launches, pretending(vendors.Target(vendor, "any", 100)):
         workloads.launch_all()
+        with sg.use_backend("triton"):
+            for dtype in workloads.DTYPES:
+                sg.gs_gemm(*torch.ones(2, 8, 8, dtype=dtype))
         if vendor.tf32:
             torch.set_float32_matmul_precision("high")
             workloads.launch_all([torch.float32])

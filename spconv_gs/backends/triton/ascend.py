@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from kernel_maps.sorted_sites import SortedSites
 from kernel_maps.table import ROW_ALIGNMENT, Table
-from spconv_gs.backends.base import Conv, Epilogue, Plan, Problem
+from spconv_gs.backends.base import Backend, Conv, Epilogue, Plan, Problem
 from spconv_gs.backends.triton.backend import Triton
 from spconv_gs.backends.triton.launch import INTERPRETED
 from spconv_gs.backends.triton.targets import channelwise_tile
@@ -26,6 +26,8 @@ class Ascend(Triton):
     name = "triton-ascend"
     # The hash tables need 64-bit atomics in a loop, which it lacks.
     sites = SortedSites
+    # The kernel reads and scatters under masks, so torch's own operations serve.
+    gs_gemm = Backend.gs_gemm
 
     def _device_refusal(self, device: torch.device) -> str | None:
         if INTERPRETED:

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Backend, Norm, NormProblem, Plan, Problem
+from spconv_gs.backends.base import Backend, Gemm, Norm, NormProblem, Plan, Problem
 from spconv_gs.backends.triton import channelwise, conv
+from spconv_gs.backends.triton.gemm import gs_gemm
 from spconv_gs.backends.triton.hashed_sites import HashedSites
 from spconv_gs.backends.triton.launch import ASCEND, INTERPRETED
 from spconv_gs.backends.triton.norm import TritonNorm
@@ -55,10 +56,13 @@ class Triton(Backend):
             raise ValueError(f"the triton back end takes up to {MAX_WEIGHTS} weights in a layer, got {weights}")
         dataflow = conv.fused if self.dataflow == "fused" else conv.per_offset
         plan = Plan(dataflow(padded, False), dataflow(padded.transposed(), True), plan_wgrad(padded))
-        return plan if padded == problem else with_padding(plan, problem)
+        return plan if padded == problem else with_padding(plan, problem, padded)
 
     def plan_norm(self, problem: NormProblem) -> Norm:
         return TritonNorm(problem)
+
+    def gs_gemm(self, gemm: Gemm) -> None:
+        gs_gemm(gemm)
 
     def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:
         return channelwise.weighted_sum(features, table, None, row_scale, None)

@@ -22,10 +22,15 @@ _UNSORTED_OFFSETS = 8
 _UNSORTED_WEIGHTS = 256 * 256
 
 
+def always_sorted(problem: Problem) -> bool:
+    heavy = problem.offsets > 1 and problem.depth * problem.width > _UNSORTED_WEIGHTS
+    return heavy or problem.offsets > _UNSORTED_OFFSETS
+
+
 def fused(problem: Problem, transposed: bool) -> Conv:
     device, dtype, offsets, channels = problem.device, problem.dtype, problem.offsets, problem.groups * problem.width
     narrow = problem.depth <= _NARROW_DEPTH and problem.groups == 1 and not transposed
-    always_sorted = offsets > _UNSORTED_OFFSETS or (offsets > 1 and problem.depth * problem.width > _UNSORTED_WEIGHTS)
+    sort = always_sorted(problem)
     tile = targets.narrow_tile(problem) if narrow else targets.conv_tile(problem)
     tile_rows, blocks, device_index = tile.m, problem.groups * ceil_div(problem.width, tile.n), device.index
     if narrow:
@@ -33,7 +38,7 @@ def fused(problem: Problem, transposed: bool) -> Conv:
     else:
         constants = {"GROUPS": problem.groups, "TRANSPOSED": transposed, "BUNDLE": bundle_size(offsets)}
         bind = functools.partial(_bind, conv_kernels.fused_conv, problem, tile, **constants)
-    view_key = "entries" if narrow else "tiles" if always_sorted else "tiles, if any"
+    view_key = "entries" if narrow else "tiles" if sort else "tiles, if any"
 
     @functools.cache
     def launcher(activation: Activation | None, *terms: torch.dtype | None) -> Callable[..., None]:
@@ -46,7 +51,7 @@ def fused(problem: Problem, transposed: bool) -> Conv:
         found: tuple[tuple[int, ...], ...]
         if narrow:
             found = ((table.entries.data_ptr(), *sizes),)
-        elif always_sorted or tiles_of in table.views:
+        elif sort or tiles_of in table.views:
             (entries, order, schedule), first_block = tiles_of(table)
             shared = (entries.data_ptr(), order.data_ptr(), schedule.data_ptr(), *sizes)
             found = (*shared, 0, 1, first_block), (*shared, 1, 1, first_block)

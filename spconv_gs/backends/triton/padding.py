@@ -14,10 +14,9 @@ def padded_problem(problem: Problem) -> Problem:
     return problem._replace(depth=_padded(problem.depth, whole_tiles), width=_padded(problem.width, whole_tiles))
 
 
-def with_padding(plan: Plan, problem: Problem) -> Plan:
-    """A plan for `problem`, from one for `padded_problem(problem)`."""
+def with_padding(plan: Plan, problem: Problem, padded: Problem) -> Plan:
+    """A plan for `problem`, from one for `padded`."""
     groups, depth, width = problem.groups, problem.depth, problem.width
-    padded = padded_problem(problem)
     more_depth, more_width = padded.depth - depth, padded.width - width
 
     def wrap(inner: Conv, more_in: int, channels: int, more_out: int) -> Conv:

@@ -93,6 +93,17 @@ def tiles_of(table: Table) -> tuple[Tiles, int]:
     return found
 
 
+def addresses_in_sheaf(table: Table, arranged: bool) -> tuple[int, int, int]:
+    """Of the table's own entries, order and schedule of large tiles. Unless `arranged`, the last two are null."""
+    sheaf, first_block = sheaf_of(table)
+    first_row = first_block * ROW_ALIGNMENT
+    if not arranged:
+        return sheaf.entries.data_ptr() + 4 * first_row * table.offsets, 0, 0
+    large_tiles = SCHEDULE_WORDS_PER_BLOCK.value * first_block + 2 * table.pitch // SMALL_TILE.value
+    entries, order, schedule = map(Tensor.data_ptr, tiles_of(table)[0])
+    return entries + 4 * first_row * table.offsets, order + 4 * first_row, schedule + 4 * large_tiles
+
+
 @functools.cache
 def _key_bits(kernel_size: Shape, device: torch.device) -> Tensor:
     """Each bundle's bit in the sort key. Far offsets are rare, and on top they keep most tiles free of them."""

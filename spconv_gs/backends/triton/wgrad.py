@@ -5,6 +5,8 @@ has brought into the cache is still there for the others.
 """
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -21,8 +23,18 @@ from spconv_gs.backends.triton.targets import precision, reduction_block, summed
 _LEAST_PAIRS_PER_SHARE = 256
 
 
+class Multiplier(NamedTuple):
+    """A kernel that sums shares of `step` pairs at a time, launched by address as `_partial_sums` is."""
+
+    launch: Callable[..., None]
+    programs_per_share: int
+    # As many as run at once.
+    shares: int
+    step: int
+
+
 def plan_wgrad(problem: Problem) -> Wgrad:
-    _, _, offsets, groups, depth, width, _ = problem
+    device, dtype, _, groups, depth, width, _ = problem
     tile, programs = wgrad_tile(problem)
     if depth == width == 1:
         multiply = Launcher(_depthwise_partial_sums, tile.warps, CHANNELS=groups, BN=tile.n, BK=tile.k)
@@ -31,13 +43,18 @@ def plan_wgrad(problem: Problem) -> Wgrad:
         shape = {"DEPTH": depth, "WIDTH": width, "GROUPS": groups, "PRECISION": precision(problem)}
         multiply = Launcher(_partial_sums, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k)
         blocks = groups * ceil_div(width, tile.m) * ceil_div(depth, tile.n)
+    launch = multiply.by_address(device, dtype, dtype, torch.float32, *[torch.int32] * 4)
+    return over_shares(problem, Multiplier(launch, blocks, programs // blocks, tile.k))
+
+
+def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:
+    device, _, offsets, groups, depth, width, _ = problem
+    multiply_at, blocks, shares, step = multiplier
     # Every offset needs a share of its own, and spare ones to even them out.
-    shares, step, elements = max(programs // blocks, offsets + offsets // 4), tile.k, groups * width * depth
+    shares, elements, device_index = max(shares, offsets + offsets // 4), groups * width * depth, device.index
     block = reduction_block(problem)
     add = Launcher(_add_shares, DEPTH=depth, ELEMENTS=elements, BLOCK=block, SHARES=summed_shares(problem))
     adders, key = offsets * ceil_div(elements, block), ("shares", shares, step)
-    device, dtype, device_index = problem.device, problem.dtype, problem.device.index
-    multiply_at = multiply.by_address(device, dtype, dtype, torch.float32, *[torch.int32] * 4)
     adder = functools.cache(lambda result: add.by_address(device, torch.float32, torch.int32, result))
     # Allocating like another tensor costs the host least.
     like_partials = torch.empty(1, dtype=torch.float32, device=device).expand(shares * elements)

@@ -1,0 +1,1 @@
+"""The CUTLASS back end. Its sources are in csrc/cuda."""

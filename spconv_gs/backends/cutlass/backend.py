@@ -1,0 +1,67 @@
+"""Convolutions on CUTLASS. Maps, pools, norms and depthwise layers are Triton's."""
+
+import torch
+
+from spconv_gs.backends.base import Gemm, Plan, Problem
+from spconv_gs.backends.build import BuildError
+from spconv_gs.backends.cutlass import fused, gemms, libraries, shapes
+from spconv_gs.backends.triton.backend import MAX_WEIGHTS, Triton
+from spconv_gs.backends.triton.launch import ceil_div
+from spconv_gs.backends.triton.padding import padded_problem, with_padding
+
+# Groups are an axis of a launch.
+_MOST_GROUPS = 65535
+
+
+class Cutlass(Triton):
+    name = "cutlass"
+
+    @property
+    def family(self) -> str:
+        return self.dataflow
+
+    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """It builds what is missing from the cache."""
+        if (reason := super().refusal(device, dtype)) is not None:
+            return reason
+        if not libraries.exists(self.family, dtype, libraries.architecture_of(device)):
+            return "its fused dataflow needs float16 or bfloat16, and a GPU of compute capability 9.0"
+        try:
+            libraries.loaded(self.family, dtype, device)
+        except BuildError as error:
+            return str(error)
+        return None
+
+    def plan(self, problem: Problem) -> Plan:
+        if problem.depth == problem.width == 1:
+            return super().plan(problem)
+        padded = problem._replace(depth=ceil_div(problem.depth, 8) * 8, width=ceil_div(problem.width, 8) * 8)
+        if (weights := padded.groups * padded.depth * padded.width * padded.offsets) > MAX_WEIGHTS:
+            raise ValueError(f"the cutlass back end takes up to {MAX_WEIGHTS} weights in a layer, got {weights}")
+        if padded.groups > _MOST_GROUPS:
+            raise ValueError(f"the cutlass back end takes up to {_MOST_GROUPS} groups, got {padded.groups}")
+        kernels = fused if self.dataflow == "fused" else gemms
+        plan = Plan(kernels.conv(padded, False), kernels.conv(padded.transposed(), True), kernels.wgrad(padded))
+        return plan if padded == problem else with_padding(plan, problem, padded)
+
+
+class GemmAlone(Cutlass):
+    """So that `gs_gemm` and the layers each build only their own libraries."""
+
+    family = "gs_gemm"
+
+    def gs_gemm(self, gemm: Gemm) -> None:
+        gemms.gs_gemm(gemm)
+
+
+class Fastest(Cutlass):
+    """For each of a layer's three kernels, Hopper's or Triton's."""
+
+    def plan(self, problem: Problem) -> Plan:
+        triton, padded = Triton.plan(self, problem), padded_problem(problem)
+        wins = shapes.conv_wins(padded), shapes.conv_wins(padded.transposed()), shapes.wgrad_wins(padded)
+        if not any(wins):
+            return triton
+        return Plan._make(
+            own if win else other for win, own, other in zip(wins, super().plan(problem), triton, strict=True)
+        )

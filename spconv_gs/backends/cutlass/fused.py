@@ -1,0 +1,111 @@
+"""The fused dataflow on Hopper."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernel_maps.table import Table
+from spconv_gs.backends.base import Conv, Epilogue, Problem, Wgrad
+from spconv_gs.backends.cutlass import abi, libraries, shapes
+from spconv_gs.backends.cutlass.libraries import Unit, function_of
+from spconv_gs.backends.triton.conv import always_sorted
+from spconv_gs.backends.triton.launch import aligned, ceil_div
+from spconv_gs.backends.triton.tiles import addresses_in_sheaf, bundle_size, tiles_of
+from spconv_gs.backends.triton.vendors import target_of
+from spconv_gs.backends.triton.wgrad import Multiplier, over_shares
+
+_MOST_SHARES = 192
+
+# By stream. Its launches run in turn, so they can share one, and the host is spared an allocation in every layer.
+_scratches: dict[tuple[int, int], tuple[Tensor, int, int]] = {}
+
+
+class _Kernel(NamedTuple):
+    launch: abi.Function
+    sharing: bytes
+    scratch_size: int
+    # With so many rows, each share has a tile.
+    filling_rows: int
+
+    @classmethod
+    def of(cls, problem: Problem, shape: shapes.Shape) -> "_Kernel":
+        device, dtype, unit = problem.device, problem.dtype, Unit("fused_conv", shape)
+        blocks = problem.groups * ceil_div(problem.width, shape.columns)
+        shares = min(max(target_of(device).processors // blocks, 1), _MOST_SHARES)
+        library = libraries.loaded("fused", dtype, device)[unit]
+        scratch_size = library.sg_fused_scratch() * shares * blocks if shares > 1 else 0
+        sharing = abi.sharing(shares, shapes.LEAST_STEPS, shapes.FINISH_STEPS)
+        return cls(function_of(unit, dtype, device), sharing, scratch_size, shares * shape.rows)
+
+
+def conv(problem: Problem, transposed: bool) -> Conv:
+    device, dtype, channels, index = problem.device, problem.dtype, problem.groups * problem.width, problem.device.index
+    for_many, for_few = (_Kernel.of(problem, shape) for shape in shapes.conv_shapes(problem))
+    layer, bundle, sort = abi.layer(problem, transposed), bundle_size(problem.offsets), always_sorted(problem)
+    key, many = ("cutlass", sort), for_many.filling_rows * 3 // 4
+    current_stream, capturing = torch._C._cuda_getCurrentRawStream, torch._C._cuda_isCurrentStreamCapturing
+
+    def tiles_for(table: Table, settled: bool) -> tuple[bytes, ...]:
+        """As it is and mirrored."""
+        found = (*addresses_in_sheaf(table, sort or tiles_of in table.views), table.rows, table.pitch, bundle)
+        return abi.tiles(*found, False, settled), abi.tiles(*found, True, settled)
+
+    def run(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
+        at_features, at_weight = features.data_ptr(), weight.data_ptr()
+        if (at_features | at_weight) & 15 or not (features.is_contiguous() and weight.is_contiguous()):
+            return run(aligned(features), aligned(weight), table, mirrored, epilogue)
+        stream, size = current_stream(index), (table.rows, channels)
+        launch, sharing, scratch_size, _ = for_many if table.rows > many else for_few
+        scratch = _scratches.get((index, stream))
+        if scratch is None or scratch[2] < scratch_size or capturing():
+            scratch = _new_scratch(device, stream, scratch_size)
+        out = torch.empty_like(features) if features.shape == size else features.new_empty(size)
+        operands = abi.operands(at_features, at_weight, out.data_ptr(), scratch[1], stream)
+        finish, _held = (None, None) if epilogue is None else _packed(epilogue, dtype)
+        settled = table.views.get(key)
+        if error := launch(layer, sharing, (settled or tiles_for(table, False))[mirrored], operands, finish):
+            abi.fail(error)
+        if not settled:
+            table.views[key] = tiles_for(table, True)
+        return out
+
+    return run
+
+
+def wgrad(problem: Problem) -> Wgrad:
+    shape, layer, index = shapes.wgrad_shape(problem), abi.layer(problem), problem.device.index
+    launch = function_of(Unit("fused_wgrad", shape), problem.dtype, problem.device)
+
+    def multiply(shares: int, _: int | None, features: int, gradient: int, sums: int, *tables: int) -> None:
+        sources, targets, counts, plan, line_steps, _ = tables
+        operands = abi.operands(features, gradient, sums, plan, torch._C._cuda_getCurrentRawStream(index))
+        if error := launch(layer, abi.pairs(sources, targets, counts, line_steps * shapes.STEP), operands, shares):
+            abi.fail(error)
+
+    blocks = problem.groups * ceil_div(problem.width, shape.rows) * ceil_div(problem.depth, shape.columns)
+    shares = target_of(problem.device).processors // blocks
+    return over_shares(problem, Multiplier(multiply, 1, shares, shapes.STEP))
+
+
+def _new_scratch(device: torch.device, stream: int, size: int) -> tuple[Tensor, int, int]:
+    memory = torch.empty(size, dtype=torch.uint8, device=device)
+    scratch = memory, memory.data_ptr(), size
+    # A graph may be replayed on any stream, so it has memory of its own.
+    if not torch.cuda.is_current_stream_capturing():
+        _scratches[device.index, stream] = scratch
+    return scratch
+
+
+def _packed(epilogue: Epilogue, dtype: torch.dtype) -> tuple[bytes, list[Tensor]]:
+    """Also returns the tensors that it points to, which may be copies."""
+    held, addresses, wide = [], [], []
+    for place, term in enumerate(epilogue[:3]):
+        if term is not None:
+            if term.dtype is not dtype:
+                term = term.to(torch.float32 if place < 2 else dtype)
+            held.append(term := aligned(term))
+        addresses.append(0 if term is None else term.data_ptr())
+        wide.append(term is not None and term.dtype is not dtype)
+    name, slope = epilogue.activation or (None, 0.0)
+    return abi.epilogue(*addresses, *wide[:2], abi.ACTIVATIONS[name], slope), held

@@ -1,0 +1,96 @@
+"""The libraries that csrc/cuda compiles to. Each holds few kernels, so that a family of them builds in parallel."""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from spconv_gs.backends import build
+from spconv_gs.backends.cutlass import abi, shapes, toolchain
+from spconv_gs.backends.cutlass.shapes import Shape
+
+HOPPER = "sm_90a"
+# Each nvcc takes up to a gigabyte.
+_MOST_JOBS = 16
+_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-DNDEBUG",
+    "--expt-relaxed-constexpr",
+    "-shared",
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+]
+
+
+class Unit(NamedTuple):
+    """A source, which defines the function `sg_<source>`, and for Hopper's kernels a tile."""
+
+    source: str
+    shape: Shape | None = None
+
+
+FAMILIES = {
+    "fused": (
+        *(Unit("fused_conv", shape) for shape in shapes.CONV),
+        *(Unit("fused_wgrad", shape) for shape in shapes.WGRAD),
+    ),
+    "per_offset": (Unit("offset_conv"), Unit("offset_wgrad")),
+    "gs_gemm": (Unit("gs_gemm"),),
+}
+
+
+def architecture_of(device: torch.device) -> str:
+    return architecture_with(*torch.cuda.get_device_capability(device))
+
+
+def architecture_with(major: int, minor: int) -> str:
+    return HOPPER if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+
+
+def exists(family: str, dtype: torch.dtype, architecture: str) -> bool:
+    return family != "fused" or (architecture == HOPPER and dtype is not torch.float32)
+
+
+def recipe_of(unit: Unit, dtype: torch.dtype, architecture: str) -> build.Recipe:
+    nvcc, headers, version = toolchain.find()
+    element, (source, shape) = str(dtype).removeprefix("torch."), unit
+    flags = [*_FLAGS, f"-I{headers}", f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}"]
+    # The nvcc of NVIDIA's wheels does not look where they keep the runtime.
+    flags.append(f"-L{Path(nvcc).parents[1] / 'lib'}")
+    defines = {"element": element, **(shape._asdict() if shape else {})}
+    flags += [f"-DSG_{name.upper()}={value}" for name, value in defines.items()]
+    name = f"{source}-{shape.rows}x{shape.columns}" if shape else source
+    label = f"cutlass-{version}-{architecture}-{element}-{name}"
+    return build.Recipe(label, [build.sources_of("cuda") / f"{source}.cu"], [nvcc], flags)
+
+
+def built(recipes: Iterable[build.Recipe]) -> list[Path]:
+    recipes = list(recipes)
+    if missing := sum(not recipe.path().exists() for recipe in recipes):
+        libraries = f"{missing} CUTLASS {'library' if missing == 1 else 'libraries'}"
+        print(f"spconv_gs is building {libraries} into {build.cache_folder()}, once", file=sys.stderr, flush=True)
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_JOBS)) as pool:
+        return list(pool.map(build.Recipe.built, recipes))
+
+
+@functools.cache
+def loaded(family: str, dtype: torch.dtype, device: torch.device) -> dict[Unit, ctypes.CDLL]:
+    """Raises a `BuildError` if the family cannot be built, or cannot run on the device."""
+    units, architecture = FAMILIES[family], architecture_of(device)
+    paths = built(recipe_of(unit, dtype, architecture) for unit in units)
+    found = {unit: build.load(path) for unit, path in zip(units, paths, strict=True)}
+    if error := abi.function(found[units[0]], "check")(device.index):
+        nvcc = toolchain.find().nvcc
+        raise build.BuildError(f"the driver cannot run what {nvcc} builds ({error.decode()}): name another in CUDACXX")
+    return found
+
+
+def function_of(unit: Unit, dtype: torch.dtype, device: torch.device) -> abi.Function:
+    family = next(family for family, units in FAMILIES.items() if unit in units)
+    return abi.function(loaded(family, dtype, device)[unit], unit.source)

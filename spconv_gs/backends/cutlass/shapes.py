@@ -1,0 +1,50 @@
+"""The tiles of Hopper's kernels, as fixed rules over the channels."""
+
+from typing import NamedTuple
+
+from spconv_gs.backends.base import Problem
+
+# Channels, or pairs, in one step of a kernel.
+STEP = 64
+
+
+class Shape(NamedTuple):
+    rows: int
+    columns: int
+    # Warps that gather rows. With four, a thread has too few registers for wgmma's widest form.
+    gatherers: int = 4
+
+
+_SQUARE = Shape(128, 128)
+CONV = (Shape(256, 64), Shape(256, 96), _SQUARE, Shape(128, 192), Shape(128, 256, 2))
+WGRAD = tuple(Shape(128, columns) for columns in (96, 128, 192, 256))
+# The fewest steps that are worth a share of their own, and how many steps an epilogue costs.
+LEAST_STEPS, FINISH_STEPS = 8, 3
+
+
+def conv_shapes(problem: Problem) -> tuple[Shape, Shape]:
+    """For a level with a tile for most of the GPU's processors, and for one with fewer.
+
+    There most tiles are split among processors, and a narrower one has fewer sums to hand over.
+    """
+    shape = _fitting(CONV, problem.width)
+    return shape, _SQUARE if shape.columns % _SQUARE.columns == 0 else shape
+
+
+def wgrad_shape(problem: Problem) -> Shape:
+    return _fitting(WGRAD, problem.depth)
+
+
+def conv_wins(problem: Problem) -> bool:
+    """Against Triton, as examples/benchmark_backends.py shows. With one step an offset, the longer start costs more."""
+    return problem.offsets > 1 and problem.depth > STEP and problem.width >= 64
+
+
+def wgrad_wins(problem: Problem) -> bool:
+    """Narrow tiles side by side gather the same rows again, which loses on large clouds."""
+    return min(problem.depth, problem.width) > 64 and (problem.depth > 128 or problem.width <= 128)
+
+
+def _fitting(shapes: tuple[Shape, ...], channels: int) -> Shape:
+    """The narrowest of those that cover the channels in the fewest blocks."""
+    return min(shapes, key=lambda shape: (-(-channels // shape.columns), shape.columns))

@@ -1,0 +1,55 @@
+"""The gather-B-scatter-D GEMM. Its sizes are arguments, so a new one compiles nothing."""
+
+import functools
+
+import triton.language as tl
+
+from spconv_gs.backends.base import Gemm
+from spconv_gs.backends.triton.conv_kernels import dot
+from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel
+from spconv_gs.backends.triton.vendors import Tile, target_of
+
+
+def gs_gemm(gemm: Gemm) -> None:
+    (m, k), columns, tile = gemm.a.shape, len(gemm.gather), target_of(gemm.a.device).vendor.conv
+    programs = ceil_div(m, tile.n) * ceil_div(columns, tile.m)
+    _launcher(tile)(programs, gemm[:5], m // 8, columns, k // 8, gemm.alpha, gemm.beta)
+
+
+@functools.cache
+def _launcher(tile: Tile) -> Launcher:
+    return Launcher(_gs_gemm, tile.warps, tile.stages, PRECISION="ieee", BM=tile.m, BN=tile.n, BK=tile.k)
+
+
+@kernel
+def _gs_gemm(
+    a: tl.tensor,
+    b_columns: tl.tensor,
+    d_columns: tl.tensor,
+    gather: tl.tensor,
+    scatter: tl.tensor,
+    m_octets: tl.int32,
+    columns: tl.int32,
+    k_octets: tl.int32,
+    alpha: tl.float32,
+    beta: tl.float32,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    """BM columns by BN rows of D. Sizes come in eights, which tells the compiler that rows are aligned."""
+    rows, depth = m_octets * 8, k_octets * 8
+    blocks = tl.cdiv(rows, BN)
+    m = (tl.program_id(0) % blocks * BN + tl.arange(0, BN))[None, :]
+    j = (tl.program_id(0) // blocks * BM + tl.arange(0, BM))[:, None]
+    source, target = tl.load(gather + j, j < columns, 0), tl.load(scatter + j, j < columns, 0)
+    sums = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, depth, BK):
+        k = start + tl.arange(0, BK)
+        x = tl.load(b_columns + source.to(tl.int64) * depth + k[None, :], k[None, :] < depth, 0.0)
+        w = tl.load(a + m.to(tl.int64) * depth + k[:, None], (k[:, None] < depth) & (m < rows), 0.0)
+        sums = dot(x, w, sums, PRECISION)
+    at, live = d_columns + target.to(tl.int64) * rows + m, (j < columns) & (m < rows)
+    earlier = tl.load(at, live & (beta != 0), 0.0).to(tl.float32)
+    tl.store(at, (alpha * sums + beta * earlier).to(d_columns.dtype.element_ty), live)

@@ -1,0 +1,211 @@
+"""What the shared suite's small clouds do not reach in the CUTLASS back end: every tile, split tiles, and races."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+import benchmark_backends
+import spconv_gs as sg
+from helpers import DEVICE, TOLERANCE, assert_close, cloud, has_cutlass, has_hopper, make_layer, sparse
+from oracle import cube
+from spconv_gs import backends
+from spconv_gs.backends.base import Activation, Epilogue, Problem
+from spconv_gs.backends.cutlass import shapes
+from spconv_gs.backends.reference import Reference
+
+pytestmark = pytest.mark.skipif(not has_cutlass, reason="needs an NVIDIA GPU and the extra `cutlass`")
+needs_hopper = pytest.mark.skipif(not has_hopper, reason="needs Hopper")
+each_dataflow = pytest.mark.parametrize("dataflow", [pytest.param("fused", marks=needs_hopper), "per_offset"])
+HALF = torch.float16
+
+
+def step(net, x):
+    y = net(x).features
+    upstream = torch.randn(y.shape, device=DEVICE, generator=torch.Generator(DEVICE).manual_seed(1)).to(y.dtype)
+    return y.detach(), *torch.autograd.grad(y, [x.features, *net.parameters()], upstream)
+
+
+def check_against_reference(layer, x, dataflow="fused"):
+    """Row by row, as one wrong row in a large cloud would vanish in the norm of them all."""
+    with sg.use_backend("cutlass", dataflow):
+        found = step(layer, x)
+    with sg.use_backend("reference"):
+        wanted = step(layer, x)
+    for got, want in zip(found, wanted, strict=True):
+        got, want = (each.float().reshape(len(each), -1) for each in (got, want))
+        scale = want.norm(dim=1).clamp(min=want.norm(dim=1).mean())
+        assert ((got - want).norm(dim=1) / scale).max() < 4 * TOLERANCE[x.dtype]
+
+
+def flat_cloud(rows):
+    """A third of the neighbours exist, so tiles differ widely in their offsets."""
+    side = int((1.5 * rows) ** 0.5) + 2
+    return cloud(rows, (side, side))
+
+
+# Between them they use each tile in each direction, whole and in part.
+CHANNELS = [(24, 64), (96, 88), (128, 104), (192, 160), (256, 232), (328, 512)]
+
+
+@needs_hopper
+def test_the_channels_here_cover_every_tile():
+    problems = [Problem(DEVICE, HALF, 9, 1, *channels) for channels in CHANNELS]
+    for each in (problems, [problem.transposed() for problem in problems]):
+        assert {shapes.conv_shapes(problem)[0] for problem in each} == set(shapes.CONV)
+    assert set(map(shapes.wgrad_shape, problems)) == set(shapes.WGRAD)
+
+
+@needs_hopper
+@pytest.mark.parametrize("rows", [100, 3000, 40_000])
+@pytest.mark.parametrize("channels", CHANNELS, ids=str)
+@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16], ids=str)
+def test_every_tile(channels, rows, dtype):
+    layer = make_layer("SubMConv", *channels, cube(3, ndim=2), dtype, bias=False)
+    check_against_reference(layer, sparse(flat_cloud(rows), channels[0], dtype))
+
+
+@each_dataflow
+@pytest.mark.parametrize(
+    ("rows", "kind", "window", "channels", "groups"),
+    [
+        (1_200_000, "SubMConv", cube(3, ndim=2), (8, 64), 1),
+        (20_000, "SubMConv", cube(7, ndim=2), (136, 128), 1),
+        (300, "SubMConv", cube(7, ndim=2), (136, 128), 1),
+        (20_000, "Conv", cube(2, 2, ndim=2), (200, 128), 1),
+        (20_000, "ConvTranspose", cube(2, 2, ndim=2), (256, 384), 1),
+        (5000, "SubMConv", cube(3, ndim=2), (216, 408), 3),
+        (500, "SubMConv", cube(1, ndim=2)._replace(size=(1, 3)), (1200, 1200), 150),
+    ],
+    ids=["many_tiles", "bundles", "split_bundles", "unsorted", "transposed", "groups", "more_groups_than_processors"],
+)
+def test_large_layers(dataflow, rows, kind, window, channels, groups):
+    layer = make_layer(kind, *channels, window, HALF, groups=groups, bias=False)
+    check_against_reference(layer, sparse(flat_cloud(rows), channels[0], HALF), dataflow)
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    "activation", [None, *(Activation(name, 0.2) for name in ("relu", "leaky_relu", "gelu", "silu"))], ids=str
+)
+@pytest.mark.parametrize(("rows", "groups", "width"), [(700, 1, 256), (30_000, 1, 232), (30_000, 1, 96), (700, 2, 40)])
+@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16], ids=str)
+def test_every_epilogue(activation, rows, groups, width, dtype):
+    x = sparse(flat_cloud(rows), groups * 72, dtype)
+    layer = make_layer("SubMConv", groups * 72, groups * width, cube(3, ndim=2), dtype, groups=groups)
+    backend, problem = backends.resolve("cutlass:fused", DEVICE, dtype), Problem(DEVICE, dtype, 9, groups, 72, width)
+    table = x._grid.convolved(layer._geometry, backend)[0].gather(False).table
+    scale, bias = torch.randn(2, groups * width, device=DEVICE)
+    residual = torch.randn(rows, groups * width, device=DEVICE).to(dtype)
+    residual[5, 3] = torch.nan
+    for terms in [
+        (scale, bias, residual),
+        (scale.to(dtype), bias.double(), None),
+        (None, bias.to(dtype), None),
+        (None, None, residual),
+    ]:
+        operands = (x.features.detach(), layer.weight.detach(), table, False, Epilogue(*terms, activation))
+        got, want = backend.plan(problem).conv(*operands), Reference().plan(problem).conv(*operands)
+        assert torch.equal(got.isnan(), want.isnan())
+        assert_close(got.nan_to_num(), want.nan_to_num(), TOLERANCE[dtype])
+
+
+@needs_hopper
+@pytest.mark.parametrize("channels", [24, 104])
+def test_a_nan_stays_in_its_window_and_its_group(channels):
+    coords = flat_cloud(3000)
+    x, layer = (
+        sparse(coords, 2 * channels, HALF),
+        make_layer("SubMConv", 2 * channels, 32, cube(3, ndim=2), HALF, groups=2),
+    )
+    x.features.data[0, channels] = layer.weight.data[16, 0, 0, 0] = torch.nan
+    with sg.use_backend("cutlass"):
+        y = layer(x).features
+    near = (coords[:, 0] == coords[0, 0]) & ((coords - coords[0]).abs().amax(1) <= 1)
+    assert y[:, :16].isfinite().all() and torch.equal(y[:, 17:].isnan().any(1), near)
+
+
+def chain():
+    """Each kernel starts before the last has ended, and reuses its scratch memory."""
+    pairs = pairwise([128, 256, 256, 96, 192, 128])
+    return torch.nn.Sequential(*(make_layer("SubMConv", i, o, cube(3, ndim=2), HALF) for i, o in pairs))
+
+
+@each_dataflow
+@pytest.mark.parametrize("rows", [2000, 50_000])
+def test_a_hundred_repeats_are_bitwise_equal(dataflow, rows):
+    net, x, busy = chain(), sparse(flat_cloud(rows), 128, HALF), torch.cuda.Stream()
+    load = torch.randn(2048, 2048, device=DEVICE)
+    with sg.use_backend("cutlass", dataflow):
+        first = step(net, x)
+        for repeat in range(100):
+            # Other work takes processors away at times, and every tenth repeat builds its maps afresh.
+            with torch.cuda.stream(busy):
+                for _ in range(repeat % 3):
+                    load.sin()
+            again = step(net, x if repeat % 10 else sg.SparseTensor(x.features, x.coords))
+            assert all(map(torch.equal, first, again)), f"repeat {repeat}"
+
+
+@each_dataflow
+@torch.no_grad()
+def test_graphs_replay_side_by_side(dataflow):
+    net, inputs = chain(), [sparse(flat_cloud(rows), 128, HALF) for rows in (2000, 2500)]
+    graphs, streams, outputs = [torch.cuda.CUDAGraph() for _ in inputs], [torch.cuda.Stream() for _ in inputs], []
+    with sg.use_backend("cutlass", dataflow):
+        for graph, x in zip(graphs, inputs, strict=True):
+            net(x)
+            with torch.cuda.graph(graph):
+                outputs.append(net(x).features)
+        for _ in range(10):
+            wanted = [net(x.with_features(x.features.normal_())).features for x in inputs]
+            torch.cuda.synchronize()
+            for graph, stream in zip(graphs, streams, strict=True):
+                with torch.cuda.stream(stream):
+                    graph.replay()
+            torch.cuda.synchronize()
+            assert all(map(torch.equal, outputs, wanted))
+
+
+@needs_hopper
+@torch.no_grad()
+def test_an_optimized_model_in_a_graph():
+    net = torch.nn.Sequential(chain(), sg.nn.BatchNorm(128), sg.nn.ReLU()).to(DEVICE, HALF).eval()
+    fast = sg.optimize(net)
+    for rows in (5000, 4100, 5300):
+        x = sparse(flat_cloud(rows), 128, HALF)
+        with sg.use_backend("reference"):
+            want = net(x).features
+        assert_close(fast(x).features, want, 4 * TOLERANCE[HALF])
+    assert "ran as a CUDA graph in 3 calls" in fast.report()
+
+
+@needs_hopper
+@pytest.mark.parametrize(("channels", "kernels"), [(32, set()), (256, {"hopper_conv", "hopper_wgrad"})])
+def test_the_automatic_choice_follows_the_channels(channels, kernels):
+    layer, x = (
+        make_layer("SubMConv", channels, channels, cube(3, ndim=2), HALF),
+        sparse(flat_cloud(500), channels, HALF),
+    )
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step(layer, x)
+        torch.cuda.synchronize()
+    names = " ".join(event.name for event in profile.events())
+    assert {name for name in ("hopper_conv", "hopper_wgrad") if name in names} == kernels
+    assert ("fused_conv" in names) == (not kernels)
+
+
+def test_the_fused_dataflow_refuses_float32():
+    with sg.use_backend("cutlass", "fused"), pytest.raises(RuntimeError, match="needs float16 or bfloat16"):
+        make_layer("SubMConv", 8, 8, cube(3))(sparse(cloud(3), 8))
+
+
+def test_gs_gemm_chooses_cutlass():
+    assert backends.for_gemm(DEVICE, torch.float32).name == "cutlass"
+
+
+@needs_hopper
+def test_the_benchmark_of_the_back_ends(capsys):
+    benchmark_backends.main(["--channels", "256", "--levels", "2"])
+    times = capsys.readouterr().out.splitlines()[-1].replace("/", "").split()[2:]
+    assert len(times) == 6 and all(float(time) > 0 for time in times)

@@ -7,7 +7,7 @@ INSTALL = $(RUN) $(PIP) --constraint constraints.txt
 SUITE = -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 ENGINE_TESTS = $(foreach name,conv layers fused maps errors,tests/test_$(name).py)
 
-.PHONY: demo test test-sanitized test-ports test-gpu-ports test-ascend test-oldest report lint wheel
+.PHONY: demo test test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-oldest report lint wheel
 
 demo: $(VENV)/examples.installed
 	$(RUN) examples/segmentation.py train --out runs/demo.pt
@@ -22,6 +22,9 @@ test-sanitized: $(VENV)/dev.installed
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	$(RUN) -m pytest --numprocesses auto --maxprocesses 8 --capture sys \
 		-k 'cpu and not (emulator or compiler or build_errors or killed or cache or share_one_trace)'
+
+test-cuda: $(VENV)/dev.installed $(PORTS)/cuda.installed
+	PYTHONPATH=$(abspath $(PORTS))/cuda $(RUN) -m pytest tests/cuda/test_builds.py
 
 test-ports:
 	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-gpu-ports test-ascend
@@ -74,6 +77,13 @@ $(VENV)/dev.installed: pyproject.toml constraints.txt | $(RUN)
 $(PORTS)/tools.installed:
 	.ci/install clang-19:clang-19 mlir-opt-19:mlir-19-tools hipcc:hipcc
 	mkdir -p $(PORTS) && touch $@
+
+# Only CUTLASS's headers are needed. A machine without an nvcc gets the one in NVIDIA's wheels.
+$(PORTS)/cuda.installed: constraints.txt | $(RUN)
+	rm -rf $(PORTS)/cuda
+	$(INSTALL) --no-deps --target $(PORTS)/cuda nvidia-cutlass
+	command -v nvcc >/dev/null || $(INSTALL) --target $(PORTS)/cuda 'cuda-toolkit[nvcc,cccl,crt,cudart,nvvm]==13.0.2'
+	touch $@
 
 # Triton-Ascend takes the name `triton`, so it lies apart, and comes first on the path of its tests alone.
 $(PORTS)/ascend.installed: constraints.txt | $(RUN)

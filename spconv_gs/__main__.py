@@ -15,6 +15,9 @@ def _devices() -> dict[torch.device, str]:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         properties = torch.cuda.get_device_properties(index)
         found[torch.device("cuda", index)] = f"{properties.name}, {properties.total_memory / 2**30:.0f} GiB"
+    npu = getattr(torch, "npu", None)
+    if npu is not None and npu.is_available():
+        found |= {torch.device("npu", index): npu.get_device_name(index) for index in range(npu.device_count())}
     return found
 
 

@@ -119,7 +119,8 @@ def _apply(module: nn.Module, y: Any) -> Any:
 
 def _takes_sparse(module: nn.Module) -> bool:
     """Whether it is one of this package's layers, a subclass of one, or a `Sequential` that starts with one."""
-    for kind in type(module).__mro__:
+    # Not `object`, whose module torch 2.7 cannot trace.
+    for kind in type(module).__mro__[:-1]:
         if kind.__module__.startswith("spconv_gs."):
             return True
     return isinstance(module, nn.Sequential) and len(module) > 0 and _takes_sparse(module[0])

@@ -157,6 +157,8 @@ def test_the_cache_follows_flags_and_sources(project):
     assert [answer(project, value) for value in (1, 2, 1)] == [1, 2, 1]
     (project / "answer.cpp").write_text('extern "C" int answer() { return -ANSWER; }')
     assert answer(project) == -1 and (project / "builds").read_text() == "\n" * 3
+    (project / "new.h").touch()
+    assert answer(project) == -1 and (project / "builds").read_text() == "\n" * 4
 
 
 def test_the_instruction_set_is_never_the_builders_own(monkeypatch):

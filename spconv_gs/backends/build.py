@@ -15,6 +15,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 VARIABLE = "SPCONV_GS_CACHE"
+_SOURCE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h")
 
 
 class BuildError(RuntimeError):
@@ -49,7 +50,7 @@ class Recipe(NamedTuple):
     """The flags must name the instruction set outright, as only they tell one machine's build from another's."""
 
     label: str
-    # Every file beside these counts toward the build's identity.
+    # Every source and header beside these counts toward the build's identity.
     sources: Sequence[Path]
     compiler: Sequence[str]
     flags: Sequence[str]
@@ -57,8 +58,9 @@ class Recipe(NamedTuple):
     def path(self) -> Path:
         identity = [version_of(*self.compiler), *self.compiler, *self.flags, platform.machine(), *platform.libc_ver()]
         digest = hashlib.sha256("\0".join(identity).encode())
-        for source in sorted(filter(Path.is_file, self.sources[0].parent.iterdir())):
-            digest.update(source.name.encode() + source.read_bytes())
+        for source in sorted(self.sources[0].parent.iterdir()):
+            if source.suffix in _SOURCE_SUFFIXES:
+                digest.update(source.name.encode() + source.read_bytes())
         return cache_folder() / f"{self.label}-{digest.hexdigest()[:20]}.so"
 
     def built(self) -> Path:

@@ -5,7 +5,6 @@ than 28 of them, which leaves room in a 32-bit sort key for the part.
 """
 
 import functools
-import itertools
 import math
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from kernel_maps.table import ROW_ALIGNMENT, Table
 from spconv_gs.backends.triton.formulations import capped
 from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel
 from spconv_gs.backends.triton.parts import BLOCK_ROWS, Ends, ends_of, part_of, span_of
+from spconv_gs.backends.triton.sort_order import key_groups
 
 MASK_BITS = tl.constexpr(28)
 # A block of rows is one large tile or two small ones.
@@ -52,7 +52,7 @@ class Sheaf:
             keys, masks = entries.new_empty(blocks * ROW_ALIGNMENT), entries.new_empty(2 * blocks)
             tiles = Tiles(torch.empty_like(entries), keys, entries.new_empty(SCHEDULE_WORDS_PER_BLOCK.value * blocks))
             sort_keys, arrange = _launchers(self.offsets)
-            sort_keys(2 * blocks, (entries, _key_bits(self.kernel_size, entries.device), keys), *ends)
+            sort_keys(2 * blocks, (entries, _key_groups(self.kernel_size, entries.device), keys), *ends)
             arrange(2 * blocks, (entries, keys.sort(stable=True)[1], tiles.entries, tiles.order, masks), *ends)
             _schedule(64 * (ends.index(blocks) + 1), (masks, tiles.schedule), *ends)
             self._tiles = tiles
@@ -105,15 +105,9 @@ def addresses_in_sheaf(table: Table, arranged: bool) -> tuple[int, int, int]:
 
 
 @functools.cache
-def _key_bits(kernel_size: Shape, device: torch.device) -> Tensor:
-    """Each bundle's bit in the sort key. Far offsets are rare, and on top they keep most tiles free of them."""
-    taps = itertools.product(*(range(1 - size, size, 2) for size in kernel_size))
-    distances = [sum(map(abs, tap)) for tap in taps]
-    bundle = bundle_size(len(distances))
-    nearest = [min(distances[start : start + bundle]) for start in range(0, len(distances), bundle)]
-    ranked = sorted(range(len(nearest)), key=nearest.__getitem__)
-    bits = [1 << ranked.index(index) for index in range(len(ranked))]
-    return torch.tensor(bits + [0] * (32 - len(bits)), dtype=torch.int32, device=device)
+def _key_groups(kernel_size: Shape, device: torch.device) -> Tensor:
+    groups = key_groups(kernel_size, bundle_size(math.prod(kernel_size)), MASK_BITS.value)
+    return torch.tensor(groups + [0] * (32 - len(groups)), dtype=torch.int32, device=device)
 
 
 @functools.cache
@@ -146,7 +140,7 @@ def _small_tile(
 @kernel
 def _sort_keys(
     entries: tl.tensor,
-    key_bits: tl.tensor,
+    groups: tl.tensor,
     keys: tl.tensor,
     end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
     OFFSETS: tl.constexpr,
@@ -159,8 +153,9 @@ def _sort_keys(
         offset = bundle * BUNDLE + member
         at = first_row * OFFSETS + capped(offset, OFFSETS) * pitch + row[None, :]
         source = tl.maximum(source, tl.load(entries + at, offset < OFFSETS, -1))
-    key = tl.sum(tl.where(source >= 0, tl.load(key_bits + bundle), 0), 0)
-    # The mask's rank in Gray order, where neighbours differ in few offsets.
+    mask = tl.sum((source >= 0).to(tl.int32) << bundle, 0)
+    key = tl.sum(((mask[None, :] & tl.load(groups + bundle)) != 0).to(tl.int32) << bundle, 0)
+    # Its rank in Gray order, where neighbours differ in few offsets.
     for shift in tl.static_range(5):
         key ^= key >> (1 << shift)
     tl.store(keys + first_row + row, key | (part << MASK_BITS))

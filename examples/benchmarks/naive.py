@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import shutil
 import subprocess
 import tempfile
@@ -45,7 +46,9 @@ def build(compiler: list[str], library: Path) -> None:
     if not shutil.which(compiler[0]):
         raise OSError(f"the baseline needs {compiler[0]} on the PATH")
     command = [*compiler, "-O3", "-std=c++17", "-shared", str(SOURCE), "-o", str(library)]
-    if (result := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+    # Left to guess, hipcc hands the job to nvcc on a machine that has both.
+    environment = os.environ | {"HIP_PLATFORM": "amd"}
+    if (result := subprocess.run(command, capture_output=True, text=True, check=False, env=environment)).returncode:
         raise OSError(f"{compiler[0]} failed: {result.stderr.strip()}")
 
 

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from filelock import FileLock
 
 import spconv_gs as sg
 from helpers import DEVICE, TOLERANCE, assert_close, check_layer, cloud, make_layer, needs_gpu, sparse
@@ -90,13 +91,22 @@ def test_memory_stays_flat_without_the_collector():
     assert min(held[-50:]) == min(held[1:50]) and max(held) - min(held) < 2**20
 
 
+@pytest.fixture
+def most_of_the_memory(tmp_path_factory):
+    """Workers share the GPU, so they take turns at this, and give the memory back."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "gpu_memory.lock"):
+        torch.cuda.empty_cache()
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 @pytest.mark.parametrize("groups", [1, 128])
-def test_features_beyond_2_to_the_31_elements(engine, groups):
+def test_features_beyond_2_to_the_31_elements(engine, groups, most_of_the_memory):
     if engine.startswith("reference") or (groups > 1 and engine != "triton:fused"):
         pytest.skip("it would repeat another case")
     if torch.cuda.get_device_properties(DEVICE).total_memory < 60 * 2**30:
         pytest.skip("needs 60 GB of GPU memory")
-    torch.cuda.empty_cache()
     rows, tail = 2**24 + 500, 400
     coords = torch.nn.functional.pad(torch.arange(rows, device=DEVICE, dtype=torch.int32)[:, None], (1, 0))
     coords[-tail:, 1] += 9  # The tail, all past 2^31, has no neighbour in the rest.

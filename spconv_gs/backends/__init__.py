@@ -19,6 +19,8 @@ from spconv_gs.backends.reference import Reference
 from spconv_gs.backends.triton import vendors
 
 NAMES = ("reference", "cpu", "triton", "cutlass")
+# Those whose maps, norms and pools are Triton's kernels on a GPU.
+ON_TRITON = ("triton", "cutlass")
 DATAFLOWS = ("fused", "per_offset")
 VARIABLE = "SPCONV_GS_BACKEND"
 

@@ -28,6 +28,10 @@ def sources_of(name: str) -> Path:
     return next((root for root in (package, package.parent) if (root / "csrc").is_dir()), package) / "csrc" / name
 
 
+def code_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix in _SOURCE_SUFFIXES)
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get(VARIABLE):
         return Path(chosen)
@@ -58,9 +62,8 @@ class Recipe(NamedTuple):
     def path(self) -> Path:
         identity = [version_of(*self.compiler), *self.compiler, *self.flags, platform.machine(), *platform.libc_ver()]
         digest = hashlib.sha256("\0".join(identity).encode())
-        for source in sorted(self.sources[0].parent.iterdir()):
-            if source.suffix in _SOURCE_SUFFIXES:
-                digest.update(source.name.encode() + source.read_bytes())
+        for source in code_in(self.sources[0].parent):
+            digest.update(source.name.encode() + source.read_bytes())
         return cache_folder() / f"{self.label}-{digest.hexdigest()[:20]}.so"
 
     def built(self) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from spconv_gs.backends.build import cache_folder, sources_of
+from spconv_gs.backends.build import cache_folder, code_in, sources_of
 from spconv_gs.backends.probes import FAMILIES, Probe
 from spconv_gs.backends.reference import Reference
 from spconv_gs.backends.triton.vendors import target_of
@@ -69,5 +69,5 @@ def _path_of(family: str, probe: Probe) -> Path:
 
 @functools.cache
 def _digest_of_sources() -> str:
-    sources = [*Path(__file__).parent.rglob("*.py"), *sources_of("cuda").iterdir()]
+    sources = [*Path(__file__).parent.rglob("*.py"), *code_in(sources_of("cuda"))]
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(sources)))).hexdigest()

@@ -106,7 +106,7 @@ class Partition:
         if name not in ("generate", "fused_conv", "sum_pool", "max_pool", "reduce_samples", "spread"):
             return "its weight varies" if name == "conv" else "it needs a read-back"
         dtype = arguments_of(node)["dtype"] if name == "generate" else value_of(node).dtype
-        if (backend := backends.choose(self._device, dtype).name) not in ("triton", "cutlass"):
+        if (backend := backends.choose(self._device, dtype).name) not in backends.ON_TRITON:
             return f"it runs on the {backend} back end"
         if name == "generate":
             if first not in self.level_of:

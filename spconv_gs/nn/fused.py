@@ -28,7 +28,6 @@ _ACTIVATIONS: dict[type, Any] = {
     nn.SiLU: "silu",
     rowwise.SiLU: "silu",
 }
-_ON_TRITON = ("triton", "cutlass")
 # Whether each is an inverse.
 _CONVOLUTIONS = {
     getattr(conv, f"{kind}{axes}d"): kind == "InverseConv"
@@ -80,7 +79,7 @@ def _with_convolution(
         return None
     if inverse is not None:
         features, route, grid = routed(x._features, x._grid, weight, None, layer._geometry, layer.groups, inverse)
-    elif x._features.shape[1] == layer.in_features and backends.choose(x.device, x.dtype).name in _ON_TRITON:
+    elif x._features.shape[1] == layer.in_features and backends.choose(x.device, x.dtype).name in backends.ON_TRITON:
         # As a convolution of size 1, since cuBLAS spends far longer on choosing a kernel for each new row count.
         geometry = _itself(x._grid.ndim)
         weight = weight.view(-1, *geometry.size, layer.in_features)

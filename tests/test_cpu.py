@@ -37,6 +37,14 @@ def threads():
     torch.set_num_threads(before)
 
 
+@pytest.fixture(params=X86)
+def target(request, monkeypatch):
+    if targets.best() not in list(X86)[: list(X86).index(request.param) + 1]:
+        pytest.skip(f"this processor has no {request.param}")
+    monkeypatch.setattr(targets, "best", lambda: request.param)
+    return request.param
+
+
 def step(rows=3000):
     torch.manual_seed(0)
     net = torch.nn.Sequential(
@@ -57,15 +65,41 @@ def test_it_is_the_default_except_in_float64():
     assert [backends.choose(DEVICE, dtype).name for dtype in (torch.float32, torch.float64)] == ["cpu", "reference"]
 
 
-@pytest.mark.parametrize("target", X86)
-def test_each_x86_path(target, monkeypatch):
-    if targets.best() not in list(X86)[: list(X86).index(target) + 1]:
-        pytest.skip(f"this processor has no {target}")
-    monkeypatch.setattr(targets, "best", lambda: target)
+def test_each_x86_path(target):
     assert abi.library().sg_lanes() == X86[target]
     for channels, groups in [((3, 4), 1), ((19, 33), 1), ((48, 96), 1), ((130, 70), 2), ((6, 6), 6)]:
         for kind in ("SubMConv", "Conv"):
             check_layer(kind, cloud(300, (20, 20)), cube(3, 2, ndim=2), channels, groups=groups)
+
+
+@pytest.mark.parametrize("dataflow", ["fused", "per_offset"])
+@pytest.mark.parametrize(("depth", "width", "groups"), [(32, 96, 1), (67, 101, 2), (130, 192, 1), (97, 259, 1)])
+def test_skipping_zeros_changes_no_bit(target, dataflow, depth, width, groups):
+    """Rows that are half zeros skip them on their own, but not when they are few among full rows."""
+
+    def results(rows):
+        x = sg.SparseTensor(features[:rows].requires_grad_(), coords[:rows])
+        with sg.use_backend(f"cpu:{dataflow}"):
+            y = layer(x).features
+            return y[:few], torch.autograd.grad(y, x.features, upstream[:rows])[0][:few]
+
+    layer = make_layer("SubMConv", depth * groups, width * groups, cube(3, ndim=2), groups=groups)
+    scan = cloud(300, (20, 20), 1)
+    few, coords = len(scan), torch.cat([scan + torch.tensor([batch, 0, 0], dtype=scan.dtype) for batch in range(6)])
+    features, upstream = torch.randn(len(coords), depth * groups), torch.randn(len(coords), width * groups)
+    for values in (features, upstream):
+        values[:few].relu_()
+        values[0], values[1, -1], values[2, 0] = 0, torch.nan, torch.inf
+    torch.testing.assert_close(results(few), results(len(coords)), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_zero_times_a_weight_that_is_not_finite_is_nan(target, value):
+    x, layer = sparse(cloud(50, (9, 9)), 67), make_layer("SubMConv", 67, 100, cube(3, ndim=2), bias=False)
+    with torch.no_grad():
+        layer.weight[99, 1, 1, 66] = value
+        y = layer(x.with_features(torch.zeros_like(x.features))).features
+    assert y[:, 99].isnan().all() and not y[:, :99].any()
 
 
 def test_neon_under_an_emulator(tmp_path):

@@ -1,11 +1,13 @@
 // The forward pass and the input gradient. A task owns some output rows by one panel of channels, and adds each
-// offset's products to them in turn. A tile reads its rows through pointers, so nothing is gathered into a copy.
+// offset's products to them in turn.
 //
-// Every output is summed by offset and then by channel, however rows fall into tasks and tiles.
+// Every output is summed by offset and then by channel, however rows fall into tasks and tiles, and whether or not
+// zeros are skipped.
 
 #include "epilogue.h"
 #include "runtime.h"
-#include "vectors.h"
+#include "skipping.h"
+#include "tiles.h"
 
 namespace sg {
 namespace {
@@ -13,54 +15,6 @@ namespace {
 // More rows reuse each offset's weights more often, until their sums no longer fit in the second cache.
 constexpr int64_t kMostBlocks = 8;
 constexpr int64_t kLeastTasksPerThread = 8;
-
-// One offset's pairs within a task, and where their operands lie.
-struct Products {
-  const float* features;
-  int64_t stride, depth;
-  const float* weights;  // [depth, panel]
-  float* sums;           // [rows, panel]
-  int64_t first_row;
-};
-
-// `upcoming` are the sources of the tile after this one, which are fetched meanwhile, as is a share of `later_weights`.
-template <int Rows, int Vectors>
-__attribute__((noinline)) void multiply_tile(const Products& p, const int32_t* sources, const int32_t* targets,
-                                             const int32_t* upcoming, const float* later_weights) {
-  constexpr int kFloats = Vectors * kLanes;
-  const float* rows[Rows];
-  Vector sums[Rows][Vectors];
-  SG_UNROLLED for (int r = 0; r < Rows; r++) {
-    rows[r] = p.features + sources[r] * p.stride;
-    const float* at = p.sums + (targets[r] - p.first_row) * kFloats;
-    SG_UNROLLED for (int v = 0; v < Vectors; v++)
-      sums[r][v] = load(at + v * kLanes);
-  }
-  const float* weights = p.weights;
-  // Loops that are known to run let the compiler keep the sums in registers from start to end.
-  int64_t k = 0;
-  do {
-    SG_UNROLLED for (int r = 0; r < tile_rows(Vectors); r++)
-      __builtin_prefetch(p.features + upcoming[r] * p.stride + k);
-    const int64_t end = std::min(k + kLineFloats, p.depth);
-    do {
-      Vector w[Vectors];
-      SG_UNROLLED for (int v = 0; v < Vectors; v++)
-        w[v] = load(weights + v * kLanes);
-      __builtin_prefetch(later_weights + k * kLineFloats, 0, 2);
-      SG_UNROLLED for (int r = 0; r < Rows; r++) {
-        SG_UNROLLED for (int v = 0; v < Vectors; v++)
-          sums[r][v] += rows[r][k] * w[v];
-      }
-      weights += kFloats;
-    } while (++k < end);
-  } while (k < p.depth);
-  SG_UNROLLED for (int r = 0; r < Rows; r++) {
-    float* at = p.sums + (targets[r] - p.first_row) * kFloats;
-    SG_UNROLLED for (int v = 0; v < Vectors; v++)
-      store(at + v * kLanes, sums[r][v]);
-  }
-}
 
 struct Convolution {
   const sg_pairs& pairs;
@@ -71,11 +25,15 @@ struct Convolution {
   const sg_epilogue& epilogue;
   float* out;
 
-  Panels panels{channels.width};
+  bool skips_zeros = skipping_pays(channels, features, pairs.sources + pairs.starts[first_offset * pairs.blocks],
+                                   pairs.sources + pairs.starts[(first_offset + offsets) * pairs.blocks]);
+  Panels panels{channels.width, skips_zeros ? kMostSkippingVectors : kMostVectors};
   int64_t columns = channels.groups * panels.count;
   int64_t matrix_floats = channels.depth * panels.floats;
   // [column, offset, depth, panel], and one matrix more, so that what is fetched ahead always exists.
   Buffer<float> packed{(columns * offsets + 1) * matrix_floats + channels.depth * kLineFloats};
+  // Zero times a weight that is not finite is NaN, which must reach the output.
+  std::atomic<bool> needs_zeros{false};
 
   void pack(int64_t matrix) const {
     const auto [groups, depth, width] = channels;
@@ -96,14 +54,17 @@ struct Convolution {
   }
 
   template <int Vectors>
-  void accumulate(int64_t column, int64_t first_block, int64_t end_block, float* sums) const {
+  void add_skipping(Products products, int64_t first_block, int64_t end_block) const {
+    for (int64_t offset = first_offset; offset < first_offset + offsets; offset++, products.weights += matrix_floats) {
+      const int64_t *starts = pairs.starts + offset * pairs.blocks, first = starts[first_block];
+      multiply_skipping<Vectors>(products, pairs.sources + first, pairs.targets + first, starts[end_block] - first,
+                                 needs_zeros.load(std::memory_order_relaxed));
+    }
+  }
+
+  template <int Vectors>
+  void add_tiles(Products products, int64_t first_block, int64_t end_block) const {
     constexpr int kRows = tile_rows(Vectors);
-    Products products{features + column / panels.count * channels.depth,
-                      channels.groups * channels.depth,
-                      channels.depth,
-                      packed + column * offsets * matrix_floats,
-                      sums,
-                      first_block * SG_BLOCK_ROWS};
     const int64_t last_tile = pairs.starts[pairs.offsets * pairs.blocks] - kRows;
     const int32_t nothing[kRows] = {};
     for (int64_t offset = first_offset; offset < first_offset + offsets; offset++, products.weights += matrix_floats) {
@@ -131,17 +92,31 @@ struct Convolution {
     const int64_t first = column % panels.count * panels.floats, live = std::min(channels.width - first, panels.floats);
     const int64_t channel = column / panels.count * channels.width + first;
     std::fill_n(sums, rows * panels.floats, 0.0f);
-    with_constant<kMostVectors>(panels.vectors,
-                                [&](auto Vectors) { accumulate<Vectors>(column, first_block, end_block, sums); });
+    const Products products{features + column / panels.count * channels.depth,
+                            channels.groups * channels.depth,
+                            channels.depth,
+                            packed + column * offsets * matrix_floats,
+                            sums,
+                            first_row};
+    if (skips_zeros) {
+      with_constant<kMostSkippingVectors>(
+          panels.vectors, [&](auto Vectors) { add_skipping<Vectors>(products, first_block, end_block); });
+    } else {
+      with_constant<kMostVectors>(panels.vectors,
+                                  [&](auto Vectors) { add_tiles<Vectors>(products, first_block, end_block); });
+    }
     for (int64_t row = 0; row < rows; row++) {
       const int64_t at = (first_row + row) * channels.groups * channels.width + channel;
       finish(epilogue, sums + row * panels.floats, live, channel, at, out);
     }
   }
 
-  void run(const sg_pool& pool) const {
+  void run(const sg_pool& pool) {
     prefer_huge_pages(out, pairs.rows * channels.groups * channels.width);
-    run_tasks(pool, columns * offsets, [&](int64_t matrix) { pack(matrix); });
+    run_tasks(pool, columns * offsets, [&](int64_t matrix) {
+      pack(matrix);
+      if (skips_zeros && !all_finite(packed + matrix * matrix_floats, matrix_floats)) needs_zeros = true;
+    });
     const int64_t wanted_tasks = pool.threads > 1 ? pool.threads * kLeastTasksPerThread : 1;
     const int64_t blocks = std::clamp<int64_t>(pairs.blocks * columns / wanted_tasks, 1, kMostBlocks);
     run_workers(pool, ceil_div(pairs.blocks, blocks) * columns, [&] {

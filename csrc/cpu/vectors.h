@@ -4,16 +4,25 @@
 #include <cstdint>
 #include <type_traits>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 namespace sg {
 
+// Zeros are skipped in features with fewer than kSkippingDensity of other values, which is where that was faster.
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kMostVectors = 4, kSumRegisters = 24;
+constexpr double kSkippingDensity = 0.65;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kMostVectors = 2, kSumRegisters = 12;
+constexpr double kSkippingDensity = 0.75;
 #elif defined(__ARM_NEON) && defined(__aarch64__)
 constexpr int kLanes = 4, kMostVectors = 4, kSumRegisters = 20;
+constexpr double kSkippingDensity = 0;
 #else
 constexpr int kLanes = 4, kMostVectors = 2, kSumRegisters = 8;
+constexpr double kSkippingDensity = 0;
 #endif
 
 constexpr int kLineFloats = 16;
@@ -28,6 +37,19 @@ inline Vector load(const float* at) { return *reinterpret_cast<const UnalignedVe
 
 inline void store(float* at, Vector value) { *reinterpret_cast<UnalignedVector*>(at) = value; }
 
+// A bit for each lane. NaN is not zero.
+inline uint64_t nonzero_lanes(Vector values) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(values, Vector{}, _CMP_NEQ_UQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(_mm256_cmp_ps(values, Vector{}, _CMP_NEQ_UQ));
+#else
+  uint64_t bits = 0;
+  for (int lane = 0; lane < kLanes; lane++) bits |= uint64_t{values[lane] != 0} << lane;
+  return bits;
+#endif
+}
+
 constexpr int tile_rows(int vectors) {
   return kSumRegisters / vectors < kMostTileRows ? kSumRegisters / vectors : kMostTileRows;
 }
@@ -38,8 +60,8 @@ constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size -
 struct Panels {
   int64_t count, vectors, floats;
 
-  explicit Panels(int64_t channels)
-      : count(ceil_div(channels, kLanes * kMostVectors)),
+  explicit Panels(int64_t channels, int64_t most_vectors = kMostVectors)
+      : count(ceil_div(channels, kLanes * most_vectors)),
         vectors(ceil_div(channels, kLanes * count)),
         floats(vectors * kLanes) {}
 };

@@ -20,7 +20,7 @@ struct Products {
 template <int Rows, int Vectors>
 __attribute__((noinline)) void multiply_tile(const Products& p, const int32_t* sources, const int32_t* targets,
                                              const int32_t* upcoming, const float* later_weights) {
-  constexpr int kFloats = Vectors * kLanes;
+  constexpr int kFloats = Vectors * kLanes, kUpcomingRows = tile_rows(Vectors);
   const float* rows[Rows];
   Vector sums[Rows][Vectors];
   SG_UNROLLED for (int r = 0; r < Rows; r++) {
@@ -33,7 +33,7 @@ __attribute__((noinline)) void multiply_tile(const Products& p, const int32_t* s
   // Loops that are known to run let the compiler keep the sums in registers from start to end.
   int64_t k = 0;
   do {
-    SG_UNROLLED for (int r = 0; r < tile_rows(Vectors); r++)
+    SG_UNROLLED for (int r = 0; r < kUpcomingRows; r++)
       __builtin_prefetch(p.features + upcoming[r] * p.stride + k);
     const int64_t end = std::min(k + kLineFloats, p.depth);
     do {

@@ -40,7 +40,10 @@ inline void store(float* at, Vector value) { *reinterpret_cast<UnalignedVector*>
 // A bit for each lane. NaN is not zero.
 inline uint64_t nonzero_lanes(Vector values) {
 #if defined(__AVX512F__)
-  return _mm512_cmp_ps_mask(values, Vector{}, _CMP_NEQ_UQ);
+  uint16_t bits = _mm512_cmp_ps_mask(values, Vector{}, _CMP_NEQ_UQ);
+  // GCC 12 may widen a mask by storing its 16 bits and loading 64. This makes it widen in a register.
+  __asm__("" : "+r"(bits));
+  return bits;
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(_mm256_cmp_ps(values, Vector{}, _CMP_NEQ_UQ));
 #else

@@ -95,6 +95,13 @@ class NormProblem(NamedTuple):
     # Whether the batch's own statistics normalise it, and update the running ones if there are any.
     batch_statistics: bool
 
+    def kept(self, residual: Any, out: Any) -> tuple[Any, Any]:
+        """Of the two, what the backward pass of a step with a residual needs. The other is None."""
+        if self.activation is None:
+            return None, None
+        # The next layer keeps the output anyway, so where it tells the gradient, the residual can go.
+        return (None, out) if self.activation.name == "relu" else (residual, None)
+
 
 class NormTerms(NamedTuple):
     mean: Tensor

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spconv_gs.backends.base import Activation, Norm, NormProblem, NormTerms, Running
+from spconv_gs.backends.base import Norm, NormProblem, NormTerms, Running
 from spconv_gs.ops.conv import Route, adjoint, convolve, finished, weight_gradient
-
-_RELU = Activation("relu")
 
 
 class Step(NamedTuple):
@@ -36,12 +34,7 @@ class NormStep(torch.autograd.Function):
             rounded = conv_weight.to(features.dtype)
             x = finished(features, rounded, route, None)
         out, mean, variance = kernels.forward(x, weight, bias, residual, running, eps)
-        activation = kernels.problem.activation
-        if residual is None or activation is None:
-            kept: tuple[Tensor | None, ...] = None, None
-        else:
-            # The next layer keeps the output anyway, so where it tells the gradient, the residual can go.
-            kept = (None, out) if activation == _RELU else (residual, None)
+        kept = (None, None) if residual is None else kernels.problem.kept(residual, out)
         ctx.save_for_backward(x, mean, variance, weight, bias, *kept, features, conv_weight, rounded)
         ctx.step = step
         return out

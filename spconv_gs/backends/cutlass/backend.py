@@ -5,9 +5,11 @@ import torch
 from spconv_gs.backends.base import Gemm, Plan, Problem
 from spconv_gs.backends.build import BuildError
 from spconv_gs.backends.cutlass import fused, gemms, libraries, shapes
+from spconv_gs.backends.triton import conv
 from spconv_gs.backends.triton.backend import MAX_WEIGHTS, Triton
 from spconv_gs.backends.triton.launch import ceil_div
 from spconv_gs.backends.triton.padding import padded_problem, with_padding
+from spconv_gs.backends.triton.wgrad import plan_wgrad
 
 # Groups are an axis of a launch.
 _MOST_GROUPS = 65535
@@ -40,9 +42,12 @@ class Cutlass(Triton):
             raise ValueError(f"the cutlass back end takes up to {MAX_WEIGHTS} weights in a layer, got {weights}")
         if padded.groups > _MOST_GROUPS:
             raise ValueError(f"the cutlass back end takes up to {_MOST_GROUPS} groups, got {padded.groups}")
-        kernels = fused if self.dataflow == "fused" else gemms
-        plan = Plan(kernels.conv(padded, False), kernels.conv(padded.transposed(), True), kernels.wgrad(padded))
+        plan = self._kernels(padded)
         return plan if padded == problem else with_padding(plan, problem, padded)
+
+    def _kernels(self, padded: Problem) -> Plan:
+        kernels = fused if self.dataflow == "fused" else gemms
+        return Plan(kernels.conv(padded, False), kernels.conv(padded.transposed(), True), kernels.wgrad(padded))
 
 
 class GemmAlone(Cutlass):
@@ -58,10 +63,16 @@ class Fastest(Cutlass):
     """For each of a layer's three kernels, Hopper's or Triton's."""
 
     def plan(self, problem: Problem) -> Plan:
-        triton, padded = Triton.plan(self, problem), padded_problem(problem)
-        wins = shapes.conv_wins(padded), shapes.conv_wins(padded.transposed()), shapes.wgrad_wins(padded)
-        if not any(wins):
-            return triton
-        return Plan._make(
-            own if win else other for win, own, other in zip(wins, super().plan(problem), triton, strict=True)
+        return super().plan(problem) if any(_wins(padded_problem(problem))) else Triton.plan(self, problem)
+
+    def _kernels(self, padded: Problem) -> Plan:
+        forward, transposed, wgrad = _wins(padded)
+        return Plan(
+            (fused.conv if forward else conv.fused)(padded, False),
+            (fused.conv if transposed else conv.fused)(padded.transposed(), True),
+            (fused.wgrad if wgrad else plan_wgrad)(padded),
         )
+
+
+def _wins(padded: Problem) -> tuple[bool, bool, bool]:
+    return shapes.conv_wins(padded), shapes.conv_wins(padded.transposed()), shapes.wgrad_wins(padded)

@@ -42,8 +42,8 @@ def fused(problem: Problem, transposed: bool) -> Conv:
 
     @functools.cache
     def launcher(activation: Activation | None, *terms: torch.dtype | None) -> Callable[..., None]:
-        tables = [torch.int32] * (1 if narrow else 3)
-        return bind(**constants_of(activation)).by_address(device, dtype, dtype, dtype, *terms, *tables)
+        pointers = (dtype, dtype, dtype, *terms, *[torch.int32] * (1 if narrow else 3))
+        return bind(**constants_of(activation)).by_address(device, *pointers, soon=torch.is_grad_enabled())
 
     def arguments_for(table: Table) -> tuple[tuple[int, ...], ...]:
         """What a launch takes of a table, as it is and mirrored."""

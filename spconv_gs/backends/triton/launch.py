@@ -5,6 +5,7 @@ integers are never specialised, so the constants and the dtypes alone select the
 """
 
 import dataclasses
+import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spconv_gs.backends.triton import looped
+from spconv_gs.backends.triton import expected, looped
 from spconv_gs.backends.triton.vendors import Vendor, target_of
 
 # Triton-Ascend takes the place of Triton, so a process has one or the other.
@@ -115,19 +116,37 @@ class Launcher:
         """Triton's own way to launch, which compiles if it must. On a GPU it returns the compiled kernel."""
         if ASCEND:
             return looped.launch(self.function, programs, (*pointers, *numbers), self.constants)
-        vendor, options = target_of(pointers[0].device).vendor, self.options
-        if vendor.registers and "BN" in self.constants:  # The kernels over tiles of features.
-            options = options | {"maxnreg": vendor.registers}
+        expected.compile_all()
+        vendor = target_of(pointers[0].device).vendor
+        options = self._options_for(vendor)
         if vendor.compiler == "hip" and not INTERPRETED:
             _check_size(programs, vendor, options["num_warps"])
             pointers = tuple(None if at is None else Address(at.data_ptr(), at.dtype, at.device) for at in pointers)
         return self.function[(programs,)](*pointers, *numbers, **self.constants, **options)
 
-    def by_address(self, device: torch.device, *dtypes: torch.dtype | None) -> Callable[..., None]:
+    def _options_for(self, vendor: Vendor) -> dict[str, int]:
+        if vendor.registers and "BN" in self.constants:  # The kernels over tiles of features.
+            return self.options | {"maxnreg": vendor.registers}
+        return self.options
+
+    def _compile(self, device: torch.device, dtypes: tuple[torch.dtype | None, ...], vendor: Vendor) -> None:
+        pointers = [dtype and Address(0, dtype, device) for dtype in dtypes]
+        numbers = [0] * (len(self.function.arg_names) - len(pointers) - len(self.constants))
+        settings = self.constants | self._options_for(vendor)
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            compiled = self.function.run(*pointers, *numbers, **settings, grid=(1,), warmup=True)
+            # Triton 3.6 also compiles a C function for each signature.
+            triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+    def by_address(self, device: torch.device, *dtypes: torch.dtype | None, soon: bool = False) -> Callable[..., None]:
         """A cheaper `launch(programs, stream, *addresses, *numbers)`, for pointers of these dtypes.
 
-        The stream comes from `stream_of`. The caller keeps the tensors alive until the launch.
+        The stream comes from `stream_of`. The caller keeps the tensors alive until the launch. A kernel that is
+        needed `soon` compiles together with others.
         """
+        # The other vendors' compilers are not known to bear threads.
+        if soon and not _THROUGH_JIT and (vendor := target_of(device).vendor).compiler == "cuda":
+            expected.add(functools.partial(self._compile, device, dtypes, vendor))
         key, trailing = (device.index, *dtypes), self._trailing
         run: Any = None
         settings: tuple[Any, ...] = ()

@@ -31,16 +31,19 @@ class TritonNorm(Norm):
         merged = {"CHANNELS": channels, "SHARES": power_of_two(self._most_shares), "BN": _MERGED_CHANNELS}
         activated = tiled | constants_of(activation)
         terms = (*((_SUMS, _SUMS) if batch_statistics else running[:2]), weight, bias)
-        sums = _SUMS if batch_statistics else None
+        sums, training = _SUMS if batch_statistics else None, torch.is_grad_enabled()
 
         def bound(function: Any, constants: dict[str, Any], *dtypes: Any) -> Callable[..., None]:
-            return Launcher(function, tile.warps, **constants).by_address(device, *dtypes)
+            return Launcher(function, tile.warps, **constants).by_address(device, *dtypes, soon=training)
 
         def optional(*absent: bool) -> list[torch.dtype | None]:
             return [None if each else dtype for each in absent]
 
         @functools.cache
         def normaliser(no_residual: bool) -> Callable[..., None]:
+            if training:
+                keeps_residual, keeps_out = (False, False) if no_residual else problem.kept(True, True)
+                differentiators(not keeps_residual, not keeps_out, not no_residual)
             return bound(kernels.normalise, activated, dtype, *terms, *optional(no_residual), dtype)
 
         @functools.cache

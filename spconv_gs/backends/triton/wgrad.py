@@ -43,19 +43,21 @@ def plan_wgrad(problem: Problem) -> Wgrad:
         shape = {"DEPTH": depth, "WIDTH": width, "GROUPS": groups, "PRECISION": precision(problem)}
         multiply = Launcher(_partial_sums, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k)
         blocks = groups * ceil_div(width, tile.m) * ceil_div(depth, tile.n)
-    launch = multiply.by_address(device, dtype, dtype, torch.float32, *[torch.int32] * 4)
+    launch = multiply.by_address(device, dtype, dtype, torch.float32, *[torch.int32] * 4, soon=torch.is_grad_enabled())
     return over_shares(problem, Multiplier(launch, blocks, programs // blocks, tile.k))
 
 
 def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:
-    device, _, offsets, groups, depth, width, _ = problem
+    device, dtype, offsets, groups, depth, width, _ = problem
     multiply_at, blocks, shares, step = multiplier
     # Every offset needs a share of its own, and spare ones to even them out.
     shares, elements, device_index = max(shares, offsets + offsets // 4), groups * width * depth, device.index
     block = reduction_block(problem)
     add = Launcher(_add_shares, DEPTH=depth, ELEMENTS=elements, BLOCK=block, SHARES=summed_shares(problem))
     adders, key = offsets * ceil_div(elements, block), ("shares", shares, step)
-    adder = functools.cache(lambda result: add.by_address(device, torch.float32, torch.int32, result))
+    adder = functools.cache(lambda result: add.by_address(device, torch.float32, torch.int32, result, soon=True))
+    if torch.is_grad_enabled():
+        adder(torch.float32 if torch.is_autocast_enabled(device.type) else dtype)
     # Allocating like another tensor costs the host least.
     like_partials = torch.empty(1, dtype=torch.float32, device=device).expand(shares * elements)
 

@@ -1,0 +1,28 @@
+"""Kernels that will soon be launched. They compile side by side, with the next one that a launch waits for."""
+
+import contextlib
+import os
+import warnings
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+_jobs: deque[Callable[[], None]] = deque()
+
+
+def add(job: Callable[[], None]) -> None:
+    _jobs.append(job)
+
+
+def compile_all() -> None:
+    """A job's error is dropped: the kernel's own launch raises it again, if one ever comes."""
+    if not _jobs:
+        return
+    # Triton's front end swaps the warning filters, which threads leave in disorder. So none outlives this call.
+    with (
+        warnings.catch_warnings(),
+        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+        contextlib.suppress(IndexError),
+    ):
+        while True:
+            pool.submit(_jobs.popleft())

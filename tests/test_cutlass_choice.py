@@ -1,5 +1,6 @@
 """When the CUTLASS back end is chosen, and what is said when it cannot run. None of this needs a GPU or nvcc."""
 
+import functools
 import warnings
 
 import pytest
@@ -44,6 +45,8 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, minor))
         forget_plans()
 
+    # On a real GPU, other tests have loaded the real libraries.
+    monkeypatch.setattr(libraries, "loaded", functools.cache(libraries.loaded.__wrapped__))
     monkeypatch.setattr(Triton, "refusal", lambda *_: None)
     monkeypatch.setattr(torch.version, "hip", None)
     with pretending(vendors.Target(vendors.NVIDIA, "sm_90", 132)):

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -29,8 +30,10 @@ assert spconv.pytorch.SubMConv3d.__module__.startswith("spconv_gs")
 """
 
 
-def python(*arguments, cwd, **variables):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+def python(*arguments, cwd, first=(), **variables):
+    """Without the checkout on its path. The rest of PYTHONPATH stays, as some stacks lie there."""
+    others = [each for each in os.getenv("PYTHONPATH", "").split(os.pathsep) if each and Path(each).resolve() != ROOT]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([*first, *others])} | variables
     done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -51,7 +54,7 @@ def test_a_wheel_built_from_the_sdist_runs_a_network_natively(tmp_path):
     places = {"kernel_maps": "kernel_maps", "spconv_gs": "spconv_gs", "csrc": "spconv_gs/csrc"}
     sources = {f"{place}/{name}" for folder, place in places.items() for name in files_in(ROOT / folder)}
     assert install(wheel, site) == sources > {"spconv_gs/py.typed", "kernel_maps/py.typed"}
-    python("-c", CHECK, site, cwd=tmp_path, PYTHONPATH=str(site), SPCONV_GS_CACHE=str(tmp_path / "cache"))
+    python("-c", CHECK, site, cwd=tmp_path, first=[str(site)], SPCONV_GS_CACHE=str(tmp_path / "cache"))
     assert list((tmp_path / "cache").rglob("*.so"))
 
 

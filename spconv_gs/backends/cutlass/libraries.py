@@ -86,8 +86,8 @@ def loaded(family: str, dtype: torch.dtype, device: torch.device) -> dict[Unit, 
     paths = built(recipe_of(unit, dtype, architecture) for unit in units)
     found = {unit: build.load(path) for unit, path in zip(units, paths, strict=True)}
     if error := abi.function(found[units[0]], "check")(device.index):
-        nvcc = toolchain.find().nvcc
-        raise build.BuildError(f"the driver cannot run what {nvcc} builds ({error.decode()}): name another in CUDACXX")
+        advice = f"if {toolchain.find().nvcc} is newer than the driver, name another in CUDACXX"
+        raise build.BuildError(f"its library cannot start on {device} ({error.decode()}); {advice}")
     return found
 
 

@@ -7,6 +7,7 @@ import torch
 
 import benchmark_backends
 import spconv_gs as sg
+from clouds import library
 from helpers import DEVICE, TOLERANCE, assert_close, cloud, has_cutlass, has_hopper, make_layer, sparse
 from oracle import cube
 from spconv_gs import backends
@@ -206,6 +207,7 @@ def test_gs_gemm_chooses_cutlass():
 
 @needs_hopper
 def test_the_benchmark_of_the_back_ends(capsys):
+    library("laspy")
     benchmark_backends.main(["--channels", "256", "--levels", "2"])
     times = capsys.readouterr().out.splitlines()[-1].replace("/", "").split()[2:]
     assert len(times) == 6 and all(float(time) > 0 for time in times)

@@ -146,6 +146,8 @@ class Launcher:
         """
         # The other vendors' compilers are not known to bear threads.
         if soon and not _THROUGH_JIT and (vendor := target_of(device).vendor).compiler == "cuda":
+            # Python 3.11 may fail to parse on two threads at once, and Triton would keep a half-made hash.
+            _ = self.function.cache_key
             expected.add(functools.partial(self._compile, device, dtypes, vendor))
         key, trailing = (device.index, *dtypes), self._trailing
         run: Any = None

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PORTS ?= .ports
 RUN = $(VENV)/bin/python
-PIP = -m pip install --quiet --disable-pip-version-check
+PIP = -m pip install --quiet --disable-pip-version-check --no-compile
 INSTALL = $(RUN) $(PIP) --constraint constraints.txt
 SUITE = -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 ENGINE_TESTS = $(foreach name,conv layers fused maps errors,tests/test_$(name).py)
@@ -18,7 +18,7 @@ test: $(VENV)/dev.installed
 
 # Python is not instrumented, so the sanitizer's runtime has to be loaded ahead of it.
 test-sanitized: $(VENV)/dev.installed
-	CXX=g++ CXXFLAGS='-g -fsanitize=address,undefined -fno-sanitize-recover=all' ASAN_OPTIONS=detect_leaks=0 \
+	CXX=g++ CXXFLAGS='-g1 -fsanitize=address,undefined -fno-sanitize-recover=all' ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	$(RUN) -m pytest --numprocesses auto --maxprocesses 8 --capture sys \
 		-k 'cpu and not (emulator or compiler or build_errors or killed or cache or share_one_trace)'

@@ -16,6 +16,7 @@ from spconv_gs.backends import build
 from spconv_gs.backends.cutlass import abi, libraries
 
 HALF = torch.float16
+EVERYTHING = bool(os.environ.get("SPCONV_GS_TEST_EVERYTHING"))
 API = build.sources_of("cuda") / "api.h"
 
 
@@ -32,8 +33,8 @@ def kernels_of(path, name):
     return [text for text in cuobjdump("-sass", path).split("Function : ")[1:] if name in text.partition("\n")[0]]
 
 
-def built(families, dtype, architecture):
-    units = [unit for family in families for unit in libraries.FAMILIES[family]]
+def built(families, dtype, architecture, wanted=lambda unit: True):
+    units = [unit for family in families for unit in libraries.FAMILIES[family] if wanted(unit)]
     return dict(
         zip(units, libraries.built(libraries.recipe_of(unit, dtype, architecture) for unit in units), strict=True)
     )
@@ -47,11 +48,15 @@ def test_the_command_fills_the_cache_and_says_so(tmp_path):
     assert "is building 3 CUTLASS libraries" in first.stderr and "building" not in second.stderr
     assert f"3 libraries for 8.0 are in {tmp_path}" in second.stdout
     for path in tmp_path.glob("*.so"):
+        assert re.findall(r"\.(sm_\w+)\.cubin", cuobjdump("-lelf", path))[-1] == "sm_80" and build.load(path)
         assert all("FFMA" in kernel and "HMMA" not in kernel for kernel in kernels_of(path, "gather_gemm"))
     assert len(list(tmp_path.glob("*.so"))) == 3
 
 
-@pytest.mark.parametrize(("architecture", "dtype"), [("sm_80", HALF), ("sm_90a", HALF), ("sm_120", torch.bfloat16)])
+# The test above builds for sm_80, in the third dtype.
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [("sm_90a", HALF), ("sm_120", torch.bfloat16), *[("sm_80", HALF)] * EVERYTHING]
+)
 def test_the_gemms_build_and_load(architecture, dtype):
     for unit, path in built(["gs_gemm", "per_offset"], dtype, architecture).items():
         assert re.findall(r"\.(sm_\w+)\.cubin", cuobjdump("-lelf", path))[-1] == architecture
@@ -62,7 +67,11 @@ def test_the_gemms_build_and_load(architecture, dtype):
 
 @pytest.mark.parametrize("dtype", [HALF, torch.bfloat16], ids=str)
 def test_hoppers_kernels_hold_wgmma_and_spill_nothing(dtype):
-    for (source, shape), path in built(["fused"], dtype, libraries.HOPPER).items():
+    def wanted(unit):
+        """The widest tiles are the shortest of registers."""
+        return EVERYTHING or dtype is HALF or unit.shape.columns == 256
+
+    for (source, shape), path in built(["fused"], dtype, libraries.HOPPER, wanted).items():
         kernels, instruction = kernels_of(path, "hopper"), f"HGMMA.64x{shape.columns}x16.F32"
         assert len(kernels) == (2 if source == "fused_conv" else 1)
         for kernel in kernels:

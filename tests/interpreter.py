@@ -1,0 +1,71 @@
+"""Starts Triton's interpreter, without the overheads that would take most of the suite's time."""
+
+import dataclasses
+import os
+
+
+def start():
+    # Triton reads it while it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.language import core
+    from triton.runtime import interpreter
+
+    _keep_large_arguments_whole(interpreter)
+    _patch_once_a_launch(interpreter.InterpretedFunction)
+    _remember_types(interpreter, core)
+    # These checks assert only in debug builds, and triple the cost of all index arithmetic.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _keep_large_arguments_whole(interpreter):
+    """It types an argument between 2^31 and 2^32 as 64 bits but holds it in 32, so a store would write half a word."""
+
+    def convert_whole(argument, convert=interpreter._implicit_cvt):
+        converted = convert(argument)
+        if isinstance(argument, int) and converted.dtype.primitive_bitwidth == 64:
+            converted.handle.data = converted.handle.data.astype("int64")
+        return converted
+
+    interpreter._implicit_cvt = convert_whole
+
+
+def _patch_once_a_launch(function):
+    """Triton patches its language again at every inner call."""
+    patched, launch, call = set(), function.run, function.__call__
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    def call_patched(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    function.run, function.__call__ = launch_afresh, call_patched
+
+
+def _remember_types(interpreter, core):
+    """Every operation builds its result's type and shape afresh. Each is now built once, by Triton's own code."""
+    numpy_types, blocks, tensors = {}, {}, {}
+
+    def numpy_type(kind, find=interpreter._get_np_dtype):
+        name = kind.scalar.name
+        return numpy_types[name] if name in numpy_types else numpy_types.setdefault(name, find(kind))
+
+    def new_block(self, element_ty, shape, build=core.block_type.__init__):
+        key = element_ty.name, *[getattr(size, "value", size) for size in shape]
+        if key not in blocks:
+            build(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def new_tensor(self, handle, type, build=core.tensor.__init__):
+        if type.name not in tensors:
+            build(self, handle, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    interpreter._get_np_dtype, core.block_type.__init__, core.tensor.__init__ = numpy_type, new_block, new_tensor

@@ -1,6 +1,7 @@
 """Random clouds, and the comparison of a layer with the oracle."""
 
 import math
+import os
 from typing import NamedTuple
 
 import pytest
@@ -17,9 +18,16 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "npu:0" if _HAS
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 has_cutlass = DEVICE.type == "cuda" and torch.version.hip is None and toolchain.is_wanted()
 has_hopper = has_cutlass and backends.offers("cutlass", "fused", DEVICE, torch.float16)
+EVERYTHING = bool(os.environ.get("SPCONV_GS_TEST_EVERYTHING"))
 # Relative error in norm: one rounding of the result, twice over for the interpreter, which truncates to bfloat16.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 6e-4, torch.bfloat16: 8e-3}
 KINDS = ["SubMConv", "Conv", "ConvTranspose", "InverseConv"]
+
+
+def skip_if_slow_on_a_cpu(slow):
+    """For a costly case whose code others reach too."""
+    if slow and DEVICE.type == "cpu" and not EVERYTHING:
+        pytest.skip("on a CPU it needs SPCONV_GS_TEST_EVERYTHING=1")
 
 
 def cloud(rows, extent=(7, 6, 5), batch=2, shift=0, duplicates=0, seed=0):

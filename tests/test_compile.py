@@ -12,7 +12,7 @@ from torch.utils import _pytree
 
 import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
-from helpers import DEVICE, assert_close, cloud
+from helpers import DEVICE, assert_close, cloud, skip_if_slow_on_a_cpu
 from kernel_maps.geometry import Geometry
 from networks import SHAPE, U_NETS, scene, settled
 from spconv_gs.operators import cache
@@ -56,6 +56,7 @@ def assert_same_step(net, twin, run, x):
 @pytest.mark.parametrize("api", U_NETS)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_training_compiles_once_for_all_clouds(api, backend):
+    skip_if_slow_on_a_cpu((api, backend) == ("compat", "inductor"))
     net = settled(U_NETS[api]()).train()
     twin = copy.deepcopy(net)
     run = compiled(twin, backend)

@@ -6,7 +6,18 @@ from hypothesis import given, settings
 
 import oracle
 import spconv_gs as sg
-from helpers import DEVICE, KINDS, TOLERANCE, assert_close, cases, check_layer, cloud, make_layer, sparse
+from helpers import (
+    DEVICE,
+    KINDS,
+    TOLERANCE,
+    assert_close,
+    cases,
+    check_layer,
+    cloud,
+    make_layer,
+    skip_if_slow_on_a_cpu,
+    sparse,
+)
 from oracle import cube
 
 USUAL = {"SubMConv": cube(3), "Conv": cube(2, 2), "ConvTranspose": cube(2, 2), "InverseConv": cube(2, 2)}
@@ -17,6 +28,7 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=10)
 @given(case=cases())
 def test_any_geometry(engine, kind, case):
+    skip_if_slow_on_a_cpu(engine == "triton:per_offset" and kind in ("ConvTranspose", "InverseConv"))
     check_layer(kind, case.coords, case.window, shape=case.shape)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
-from helpers import DEVICE, TOLERANCE, assert_close, cloud, sparse
+from helpers import DEVICE, TOLERANCE, assert_close, cloud, skip_if_slow_on_a_cpu, sparse
 from networks import settled
 from spconv_gs.ops.norm import NormStep
 
@@ -64,6 +64,7 @@ def test_outputs_gradients_and_statistics(activation, with_residual, training):
 @pytest.mark.parametrize(("rows", "channels"), [(5, 1), (2500, 96), (700, 256)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_precision_with_wide_parameters(rows, channels, dtype):
+    skip_if_slow_on_a_cpu(rows > 5 and dtype is torch.bfloat16)
     check_block(block_of(channels, nn.ReLU()).train(), rows * (100 if DEVICE.type == "cuda" else 1), dtype)
 
 

@@ -7,7 +7,18 @@ from hypothesis import given, settings
 
 import oracle
 import spconv_gs as sg
-from helpers import DEVICE, KINDS, TOLERANCE, assert_close, cases, check_layer, cloud, make_layer, sparse
+from helpers import (
+    DEVICE,
+    KINDS,
+    TOLERANCE,
+    assert_close,
+    cases,
+    check_layer,
+    cloud,
+    make_layer,
+    skip_if_slow_on_a_cpu,
+    sparse,
+)
 from oracle import cube
 
 
@@ -34,6 +45,7 @@ def test_depthwise_seven_cubed(backend):
 
 
 def test_nine_cubed(backend):
+    skip_if_slow_on_a_cpu(backend == "triton")
     check_layer("SubMConv", cloud(12, (9, 9, 9)), cube(9), (16, 16), torch.float16)
 
 

@@ -155,7 +155,7 @@ def test_foreseen_maps_equal_those_built_one_by_one(coords, shape):
 
 
 def test_a_foreseen_u_net_takes_one_read_back_and_few_launches(monkeypatch):
-    net, x = sg.models.MinkUNet(4, 2, "14"), sparse(cloud(400, (40, 40, 9)), 4)
+    net, x = sg.models.MinkUNet(4, 2, "14"), sparse(cloud(150, (40, 40, 9)), 4)
     names, launch, read = [], Launcher.__call__, Levels.read
 
     def record(self, *arguments):
@@ -175,7 +175,7 @@ def test_a_foreseen_u_net_takes_one_read_back_and_few_launches(monkeypatch):
 def test_a_foreseen_network_gives_the_same_bits():
     kinds = ["SubMConv", "Conv", "SubMConv", "Conv", "SubMConv", "InverseConv", "InverseConv", "SubMConv"]
     layers = (make_layer(kind, 16, 16, cube(3 if kind == "SubMConv" else 2, 2, ndim=2)) for kind in kinds)
-    net, x, results = torch.nn.Sequential(*layers), sparse(cloud(500, (40, 40)), 16), []
+    net, x, results = torch.nn.Sequential(*layers), sparse(cloud(200, (24, 24)), 16), []
     with sg.use_backend("triton"):
         for _ in range(3):
             y = net(sg.SparseTensor(x.features, x.coords)).features

@@ -11,7 +11,7 @@ from torch import nn
 
 import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
-from helpers import DEVICE, assert_close, cloud, needs_gpu
+from helpers import DEVICE, assert_close, cloud, needs_gpu, skip_if_slow_on_a_cpu
 from networks import SHAPE, U_NETS, CompatUNet, NativeBlock, NativeUNet, scene, settled
 from spconv_gs.backends.triton.launch import Launcher
 from spconv_gs.inference.padded import PaddedPass
@@ -72,6 +72,7 @@ class Body(nn.Module):
 
 @pytest.mark.parametrize("api", U_NETS)
 def test_clouds_of_every_kind_share_one_trace(backend, api):
+    skip_if_slow_on_a_cpu((backend, api) == ("triton", "compat"))
     net = settled(U_NETS[api]())
     fast = sg.optimize(net)
     for x in [

@@ -11,12 +11,12 @@ import pytest
 import torch
 import triton
 
+from helpers import EVERYTHING
 from spconv_gs import prebuild
 from spconv_gs.backends import build
 from spconv_gs.backends.cutlass import abi, libraries
 
 HALF = torch.float16
-EVERYTHING = bool(os.environ.get("SPCONV_GS_TEST_EVERYTHING"))
 API = build.sources_of("cuda") / "api.h"
 
 

@@ -1,16 +1,14 @@
 """What the ports have to run: MinkUNet as a user trains it and infers with it, and the layers that it lacks."""
 
 import contextlib
-import os
 
 import torch
 
 import spconv_gs as sg
-from helpers import DEVICE, cloud, sparse
+from helpers import DEVICE, EVERYTHING, cloud, sparse
 
 # The constants that only say how many channels a kernel steps over.
 _SIZES = ("DEPTH", "WIDTH", "CHANNELS", "ELEMENTS")
-EVERYTHING = bool(os.environ.get("SPCONV_GS_TEST_EVERYTHING"))
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 

@@ -11,6 +11,10 @@ from kernel_maps.segments import accumulator_dtype
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
 
+# How matrix units may multiply fp32: as it is, rounded to TF32, or split into two or three bfloat16 parts, which takes
+# three or six products. A back end may be more accurate than it is asked to be.
+Precision = Literal["ieee", "tf32", "bf16x3", "bf16x6"]
+
 
 class Activation(NamedTuple):
     name: Literal["relu", "leaky_relu", "gelu", "silu"]
@@ -47,7 +51,7 @@ class Problem(NamedTuple):
     groups: int
     depth: int
     width: int
-    tf32: bool = False
+    precision: Precision = "ieee"
 
     def transposed(self) -> "Problem":
         return self._replace(depth=self.width, width=self.depth)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kernel_maps.sites import Sites
-from spconv_gs.backends.base import Backend, Norm, NormProblem, Plan, Problem
+from spconv_gs.backends.base import Backend, Norm, NormProblem, Plan, Precision, Problem
 from spconv_gs.backends.probes import Probe
 from spconv_gs.backends.reference import Reference
 from spconv_gs.backends.triton.vendors import target_of
@@ -23,12 +23,12 @@ class Checked(Backend):
     def __init__(self, backend: Backend, device: torch.device, dtype: torch.dtype, forced: bool) -> None:
         super().__init__(backend.dataflow)
         self._probe, self._forced = Probe(backend, device, dtype), forced
-        self._chosen: dict[tuple[str, bool], Backend] = {}
+        self._chosen: dict[tuple[str, Precision], Backend] = {}
 
-    def _for(self, family: str, tf32: bool = False) -> Backend:
-        if (family, tf32) not in self._chosen:
+    def _for(self, family: str, precision: Precision = "ieee") -> Backend:
+        if (family, precision) not in self._chosen:
             backend, device, dtype, _ = self._probe
-            if fault := fault_of(family, self._probe._replace(tf32=tf32)):
+            if fault := fault_of(family, self._probe._replace(precision=precision)):
                 place = f"{device} ({target_of(device).architecture})"
                 reason = f"its {family} kernels failed their self-check in {dtype}: {fault}"
                 if self._forced:
@@ -36,8 +36,8 @@ class Checked(Backend):
                 message = f"spconv_gs replaces part of its {backend.name} back end by the slow reference on {place}"
                 warnings.warn(f"{message}: {reason}", stacklevel=2)
                 backend = Reference()
-            self._chosen[family, tf32] = backend
-        return self._chosen[family, tf32]
+            self._chosen[family, precision] = backend
+        return self._chosen[family, precision]
 
     @cached_property
     def name(self) -> str:  # type: ignore[override]
@@ -54,7 +54,7 @@ class Checked(Backend):
 
     def plan(self, problem: Problem) -> Plan:
         depthwise = problem.depth == problem.width == 1
-        return (self._for("channelwise") if depthwise else self._for("convolution", problem.tf32)).plan(problem)
+        return (self._for("channelwise") if depthwise else self._for("convolution", problem.precision)).plan(problem)
 
     def plan_norm(self, problem: NormProblem) -> Norm | None:
         return self._for("norm").plan_norm(problem)

@@ -10,7 +10,7 @@ from kernel_maps.geometry import Geometry
 from kernel_maps.sites import owned_coords
 from kernel_maps.sorted_sites import SortedSites
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Activation, Backend, Epilogue, Gemm, NormProblem, Problem, Running
+from spconv_gs.backends.base import Activation, Backend, Epilogue, Gemm, NormProblem, Precision, Problem, Running
 
 _CUBE = Geometry.of("submanifold", 3, 3)
 _RELU = Activation("relu")
@@ -21,7 +21,7 @@ class Probe(NamedTuple):
     backend: Backend
     device: torch.device
     dtype: torch.dtype
-    tf32: bool = False
+    precision: Precision = "ieee"
 
     def random(self, *size: int, seed: int) -> Tensor:
         values = torch.randn(size, generator=torch.Generator().manual_seed(seed))
@@ -47,7 +47,7 @@ def _maps(probe: Probe) -> list[Tensor]:
 
 def _layer(probe: Probe, groups: int, depth: int, width: int) -> list[Tensor]:
     table = probe.table()
-    plan = probe.backend.plan(Problem(probe.device, probe.dtype, table.offsets, groups, depth, width, probe.tf32))
+    plan = probe.backend.plan(Problem(probe.device, probe.dtype, table.offsets, groups, depth, width, probe.precision))
     x, gradient = probe.random(table.rows, groups * depth, seed=1), probe.random(table.rows, groups * width, seed=2)
     weight, bias = probe.random(groups * width, table.offsets, depth, seed=3), probe.random(groups * width, seed=4)
     return [

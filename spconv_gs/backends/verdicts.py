@@ -52,7 +52,7 @@ def _mismatch(family: str, probe: Probe) -> str | None:
             if got.shape != want.shape or not (want.is_floating_point() or torch.equal(got, want)):
                 return "their indices differ from the reference's"
             error = float((got.double() - want).abs().max() / want.abs().max())
-            if not error <= (_TF32_TOLERANCE if probe.tf32 else _TOLERANCES[probe.dtype]):
+            if not error <= (_TF32_TOLERANCE if probe.precision == "tf32" else _TOLERANCES[probe.dtype]):
                 return f"their results differ from the reference's by {error:.2g} of the largest value"
     return None
 
@@ -62,7 +62,7 @@ def _path_of(family: str, probe: Probe) -> Path:
 
     target = target_of(probe.device)
     versions = (torch.__version__, torch.version.cuda, torch.version.hip, triton.__version__, _digest_of_sources())
-    kernels = (probe.backend.name, probe.backend.dataflow, probe.dtype, probe.tf32)
+    kernels = (probe.backend.name, probe.backend.dataflow, probe.dtype, probe.precision)
     digest = hashlib.sha256(repr((target, kernels, versions)).encode())
     return cache_folder() / "verdicts" / f"{target.architecture}-{family}-{digest.hexdigest()[:20]}.json"
 

@@ -1,4 +1,9 @@
-"""Switches that callers read or assign. They describe the weight layout; assigning them changes nothing."""
+"""Switches that callers read or assign. Only `SPCONV_ALLOW_TF32` has an effect."""
+
+import sys
+from types import ModuleType
+
+from spconv_gs.ops import precision
 
 ALL_WEIGHT_IS_KRSC = True
 FILTER_HWIO = False
@@ -6,3 +11,13 @@ SPCONV_ALLOW_TF32 = False
 SPCONV_DO_SORT = True
 SPCONV_FX_TRACE_MODE = False
 SPCONV_USE_DIRECT_TABLE = True
+
+
+class _Switches(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "SPCONV_ALLOW_TF32":
+            precision.tf32_requested = bool(value)
+
+
+sys.modules[__name__].__class__ = _Switches

@@ -9,12 +9,13 @@ from torch.compiler import is_compiling
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends
-from spconv_gs.backends.base import Backend, Plan
+from spconv_gs.backends.base import Backend, Plan, Precision
 from spconv_gs.grid import Grid, refuse_tracing
 from spconv_gs.operators import conv as operators
 from spconv_gs.operators.cache import encode
 from spconv_gs.ops import planning
 from spconv_gs.ops.conv import Route, convolve
+from spconv_gs.ops.precision import fp32_precision
 from spconv_gs.tensor import SparseTensor, check_sparse, on_grid
 
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -70,8 +71,8 @@ def routed(
     """All of an eager convolution but the product: the features in the dtype to compute in, and the output's grid."""
     operands = _operands(features, grid, weight, bias, geometry, groups)
     dtype, autocast_dtype = operands[4], operands[-1]
-    tf32 = dtype is torch.float32 and autocast_dtype is None and planning.allows_tf32()
-    backend, plan, computed = _plan(backends.requested(), tf32, operands)
+    precision = fp32_precision() if (autocast_dtype or dtype) is torch.float32 else "ieee"
+    backend, plan, computed = _plan(backends.requested(), precision, operands)
     if target is not None:
         source, end = (target, grid) if inverse else (grid, target)
         tables, grid = end.map_from(source, geometry, backend), target
@@ -122,13 +123,13 @@ def _target(x: SparseTensor, onto: SparseTensor | Tensor, geometry: Geometry) ->
 
 
 @functools.cache
-def _plan(request: str, tf32: bool, operands: tuple[Any, ...]) -> tuple[Backend, Plan, torch.dtype]:
+def _plan(request: str, precision: Precision, operands: tuple[Any, ...]) -> tuple[Backend, Plan, torch.dtype]:
     refuse_tracing()  # Its sizes are tensors, which never find a plan in the cache.
     _, groups, _, _, _, device, weight, *_ = operands
     dtype = _checked_dtype(*operands)
     return (
         backends.resolve(request, device, dtype),
-        planning.plan(request, device, dtype, weight[0], groups, tf32),
+        planning.plan(request, device, dtype, weight[0], groups, precision),
         dtype,
     )
 

@@ -11,7 +11,7 @@ from kernel_maps.geometry import MAX_DIMENSIONS
 from spconv_gs import backends
 from spconv_gs.compat.pytorch.core import SparseConvTensor
 from spconv_gs.grid import Grid
-from spconv_gs.ops.planning import allows_tf32
+from spconv_gs.ops.precision import fp32_precision
 from spconv_gs.tensor import SparseTensor
 
 PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -51,7 +51,7 @@ class Call:
         kind = self.device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         bounds = self.grid and (self.grid.shape is None, self.grid.given_batch_size)
-        settings = (self.device, autocast, backends.requested(), allows_tf32())
+        settings = (self.device, autocast, backends.requested(), fp32_precision())
         # Older releases of torch cannot hash a structure.
         self.key: Hashable = (alone or repr(self.structure), *kinds, *layouts, bounds, settings)
 

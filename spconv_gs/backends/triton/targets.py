@@ -8,7 +8,7 @@ from spconv_gs.backends.triton.vendors import Tile, target_of
 
 
 def precision(problem: Problem) -> str:
-    return "tf32" if problem.tf32 and target_of(problem.device).vendor.tf32 else "ieee"
+    return "tf32" if problem.precision == "tf32" and target_of(problem.device).vendor.tf32 else "ieee"
 
 
 def conv_tile(problem: Problem) -> Tile:

@@ -22,10 +22,12 @@ class Checked(Backend):
 
     def __init__(self, backend: Backend, device: torch.device, dtype: torch.dtype, forced: bool) -> None:
         super().__init__(backend.dataflow)
-        self._probe, self._forced = Probe(backend, device, dtype), forced
+        usual: Precision = "bf16x3" if dtype is torch.float32 else "ieee"
+        self._probe, self._forced = Probe(backend, device, dtype, usual), forced
         self._chosen: dict[tuple[str, Precision], Backend] = {}
 
-    def _for(self, family: str, precision: Precision = "ieee") -> Backend:
+    def _for(self, family: str, precision: Precision | None = None) -> Backend:
+        precision = precision or self._probe.precision
         if (family, precision) not in self._chosen:
             backend, device, dtype, _ = self._probe
             if fault := fault_of(family, self._probe._replace(precision=precision)):

@@ -1,13 +1,15 @@
 """Both directions of one kernel map, each built when first needed."""
 
+import math
 from typing import NamedTuple
-
-import torch
 
 from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
 from kernel_maps.twins import Twins
+
+# Where a row can have at most one in so many offsets, a pool is worth a table of its own.
+_MOSTLY_EMPTY = 128
 
 
 class Gather(NamedTuple):
@@ -26,6 +28,7 @@ class MapTables:
     def __init__(self, inputs: Sites, outputs: Sites, geometry: Geometry) -> None:
         self.inputs, self.outputs, self.geometry = inputs, outputs, geometry
         self._gathers: dict[bool, Gather] = {}
+        self._readers: Gather | None = None
 
     @classmethod
     def generate(cls, inputs: Sites, geometry: Geometry, output_shape: Shape | None) -> "MapTables":
@@ -53,6 +56,24 @@ class MapTables:
             found = self._gathers[reverse] = build(reverse)
         return found
 
+    def windows(self, reverse: bool) -> Gather:
+        """As `gather`, for a caller that treats all offsets alike. The table may then be far smaller."""
+        if not (reverse and self._reverse_is_mostly_empty) or True in self._gathers:
+            return self.gather(reverse)
+        table, _, twins = self.gather(False)
+        if self._readers is None:
+            self._readers = Gather(table.readers(self.inputs.rows, twins and twins.stand_ins))
+        return self._readers
+
+    @property
+    def _reverse_is_mostly_empty(self) -> bool:
+        kind, size, stride, _, dilation, *_ = self.geometry
+        if kind != "regular" or self.geometry.offsets < _MOSTLY_EMPTY:
+            return False
+        # The taps of an axis that lead from one fine site to coarse ones lie `stride / gcd` apart.
+        taps = math.prod(-(-k * math.gcd(s, d) // s) for k, s, d in zip(size, stride, dilation, strict=True))
+        return self.geometry.offsets >= _MOSTLY_EMPTY * taps and not (self.inputs.lists_pairs or self.outputs.has_twins)
+
     def build_like(self, other: "MapTables") -> None:
         """Build now whatever another map has needed so far."""
         for reverse, gather in other._gathers.items():
@@ -65,7 +86,7 @@ class MapTables:
         table = sources.search(targets, self.geometry, toward_fine=reverse == (self.geometry.kind == "transposed"))
         if not sources.has_twins:
             return Gather(table)
-        sources.twins.redirect(table)
+        table.rewire(sources.twins.stand_ins)
         return Gather(table, twins=sources.twins)
 
     def _submanifold(self, reverse: bool) -> Gather:
@@ -75,10 +96,9 @@ class MapTables:
         table = sites.search(sites, self.geometry, toward_fine=not reverse)
         if not sites.has_twins:
             return Gather(table)
-        entries = table.entries[:, : sites.rows]
-        if reverse:
-            # Only a site's first row was read by its neighbours, and by every row of theirs.
-            sites.twins.redirect(table)
-            entries.masked_fill_(~sites.twins.is_first, -1)
-        entries[self.geometry.centre] = torch.arange(sites.rows, device=entries.device)
-        return Gather(table, twins=sites.twins if reverse else None)
+        if not reverse:
+            table.rewire(None, own_offset=self.geometry.centre)
+            return Gather(table)
+        # Only a site's first row was read by its neighbours, and by every row of theirs.
+        table.rewire(sites.twins.stand_ins, sites.twins.is_first, self.geometry.centre)
+        return Gather(table, twins=sites.twins)

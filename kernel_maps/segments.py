@@ -19,16 +19,27 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
+def for_long_sums(values: Tensor) -> Tensor:
+    """Floats as float64, and on the host if their device may lack that. In fp32, a million terms drift by 1%."""
+    if not values.is_floating_point():
+        return values
+    return (values if values.device.type == "cuda" else values.cpu()).double()
+
+
 def sum_rows(values: Tensor, targets: Tensor, rows: int) -> Tensor:
-    """Add each row of `values` into row `targets[i]`, repeatably and in at least fp32."""
-    values = values.to(accumulator_dtype(values.dtype))
-    total = values.new_zeros(rows, *values.shape[1:])
+    """Add each row of `values` into row `targets[i]`, repeatably. The result is in at least fp32."""
+    terms = for_long_sums(values)
+    total, targets = terms.new_zeros(rows, *terms.shape[1:]), targets.to(terms.device)
     # Each of these is ordered on its own kind of device, and uses atomics on the other.
-    if values.device.type == "cpu":
-        return total.index_add_(0, targets, values)
-    return total.index_put_((targets,), values, accumulate=True)
+    if terms.device.type == "cpu":
+        total.index_add_(0, targets, terms)
+    else:
+        total.index_put_((targets,), terms, accumulate=True)
+    return total.to(values.device, accumulator_dtype(values.dtype))
 
 
 def take_rows(values: Tensor, rows: Tensor) -> Tensor:
-    """`values[rows]`, with a gradient that is summed repeatably, for the reason above."""
-    return values.index_select(0, rows) if values.device.type == "cpu" else values[rows]
+    """`values[rows]`, with a gradient that is summed as `sum_rows` does."""
+    terms = for_long_sums(values) if values.requires_grad and torch.is_grad_enabled() else values
+    rows = rows.to(terms.device)
+    return (terms.index_select(0, rows) if terms.device.type == "cpu" else terms[rows]).to(values)

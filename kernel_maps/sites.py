@@ -48,6 +48,9 @@ def owned_coords(coords: Tensor) -> Tensor:
 class Sites(ABC):
     """Every implementation returns the same tables and the same row order."""
 
+    # Whether its tables hold only the pairs that exist, or an entry for each offset and row.
+    lists_pairs = False
+
     def __init__(self, coords: Tensor, box: Box, has_twins: bool, streams: StreamOrder) -> None:
         self.coords = coords
         self.rows = coords.shape[0]

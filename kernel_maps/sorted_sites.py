@@ -11,11 +11,14 @@ from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.segments import group_by_first_appearance
 from kernel_maps.sites import Sites, check_rows
 from kernel_maps.streams import StreamOrder
-from kernel_maps.table import Table
+from kernel_maps.table import ListedTable, Table
 
 
-def _window_keys(coords: Tensor, geometry: Geometry, toward_fine: bool, box: Box) -> Iterator[Tensor]:
-    """Keys in `box` of each row's window, or -1, as [last axis's taps, rows] for one line after another."""
+def _window_keys(coords: Tensor, geometry: Geometry, toward_fine: bool, box: Box) -> Iterator[tuple[Tensor, Tensor]]:
+    """For one line of the window after another: the rows for which it meets `box`, and their keys there.
+
+    The keys are [last axis's taps, those rows], and -1 outside the box.
+    """
     columns = coords.long().T
     terms = []
     for column, (low, extent, pitch) in enumerate(zip(box.low, box.extents, box.pitches, strict=True)):
@@ -35,13 +38,16 @@ def _window_keys(coords: Tensor, geometry: Geometry, toward_fine: bool, box: Box
         start, valid = line[0]
         for key, inside in line[1:]:
             start, valid = start + key, valid & inside
-        yield torch.where(valid & terms[-1][1], start + terms[-1][0], -1)
+        rows = valid.nonzero()[:, 0]
+        last_key, inside = (term.index_select(1, rows) for term in terms[-1])
+        yield rows, torch.where(inside, start[rows] + last_key, -1)
 
 
 class SortedSites(Sites):
+    lists_pairs = True
+
     def __init__(self, coords: Tensor, box: Box, streams: StreamOrder) -> None:
-        self._keys, rows = box.keys(coords).sort(stable=True)
-        self._rows = rows.int()
+        self._keys, self._rows = box.keys(coords).sort(stable=True)
         super().__init__(coords, box, bool((self._keys[1:] == self._keys[:-1]).any()), streams)
 
     @classmethod
@@ -49,19 +55,26 @@ class SortedSites(Sites):
         return cls(coords, Box.around(coords).check(shape, batch_size), StreamOrder(coords.device))
 
     def search(self, queries: Sites, geometry: Geometry, toward_fine: bool) -> Table:
-        table = Table.blank(geometry, queries.rows, self.coords.device)
-        if self.rows and queries.rows:
-            lines = table.entries[:, : queries.rows].split(geometry.size[-1])
-            for line, keys in zip(lines, _window_keys(queries.coords, geometry, toward_fine, self.box), strict=True):
-                at = torch.searchsorted(self._keys, keys).clamp_(max=self.rows - 1)
-                line.copy_(torch.where(self._keys.take(at) == keys, self._rows.take(at), -1))
-        return table
+        if not (self.rows and queries.rows):
+            nothing = self._keys[:0]
+            return ListedTable([(nothing, nothing)] * geometry.offsets, queries.rows, geometry.size)
+        pairs: list[tuple[Tensor, Tensor]] = []
+        for rows, keys in _window_keys(queries.coords, geometry, toward_fine, self.box):
+            at = torch.searchsorted(self._keys, keys).clamp_(max=self.rows - 1)
+            found = self._keys.take(at) == keys
+            counts, (taps, places) = found.sum(1).tolist(), found.nonzero(as_tuple=True)
+            pairs += zip(self._rows[at[taps, places]].split(counts), rows[places].split(counts), strict=True)
+        return ListedTable(pairs, queries.rows, geometry.size)
 
     def generate(self, geometry: Geometry, output_shape: Shape | None) -> Sites:
         found, box = self.coords[:0], self.box.reached_by(geometry, output_shape).check()
         if self.rows and box.cells:
-            keys = torch.cat(list(_window_keys(self.coords, geometry, geometry.kind == "transposed", box))).T
-            keys = keys[keys >= 0]
+            reached = []
+            for rows, keys in _window_keys(self.coords, geometry, geometry.kind == "transposed", box):
+                taps, places = (keys >= 0).nonzero(as_tuple=True)
+                reached.append((rows[places], keys[taps, places]))
+            rows, keys = map(torch.cat, zip(*reached, strict=True))
+            keys = keys[rows.argsort(stable=True)]
             found = box.coords(keys[group_by_first_appearance(keys)[0]])
         check_rows(len(found))
         return SortedSites(found.to(box.dtype(self.coords.dtype)), box, self.streams)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_maps.geometry import Geometry, Shape
+from kernel_maps.geometry import Shape
 
 ROW_ALIGNMENT = 128
 
@@ -33,16 +33,73 @@ class Table:
         """What would give another table this one's arrangements."""
         return [key for key in self.views if inspect.isfunction(key)]
 
-    @classmethod
-    def blank(cls, geometry: Geometry, rows: int, device: torch.device) -> "Table":
-        entries = torch.full((geometry.offsets, padded_rows(rows)), -1, dtype=torch.int32, device=device)
-        return cls(entries, rows, geometry.size)
-
     @cached_property
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         """For each offset, its source rows and its target rows, by ascending target."""
-        present = self.entries >= 0
-        counts = present.sum(1).tolist()
-        offsets, targets = present.nonzero(as_tuple=True)
-        sources = self.entries[offsets, targets].long()
+        offsets, sources, targets = self._listed()
+        counts = offsets.bincount(minlength=self.offsets).tolist()
         return list(zip(sources.split(counts), targets.contiguous().split(counts), strict=True))
+
+    def _listed(self) -> tuple[Tensor, Tensor, Tensor]:
+        offsets, targets = (self.entries >= 0).nonzero(as_tuple=True)
+        return offsets, self.entries[offsets, targets].long(), targets
+
+    def counts(self, dtype: torch.dtype) -> Tensor:
+        """How many sources each row reads."""
+        return (self.entries >= 0).sum(0, dtype=dtype)[: self.rows]
+
+    def rewire(self, stand_ins: Tensor | None, kept: Tensor | None = None, own_offset: int | None = None) -> None:
+        """Before its first use: read `stand_ins[source]` in place of each source, and only for the `kept` rows.
+
+        At `own_offset`, where every row has a source, each reads itself instead.
+        """
+        entries = self.entries[:, : self.rows]
+        if stand_ins is not None:
+            for lines in entries.split(32):
+                lines.copy_(torch.where(lines >= 0, stand_ins[lines], -1))
+        if kept is not None:
+            entries.masked_fill_(~kept, -1)
+        if own_offset is not None:
+            entries[own_offset] = torch.arange(self.rows, device=entries.device)
+
+    def readers(self, rows: int, stand_ins: Tensor | None) -> "Table":
+        """For each of the source's `rows`, those that read it or its stand-in.
+
+        They are in the order of their offsets but with no gaps, so the lines no longer stand for offsets.
+        """
+        _, sources, targets = self._listed()
+        sources, order = sources.sort(stable=True)
+        own = torch.arange(rows, device=sources.device) if stand_ins is None else stand_ins.long()
+        first, end = (torch.searchsorted(sources, own, right=right) for right in (False, True))
+        lines = max(int((end - first).max()), 1) if rows else 1
+        places = first + torch.arange(lines, device=sources.device)[:, None]
+        readers = torch.nn.functional.pad(targets[order].int(), (0, 1), value=-1)[places.where(places < end, -1)]
+        return Table(torch.nn.functional.pad(readers, (0, padded_rows(rows) - rows), value=-1), rows, (lines,))
+
+
+class ListedTable(Table):
+    """Held as its pairs, so that absent ones take no memory. Its entries wait until they are asked for."""
+
+    def __init__(self, pairs: list[tuple[Tensor, Tensor]], rows: int, kernel_size: Shape) -> None:
+        self.pairs, self.rows, self.kernel_size, self.views = pairs, rows, kernel_size, {}
+        self.offsets, self.pitch = len(pairs), padded_rows(rows)
+
+    @cached_property
+    def entries(self) -> Tensor:  # type: ignore[override]
+        entries = self.pairs[0][0].new_full((self.offsets, self.pitch), -1, dtype=torch.int32)
+        for line, (sources, targets) in zip(entries, self.pairs, strict=True):
+            line[targets] = sources.int()
+        return entries
+
+    def counts(self, dtype: torch.dtype) -> Tensor:
+        return torch.cat([targets for _, targets in self.pairs]).bincount(minlength=self.rows).to(dtype)
+
+    def rewire(self, stand_ins: Tensor | None, kept: Tensor | None = None, own_offset: int | None = None) -> None:
+        for offset, (sources, targets) in enumerate(self.pairs):
+            if offset == own_offset:
+                sources = targets
+            else:
+                sources = sources if stand_ins is None else stand_ins[sources].long()
+                if kept is not None:
+                    sources, targets = sources[kept[targets]], targets[kept[targets]]
+            self.pairs[offset] = sources, targets

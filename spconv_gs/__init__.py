@@ -5,6 +5,7 @@ from spconv_gs.backends import use_backend
 from spconv_gs.batching import collate
 from spconv_gs.functional.pool import broadcast
 from spconv_gs.gemm import gs_gemm
+from spconv_gs.indices import row_indices
 from spconv_gs.inference import optimize
 from spconv_gs.prefetch import build_maps
 from spconv_gs.tensor import SparseTensor, cat
@@ -24,6 +25,7 @@ __all__ = [
     "models",
     "nn",
     "optimize",
+    "row_indices",
     "use_backend",
     "voxelize",
 ]

@@ -1,5 +1,7 @@
 """From points to voxels, and back."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -11,7 +13,11 @@ from kernel_maps.geometry import MAX_DIMENSIONS, Geometry
 from kernel_maps.segments import accumulator_dtype, group_by_first_appearance, sum_rows, take_rows
 from spconv_gs import backends
 from spconv_gs.grid import Grid
+from spconv_gs.indices import row_indices
 from spconv_gs.tensor import SparseTensor, check_sparse
+
+# With so many floats to a voxel's side, rounding to them moves at most 1 point in 32 into the next voxel.
+_LEAST_STEPS = 16
 
 
 def voxelize(
@@ -25,7 +31,7 @@ def voxelize(
     """Put `points` [n, D] into the voxels `floor(points / voxel_size)`, in order of first appearance.
 
     `batch` [n] gives each point's sample. Returns the tensor and each point's row in it. The division
-    has the precision of `points`, and at least float32: give map coordinates as float64.
+    has the precision of `points`, and at least float32. Points whose dtype is too coarse for the voxels are refused.
     """
     _check_rows(points, batch, features=(features, 2))
     coords = _coords(_in_voxels(points.detach(), voxel_size), batch)
@@ -44,7 +50,7 @@ def voxelize(
         pooled = features[first]
     else:
         raise ValueError(f"reduce must be 'mean', 'max' or 'first', got {reduce!r}")
-    return SparseTensor(pooled, coords[first].to(box.dtype(torch.int32))), inverse
+    return SparseTensor(pooled, coords[first].to(box.dtype(torch.int32))), row_indices(inverse, len(first))
 
 
 def devoxelize(
@@ -58,7 +64,7 @@ def devoxelize(
     """Features [n, channels] at any `points`, for voxels of `voxel_size`; zeros where there is no voxel.
 
     "nearest" reads the voxel that holds the point. "trilinear" blends the 2^D voxel centres around it, with
-    the weights of the occupied ones scaled to add up to 1.
+    the weights of the occupied ones scaled to add up to 1. `batch` [n] gives each point's sample, if there are several.
     """
     check_sparse(x, "devoxelize")
     _check_rows(points, batch)
@@ -66,25 +72,28 @@ def devoxelize(
         raise TypeError(f"cannot blend {x.dtype} features: convert them, or pass mode='nearest'")
     if mode not in ("nearest", "trilinear"):
         raise ValueError(f"mode must be 'nearest' or 'trilinear', got {mode!r}")
+    if batch is None and len(points) and x.batch_size > 1:
+        raise ValueError(f"this tensor holds {x.batch_size} samples, so devoxelize needs `batch`: each point's sample")
     position = _in_voxels(points, voxel_size) - (0.5 if mode == "trilinear" else 0)
-    corners = Grid.of(_coords(position.detach(), batch), None, None)
+    corners = Grid.of(_coords(position.detach(), batch), None, None if batch is None else x._grid.given_batch_size)
     x._grid.check_alike(corners, "devoxelize")
     geometry = Geometry.of("regular", corners.ndim, 2 if mode == "trilinear" else 1)
     backend = backends.choose(x.device, x.dtype if x.dtype.is_floating_point else torch.float32)
     table, _, twins = corners.map_from(x._grid, geometry, backend).gather(False)
-    features = x.features if twins is None else twins.append_sums(x.features)
+    features = x.features if twins is None else sum_rows(x.features, twins.stand_ins.long(), twins.rows_with_sums)
     # Absent corners read a row of zeros, so that a NaN elsewhere cannot reach them.
-    rows = table.entries[:, : table.rows].long() + 1
-    values = take_rows(torch.nn.functional.pad(features, (0, 0, 1, 0)), rows.flatten()).unflatten(0, rows.shape)
+    features, rows = torch.nn.functional.pad(features, (0, 0, 1, 0)), table.entries[:, : table.rows].long() + 1
     if mode == "nearest":
-        return values[0]
+        return take_rows(features, rows[0]).to(x.dtype)
     weights = position.new_ones(1, len(position))
     for fraction in (position - position.floor()).T:
         weights = torch.stack([weights * (1 - fraction), weights * fraction], 1).flatten(0, 1)
     weights = weights * (rows > 0)
     total = weights.sum(0)
     weights = (weights / torch.where(total > 0, total, 1)).to(accumulator_dtype(x.dtype))
-    return (values * weights[:, :, None]).sum(0).to(x.dtype)
+    features = features.to(weights.dtype)
+    shares = (take_rows(features, corner) * weight[:, None] for corner, weight in zip(rows, weights, strict=True))
+    return functools.reduce(torch.add, shares).to(x.dtype)
 
 
 def _coords(position: Tensor, batch: Tensor | None) -> Tensor:
@@ -122,4 +131,23 @@ def _in_voxels(points: Tensor, voxel_size: float | Sequence[float]) -> Tensor:
         finite = bool(points[row].isfinite().all())
         cause = f"more than 2^61 voxels of size {voxel_size} from the origin" if finite else "non-finite"
         raise ValueError(f"{int(bad.sum())} point(s) have no voxel; row {row}, {points[row].tolist()}, is {cause}")
+    if points.is_floating_point():
+        advice = "Keep them in float64 from their source, or subtract an origin before they are rounded"
+        check_resolution(points, size.expand(points.shape[1]).tolist(), advice)
+    else:
+        # Integers are exact until they outgrow float64's.
+        wide = points.to(dtype)
+        check_resolution(wide * (wide.abs() >= 2**53), size.expand(points.shape[1]).tolist(), "Subtract an origin")
     return cells
+
+
+def check_resolution(points: Tensor, sizes: Sequence[float], advice: str) -> None:
+    """Refuse finite points whose floats lie too far apart to tell voxels of these `sizes` apart."""
+    reaches = points.detach().abs().amax(0).tolist() if len(points) else []
+    for axis, (reach, size) in enumerate(zip(reaches, sizes, strict=False)):
+        step = math.ldexp(torch.finfo(points.dtype).eps, math.frexp(reach)[1] - 1) if reach else 0
+        if step * _LEAST_STEPS > size:
+            raise ValueError(
+                f"the points reach {reach:.7g} on axis {axis}, where {points.dtype} has steps of {step:.3g}: "
+                f"too coarse for voxels of {size:.6g}, which need {_LEAST_STEPS} steps each. {advice}"
+            )

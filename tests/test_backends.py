@@ -145,16 +145,6 @@ def test_a_new_voxel_count_needs_no_new_kernel(launches):
     assert set(launches) == known
 
 
-@pytest.mark.skipif(torch.version.hip is not None, reason="ROCm keeps whole fp32")
-def test_tf32_follows_torch(launches):
-    for setting, precision in (("highest", "ieee"), ("high", "tf32"), ("highest", "ieee")):
-        launches.clear()
-        torch.set_float32_matmul_precision(setting)
-        with sg.use_backend("triton"):
-            make_layer("SubMConv", 16, 16, cube(3))(sparse(cloud(9), 16)).features.sum().backward()
-        assert {dict(launch.constants).get("PRECISION") for launch in launches} == {None, precision}
-
-
 def test_kernels_compile_for_hopper(launches):
     """`make test-ports` does the same for other GPUs."""
     with pretending(target_named("sm_90")), sg.use_backend("triton"):

@@ -81,6 +81,11 @@ SG_API int sg_list_entries(const sg_pool* pool, const sg_pairs* pairs, int32_t* 
 SG_API int sg_count_pairs(const sg_pool* pool, const int32_t* entries, int64_t offsets, int64_t blocks,
                           int64_t* starts);
 SG_API int sg_list_pairs(const sg_pool* pool, const int32_t* entries, const sg_pairs* pairs);
+// Adds to `counts` how many pairs each target has.
+SG_API int sg_count_sources(const sg_pairs* pairs, int32_t* counts);
+// In place: a source becomes its stand-in, and only the `kept` targets keep their pairs, unless those are null. At
+// `own_offset` each target becomes its own source instead.
+SG_API int sg_rewire_pairs(const sg_pairs* pairs, const int32_t* stand_ins, const uint8_t* kept, int64_t own_offset);
 
 // The weight is [groups * width, offsets, depth], or if `transposed`, [groups * depth, offsets, width]. `mirrored`
 // takes its offsets last to first. Only `count` of the pairs' offsets are summed, from `first` on.

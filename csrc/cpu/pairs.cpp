@@ -1,4 +1,4 @@
-// From a table's entries to its lists of pairs, and back.
+// From a table's entries to its lists of pairs and back, and what else reads or edits those lists.
 
 #include "runtime.h"
 
@@ -46,4 +46,23 @@ int sg_list_entries(const sg_pool* pool, const sg_pairs* pairs, int32_t* entries
       }
     });
   });
+}
+
+int sg_count_sources(const sg_pairs* pairs, int32_t* counts) {
+  for (int64_t pair = 0; pair < pairs->starts[pairs->offsets * pairs->blocks]; pair++) counts[pairs->targets[pair]]++;
+  return 0;
+}
+
+int sg_rewire_pairs(const sg_pairs* pairs, const int32_t* stand_ins, const uint8_t* kept, int64_t own_offset) {
+  int32_t *sources = const_cast<int32_t*>(pairs->sources), *targets = const_cast<int32_t*>(pairs->targets);
+  int64_t* starts = const_cast<int64_t*>(pairs->starts);
+  for (int64_t block = 0, pair = 0, end = 0; block < pairs->offsets * pairs->blocks; starts[++block] = end) {
+    for (const bool own = block / pairs->blocks == own_offset; pair < starts[block + 1]; pair++) {
+      const int32_t source = sources[pair], target = targets[pair];
+      sources[end] = own ? target : stand_ins ? stand_ins[source] : source;
+      targets[end] = target;
+      end += own || !kept || kept[target];
+    }
+  }
+  return 0;
 }

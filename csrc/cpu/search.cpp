@@ -51,7 +51,7 @@ void search_line(const sg_sites& sites, const Windows& windows, int64_t line, co
       const int64_t key = key_of(starts[rows[n]], places[rows[n]]);
       int64_t site = sites_at[n];
       // Only a dilated window has sites between its taps.
-      while (__builtin_expect(keys[site] < key, 0)) site++;
+      if (__builtin_expect(keys[site] < key, 0)) site = sites.seek(key, site + 1);
       const bool hit = keys[site] == key;
       pairs[found] = {sites.first_rows[site], queries[rows[n]]};
       found += hit;

@@ -13,6 +13,8 @@ constexpr int64_t kSpareShares = 32;
 constexpr int64_t kLeastSharePairs = 1024;
 // A panel of so many rows stays in the first cache while the tiles pass over it.
 constexpr int64_t kRunPairs = 24;
+// No more terms than this are added in sequence in fp32, in which a million drift by 1%.
+constexpr int64_t kStretchPairs = 64 * kRunPairs;
 
 struct Share {
   int64_t first, end;
@@ -173,8 +175,19 @@ void sum_shares(const sg_pool& pool, const sg_pairs& pairs, const Products& prod
   }
   const int64_t floats = products.floats(), tasks = shares.size() * groups;
   const Buffer<float> partials(tasks * floats);
-  run_tasks(pool, tasks,
-            [&](int64_t task) { products.add(shares[task / groups], task % groups, partials + task * floats); });
+  run_workers(pool, tasks, [&] {
+    return [&, totals = std::vector<double>()](int64_t task) mutable {
+      const auto [first, end] = shares[task / groups];
+      float* __restrict sums = partials + task * floats;
+      if (end - first <= kStretchPairs) return products.add({first, end}, task % groups, sums);
+      totals.assign(floats, 0.0);
+      for (int64_t pair = first; pair < end; pair += kStretchPairs) {
+        products.add({pair, std::min(pair + kStretchPairs, end)}, task % groups, sums);
+        for (int64_t n = 0; n < floats; n++) totals[n] += sums[n];
+      }
+      std::copy(totals.begin(), totals.end(), sums);
+    };
+  });
   run_workers(pool, pairs.offsets * groups, [&] {
     return [&, total = Buffer<float>(floats)](int64_t task) {
       const int64_t offset = task / groups, group = task % groups;

@@ -11,6 +11,8 @@ from kernel_maps.table import Table
 from spconv_gs.backends.base import Backend, Epilogue, Plan, Problem
 
 _GATHERED_ELEMENTS = 2**22
+# A matrix product may add its terms in sequence, and a million of them drift by 1% in fp32.
+_STRETCH_PAIRS = 2048
 
 
 class Reference(Backend):
@@ -106,5 +108,10 @@ def _wgrad(groups: int, features: Tensor, gradient: Tensor, table: Table, swappe
             in_rows, out_rows = pair[::-1] if swapped else pair
             inputs = _by_group(features.index_select(0, in_rows).to(wide), groups)
             outputs = _by_group(gradient.index_select(0, out_rows).to(wide), groups)
-            blocks.append((outputs.mT @ inputs).flatten(0, 1))
+            whole = len(in_rows) // _STRETCH_PAIRS * _STRETCH_PAIRS
+            block = outputs[:, whole:].mT @ inputs[:, whole:]
+            if whole:
+                left, right = (side[:, :whole].unflatten(1, (-1, _STRETCH_PAIRS)) for side in (outputs, inputs))
+                block += (left.mT @ right).sum(1)
+            blocks.append(block.flatten(0, 1))
         return torch.stack(blocks, 1).to(like.dtype).view(like.shape)

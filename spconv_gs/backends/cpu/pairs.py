@@ -23,6 +23,14 @@ class PairTable(Table):
         abi.call("sg_list_entries", abi.pool(), pairs_of(self), entries)
         return entries
 
+    def counts(self, dtype: torch.dtype) -> Tensor:
+        counts = torch.zeros(self.rows, dtype=torch.int32, device="cpu")
+        abi.call("sg_count_sources", pairs_of(self), counts)
+        return counts.to(dtype)
+
+    def rewire(self, stand_ins: Tensor | None, kept: Tensor | None = None, own_offset: int | None = None) -> None:
+        abi.call("sg_rewire_pairs", pairs_of(self), stand_ins, kept, -1 if own_offset is None else own_offset)
+
 
 def pairs_of(table: Table) -> abi.Pairs:
     if pairs_of not in table.views:

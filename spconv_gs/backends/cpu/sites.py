@@ -15,6 +15,8 @@ from spconv_gs.backends.cpu.pairs import PairTable
 
 
 class NativeSites(Sites):
+    lists_pairs = True
+
     def __init__(self, coords: Tensor, box: Box, handle: abi.Handle) -> None:
         super().__init__(coords, box, _count(handle) < len(coords), StreamOrder(coords.device))
         self._handle = handle
@@ -31,9 +33,7 @@ class NativeSites(Sites):
         sets, pairs = (self._handle.pointer, ordered.pointer, _coords(queries.coords)), abi.Pairs()
         window = _window(geometry, toward_fine)
         owner = abi.Handle("sg_sites_search", "sg_found_free", abi.pool(), *sets, window, symmetric, pairs)
-        table = PairTable(pairs, owner, geometry.size)
-        # The entries of a table that reads duplicates are edited afterwards.
-        return Table(table.entries, table.rows, geometry.size) if self.has_twins else table
+        return PairTable(pairs, owner, geometry.size)
 
     def generate(self, geometry: Geometry, output_shape: Shape | None) -> Sites:
         box, window = (

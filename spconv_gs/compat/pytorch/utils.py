@@ -9,6 +9,7 @@ from torch import Tensor
 from kernel_maps.box import Box
 from kernel_maps.geometry import MAX_DIMENSIONS, per_axis
 from kernel_maps.segments import group_by_first_appearance, take_rows
+from spconv_gs.voxelization import check_resolution
 
 __all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
 
@@ -40,6 +41,11 @@ class PointToVoxel:
         self.vsize = size.flip(0).tolist()
         self.coors_range = low.flip(0).tolist() + high.flip(0).tolist()
         self.grid_size = [math.floor(count + 0.5) for count in cells.flip(0).tolist()]
+        if max(self.grid_size) >= 2**31:
+            raise ValueError(
+                f"voxels of size {size.tolist()} divide the range into {self.grid_size[::-1]} cells, more on an axis "
+                "than int32 indices hold. Use a smaller range, or sg.voxelize, which needs none"
+            )
         self._box = Box((0,) * self.ndim, tuple(count - 1 for count in self.grid_size)).check()
         (self.num_point_features,) = per_axis("num_point_features", num_point_features, 1, self.ndim)
         (self.max_num_voxels,) = per_axis("max_num_voxels", max_num_voxels, 1, 1)
@@ -57,11 +63,15 @@ class PointToVoxel:
             raise ValueError(f"points must be [n, {self.num_point_features}], got shape {tuple(pc.shape)}")
         if pc.device.type != self.device.type:
             raise ValueError(f"the points are on device {pc.device} but the voxeliser was made for {self.device}")
-        pc = pc.float()
+        given, pc = pc, pc.float()
         # A float32 division, as trained models saw it: a reciprocal or float64 moves points on a boundary.
         shifted = pc[:, : self.ndim].flip(1) - pc.new_tensor(self.coors_range[: self.ndim])
         cells = (shifted / pc.new_tensor(self.vsize)).floor()
         inside = ((cells >= 0) & (cells < pc.new_tensor(self.grid_size))).all(1).nonzero()[:, 0]
+        advice = "This voxeliser computes in float32: move the points and the range near the origin, or use sg.voxelize"
+        points = (given if given.dtype in (torch.float16, torch.bfloat16) else pc)[inside, : self.ndim]
+        check_resolution(points, self.vsize[::-1], advice)
+        check_resolution(shifted[inside].flip(1), self.vsize[::-1], f"That is from the range's lower end. {advice}")
         cells = cells[inside].int()
         first, voxel = group_by_first_appearance(self._box.keys(cells))
         first, kept = first[: self.max_num_voxels], voxel < self.max_num_voxels

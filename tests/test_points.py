@@ -1,0 +1,136 @@
+"""From points to voxels to batches, and back."""
+
+import collections
+import copy
+import io
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import spconv_gs as sg
+from helpers import DEVICE, assert_close
+from spconv_gs.compat.pytorch.utils import PointToVoxel, gather_features_by_pc_voxel_id
+
+UTM = torch.tensor([500_000, 5_400_000, 0], dtype=torch.float64)
+
+
+def scan(points, extent):
+    """Each point's feature names its voxel and its scan."""
+    xyz = torch.rand(points, 2) * extent
+    named = xyz.floor() @ torch.tensor([[100.0], [1]]) + extent * 10_000
+    return *sg.voxelize(xyz, named, 1.0, reduce="first"), named
+
+
+def saved(values):
+    torch.save(values, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize(
+    "treat",
+    [lambda i: i, torch.clone, copy.deepcopy, saved, lambda i: i.int(), lambda i: i.to(DEVICE).cpu()[:, None][:, 0]],
+)
+def test_collated_indices_read_their_own_sample(treat):
+    samples = [sg.voxelize(torch.zeros(1, 3), torch.tensor([[value]]), 1.0) for value in (1.0, 2.0)]
+    x, inverse, labels = sg.collate([(x, treat(inverse), torch.zeros(1).long()) for x, inverse in samples])
+    assert x.features[inverse].tolist() == [[1], [2]] and labels.tolist() == [0, 0]
+    assert type(x.features[inverse]) is torch.Tensor
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_indices_in_nested_samples_through_a_loader(workers):
+    samples = []
+    for x, inverse, named in (scan(50, 4), scan(0, 1), scan(300, 9), scan(7, 2)):
+        kept = torch.rand(len(named)) < 0.7
+        samples.append({"some": [inverse[kept], named[kept]], "x": x, "labels": inverse % 3})
+    halves = DataLoader(samples, 2, collate_fn=sg.collate, num_workers=workers, pin_memory=DEVICE.type == "cuda")
+    batches = [*halves, sg.collate(samples), sg.collate([sg.collate(samples[:3]), samples[3]])]
+    assert all(torch.equal(batch["x"].features[batch["some"][0]], batch["some"][1]) for batch in batches)
+    assert torch.equal(batches[-1]["labels"], torch.cat([sample["labels"] for sample in samples]))
+
+
+def test_indices_that_lost_their_mark_are_refused_until_marked():
+    sample, scans = collections.namedtuple("Sample", "x inverse named"), [scan(300, 9), scan(20, 3)]
+    with pytest.raises(ValueError, match=r"would read the rows of sample 0. Pass sg.row_indices"):
+        sg.collate([sample(x, inverse.numpy(), named) for x, inverse, named in scans])
+    batch = sg.collate([sample(x, sg.row_indices(i.numpy(), len(x.features)), named) for x, i, named in scans])
+    assert torch.equal(batch.x.features[batch.inverse], batch.named)
+    assert sg.collate([sg.row_indices([0, -1], 2), sg.row_indices([-1, 2], 3)]).tolist() == [0, -1, -1, 4]
+    with pytest.raises(ValueError, match="but not in sample 1"):
+        sg.collate([scans[0][1], scans[1][1] + 0])
+    with pytest.raises(ValueError, match="sample 0 point into 2 rows, but reach 2"):
+        sg.collate([sg.row_indices([2], 2)])
+
+
+def test_indices_pass_through_compiled_code():
+    x, inverse, named = scan(20, 3)
+    assert torch.equal(
+        torch.compile(lambda f, i: f[i[1:]], backend="eager", fullgraph=True)(x.features, inverse), named[1:]
+    )
+
+
+def test_devoxelize_needs_the_sample_of_each_point():
+    x = sg.collate([sg.voxelize(torch.zeros(1, 3), torch.tensor([[value]]), 1.0)[0] for value in (1.0, 2.0)]).to(DEVICE)
+    points, batch = torch.zeros(2, 3, device=DEVICE), torch.arange(2, device=DEVICE)
+    assert sg.devoxelize(x, points, 1.0, batch).tolist() == [[1], [2]]
+    with pytest.raises(ValueError, match="holds 2 samples, so devoxelize needs `batch`"):
+        sg.devoxelize(x, points, 1.0)
+    with pytest.raises(ValueError, match="sample 2, outside batch_size 2"):
+        sg.devoxelize(x, points, 1.0, batch + 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "origin", "size", "axis"),
+    [
+        (torch.float32, UTM, 0.05, 0),
+        (torch.float32, -UTM, 0.5, 1),
+        (torch.float32, UTM, (1, 1, 0.01), 1),
+        (torch.float16, torch.tensor([0, 0, 70]), 0.1, 2),
+        (torch.bfloat16, torch.tensor([9, 0, 0]), 0.5, 0),
+        (torch.float64, torch.tensor([0, 1e15, 0]), 1, 1),
+        (torch.int64, torch.tensor([0, 0, 2**60]), 1, 2),
+    ],
+)
+def test_points_too_coarse_for_their_voxels_are_refused(dtype, origin, size, axis):
+    near = torch.rand(100, 3, dtype=torch.float64) / 2
+    x, _ = sg.voxelize(near.to(DEVICE, dtype), near.to(DEVICE), size)
+    far = (near + origin).to(DEVICE, dtype)
+    for call in (lambda: sg.voxelize(far, x.features.new_ones(100, 1), size), lambda: sg.devoxelize(x, far, size)):
+        with pytest.raises(ValueError, match=f"on axis {axis}, where .* too coarse for voxels"):
+            call()
+
+
+def test_points_that_are_fine_enough_are_taken():
+    for value, size, cell in ((5_400_001.0, 8, 675_000), (2**52 + 1, 1, 2**52 + 1), (-65_000.05, 0.1, -650_001)):
+        points = torch.tensor([[value]], device=DEVICE)
+        assert sg.voxelize(points, points, size, reduce="first")[0].coords.tolist() == [[0, cell]]
+
+
+def test_the_compat_voxeliser_refuses_what_would_merge():
+    with pytest.raises(ValueError, match="more on an axis than int32 indices hold"):
+        PointToVoxel([1.0], [0, 1e10], 1, 9, 9)
+    in_utm = PointToVoxel([0.05] * 3, [*UTM, *(UTM + 9)], 3, 9, 9)
+    wide = PointToVoxel([0.05] * 3, [-1e7, 0, 0, 1, 1, 1], 3, 9, 9)
+    near = PointToVoxel([0.05] * 3, [0, 0, 0, 1e7, 1, 1], 3, 9, 9)
+    for voxeliser, points in ((in_utm, UTM + torch.rand(9, 3)), (wide, torch.rand(9, 3) - torch.tensor([9, 0, 0]))):
+        with pytest.raises(ValueError, match=r"too coarse for voxels of 0\.05"):
+            voxeliser(points)
+    assert near(torch.tensor([[0.06, 0, 0], [-1e9, 0, 0], [torch.nan, 0, 0]]))[1].tolist() == [[0, 0, 1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_million_points_in_one_voxel(dtype):
+    points, tenth = torch.zeros(10**6, 1, device=DEVICE), torch.full((10**6, 1), 0.1, dtype=dtype, device=DEVICE)
+    x, inverse = sg.voxelize(points, tenth, 1.0)
+    assert_close(x.features, tenth[:1], 2e-7)
+    x.features.requires_grad_()
+    for read in (
+        sg.devoxelize(x, points, 1.0),
+        sg.devoxelize(x, points, 1.0, mode="trilinear"),
+        gather_features_by_pc_voxel_id(x.features, inverse),
+    ):
+        assert_close(
+            torch.autograd.grad(read, x.features, tenth)[0], tenth[:1].double() * 10**6, torch.finfo(dtype).eps
+        )

@@ -58,17 +58,17 @@ class MapTables:
 
     def windows(self, reverse: bool) -> Gather:
         """As `gather`, for a caller that treats all offsets alike. The table may then be far smaller."""
-        if not (reverse and self._reverse_is_mostly_empty) or True in self._gathers:
+        if not (reverse and self.avoids_reverse_table()):
             return self.gather(reverse)
         table, _, twins = self.gather(False)
         if self._readers is None:
             self._readers = Gather(table.readers(self.inputs.rows, twins and twins.stand_ins))
         return self._readers
 
-    @property
-    def _reverse_is_mostly_empty(self) -> bool:
+    def avoids_reverse_table(self) -> bool:
+        """Whether that table is yet to be built, and would be nearly all absent entries, as under a large stride."""
         kind, size, stride, _, dilation, *_ = self.geometry
-        if kind != "regular" or self.geometry.offsets < _MOSTLY_EMPTY:
+        if kind != "regular" or self.geometry.offsets < _MOSTLY_EMPTY or True in self._gathers:
             return False
         # The taps of an axis that lead from one fine site to coarse ones lie `stride / gcd` apart.
         taps = math.prod(-(-k * math.gcd(s, d) // s) for k, s, d in zip(size, stride, dilation, strict=True))

@@ -7,7 +7,8 @@ import sys
 import torch
 
 from spconv_gs import __version__, backends, prebuild, selfcheck
-from spconv_gs.backends.build import BuildError, cache_folder
+from spconv_gs.backends import cache
+from spconv_gs.backends.build import BuildError
 
 
 def _devices() -> dict[torch.device, str]:
@@ -48,11 +49,13 @@ def _check(name: str, device: torch.device) -> bool:
 def _build(architectures: list[str] | None, dtypes: list[str]) -> int:
     architectures = architectures or prebuild.architectures_here()
     try:
+        if os.environ.get(cache.VARIABLE):  # Filled ahead, as in an image, it is for other users to read.
+            cache.prepare(cache.cache_folder(), 0o755)
         built = prebuild.build(architectures, [getattr(torch, name) for name in dtypes])
-    except BuildError as error:
+    except (BuildError, OSError) as error:
         print(f"the cutlass back end cannot be built: {error}", file=sys.stderr)
         return 1
-    print(f"{len(built)} libraries for {', '.join(architectures)} are in {cache_folder()}")
+    print(f"{len(built)} libraries for {', '.join(architectures)} are in {cache.cache_folder()}")
     return 0
 
 

@@ -1,9 +1,7 @@
-"""What is particular to the native CPU back end: instruction sets, threads, forks, and the build cache."""
+"""What is particular to the native CPU back end: instruction sets, threads and forks."""
 
 import os
-import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -165,61 +163,7 @@ def test_without_a_compiler_the_reference_serves_after_one_warning(tmp_path):
     assert result.returncode and "the cpu back end cannot run torch.float32 on cpu: it needs a C++17" in result.stderr
 
 
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    """One tiny source, an empty cache, and a compiler that logs its builds and can be made to hang after one."""
-    monkeypatch.setenv(build.VARIABLE, str(tmp_path / "cache"))
-    (tmp_path / "answer.cpp").write_text('extern "C" int answer() { return ANSWER; }')
-    (tmp_path / "cxx").write_text(
-        f'cd {shlex.quote(str(tmp_path))}; {shlex.join(build.cxx_command())} "$@" || exit\n'
-        '[ "$1" = --version ] && exit\n'
-        "echo >> builds; [ ! -e hang ] || sleep 60"
-    )
-    return tmp_path
-
-
-def answer(project, value=1):
-    return build.library("t", project, ["sh", str(project / "cxx")], ["-shared", "-fPIC", f"-DANSWER={value}"]).answer()
-
-
-def answer_elsewhere(project):
-    code = f"import sys, pathlib, test_cpu; sys.exit(test_cpu.answer(pathlib.Path({str(project)!r})) - 1)"
-    return subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parent, start_new_session=True)
-
-
-def test_the_cache_follows_flags_and_sources(project):
-    assert [answer(project, value) for value in (1, 2, 1)] == [1, 2, 1]
-    (project / "answer.cpp").write_text('extern "C" int answer() { return -ANSWER; }')
-    assert answer(project) == -1 and (project / "builds").read_text() == "\n" * 3
-    (project / "new.h").touch()
-    assert answer(project) == -1 and (project / "builds").read_text() == "\n" * 4
-
-
 def test_the_instruction_set_is_never_the_builders_own(monkeypatch):
     monkeypatch.setenv("CXXFLAGS", "-march=native -g")
     flags = [targets.flags_of(target) for target in X86]
     assert len(set(map(tuple, flags))) == 3 and all("-g" in each and "-march=native" not in each for each in flags)
-
-
-def test_a_killed_build_leaves_the_next_ones_to_build_once(project):
-    (project / "hang").touch()
-    killed = answer_elsewhere(project)
-    while not (project / "builds").exists():
-        assert killed.poll() is None
-        time.sleep(0.05)
-    (project / "hang").unlink()
-    os.killpg(killed.pid, signal.SIGKILL)
-    assert killed.wait() and not list(project.glob("cache/*.so"))
-    assert [rank.wait() for rank in [answer_elsewhere(project) for _ in range(2)]] == [0, 0]
-    assert (project / "builds").read_text() == "\n" * 2
-
-
-def test_build_errors_name_their_cause(project, monkeypatch):
-    with pytest.raises(build.BuildError, match=r"(?s)failed: .*undeclared_name"):
-        answer(project, "undeclared_name")
-    monkeypatch.setenv(build.VARIABLE, str(project / "answer.cpp" / "cache"))
-    with pytest.raises(build.BuildError, match=r"cannot be written .* name another in SPCONV_GS_CACHE"):
-        answer(project)
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(build.BuildError, match="CXX names 'no-such-compiler', which was not found"):
-        build.cxx_command()

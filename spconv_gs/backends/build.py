@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-VARIABLE = "SPCONV_GS_CACHE"
+from spconv_gs.backends.cache import VARIABLE, UnsafeFolder, cache_folder, is_intact, prepare, seal
+
 _SOURCE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h")
 
 
@@ -30,12 +31,6 @@ def sources_of(name: str) -> Path:
 
 def code_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.suffix in _SOURCE_SUFFIXES)
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get(VARIABLE):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "spconv_gs"
 
 
 def cxx_command() -> list[str]:
@@ -69,13 +64,16 @@ class Recipe(NamedTuple):
     def built(self) -> Path:
         path = self.path()
         try:
-            if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
+            prepare(path.parent)
+            if not is_intact(path):
                 with FileLock(path.with_suffix(".lock")):
-                    if not path.exists():
+                    if not is_intact(path):
                         _publish([*self.compiler, *self.flags, *map(str, self.sources)], path)
+        except UnsafeFolder as refusal:
+            raise BuildError(f"{refusal}, or name another in {VARIABLE}") from None
         except OSError as error:
-            reason = f"the cache {path.parent} cannot be written ({error}): name another in {VARIABLE}"
+            damage = f"{path.name} is damaged, and " * os.path.exists(path)
+            reason = f"{damage}the cache {path.parent} cannot be written ({error}): name another in {VARIABLE}"
             raise BuildError(reason) from error
         return path
 
@@ -105,6 +103,7 @@ def _publish(command: list[str], path: Path) -> None:
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+        seal(path)
     finally:
         partial.unlink(missing_ok=True)
 

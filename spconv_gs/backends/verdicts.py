@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from spconv_gs.backends.build import cache_folder, code_in, sources_of
+from spconv_gs.backends.build import code_in, sources_of
+from spconv_gs.backends.cache import cache_folder, is_trusted, prepare
 from spconv_gs.backends.probes import FAMILIES, Probe
 from spconv_gs.backends.reference import Reference
 from spconv_gs.backends.triton.vendors import target_of
@@ -23,8 +24,10 @@ def fault_of(family: str, probe: Probe) -> str | None:
     """What is wrong with the family's kernels, or None."""
     path = _path_of(family, probe)
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        fault = json.loads(path.read_text())["fault"]
-        return fault and f"{fault}, in an earlier run; delete {path} to check again"
+        _prepare_for(path)
+        if is_trusted(path):
+            fault = json.loads(path.read_text())["fault"]
+            return fault and f"{fault}, in an earlier run; delete {path} to check again"
     try:
         fault = _mismatch(family, probe)
     except torch.OutOfMemoryError:
@@ -32,11 +35,18 @@ def fault_of(family: str, probe: Probe) -> str | None:
     except Exception as error:  # A compiler fails in any way, and a later run may find it mended, so nothing is kept.
         lines = str(error).strip().splitlines() or [""]
         return f"{type(error).__name__}: {next((line for line in lines if 'error' in line), lines[-1]).strip()[:300]}"
-    # A cache that cannot be written, or is read half written, costs another check and nothing more.
+    # A cache that cannot be written or trusted, or is read half written, costs another check and nothing more.
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _prepare_for(path)
+        path.unlink(missing_ok=True)
+        path.touch(0o644)
         path.write_text(json.dumps({"fault": fault}))
     return fault
+
+
+def _prepare_for(path: Path) -> None:
+    prepare(cache_folder())
+    prepare(path.parent, 0o755)
 
 
 def _mismatch(family: str, probe: Probe) -> str | None:

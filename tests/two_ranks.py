@@ -53,13 +53,24 @@ def native():
     return nn.Sequential(*(nn.Sequential(conv, sg.nn.BatchNorm(WIDTH), sg.nn.SiLU()) for conv in convolutions()))
 
 
+class OwnNorm(spconv.SparseModule):
+    """A block that calls its norm itself, on the features or on the tensor."""
+
+    def __init__(self, on_features):
+        super().__init__()
+        self.on_features, self.norm = on_features, (nn.BatchNorm1d if on_features else spconv.SparseBatchNorm)(WIDTH)
+
+    def forward(self, x):
+        return x.replace_feature(self.norm(x.features)) if self.on_features else self.norm(x)
+
+
 def compat():
     layers = [
         spconv.SubMConv3d(WIDTH, WIDTH, 3, bias=False),
         spconv.SparseConv3d(WIDTH, WIDTH, 2, 2, bias=False, indice_key="half"),
         spconv.SparseInverseConv3d(WIDTH, WIDTH, 2, bias=False, indice_key="half"),
     ]
-    norms = nn.BatchNorm1d(WIDTH), spconv.SparseBatchNorm(WIDTH), nn.BatchNorm1d(WIDTH)
+    norms = nn.BatchNorm1d(WIDTH), OwnNorm(True), OwnNorm(False)
     return spconv.SparseSequential(*itertools.chain(*zip(layers, norms, [nn.SiLU()] * 3, strict=True)))
 
 
@@ -88,9 +99,6 @@ def worst_error(rank, device, name, rows, synced, autocast):
     alone = copy.deepcopy(model).double()
     model = (nn.SyncBatchNorm.convert_sync_batchnorm(model) if synced else model).to(device)
     assert sum(type(module) is nn.SyncBatchNorm for module in model.modules()) == 3 * synced
-    if autocast and name == "compat":  # The manual's remedy for torch's own layer.
-        for norm in filter(lambda module: isinstance(module, nn.SyncBatchNorm), model.modules()):
-            norm.register_forward_pre_hook(lambda _, inputs: inputs if len(inputs[0]) else inputs[0].float())
     shared = nn.parallel.DistributedDataParallel(model)
     errors = []
     for _ in range(2):

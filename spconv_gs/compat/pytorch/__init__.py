@@ -44,7 +44,10 @@ from spconv_gs.compat.pytorch.pool import (
     SparseMaxPool3d,
     SparseMaxPool4d,
 )
+from spconv_gs.compat.pytorch.sync_norm import wrap_sync_batch_norm
 from spconv_gs.compat.pytorch.tables import AddTable, ConcatTable, JoinTable
+
+wrap_sync_batch_norm()
 
 __all__ = [
     "AddTable",

@@ -62,7 +62,7 @@ class MapTables:
             return self.gather(reverse)
         table, _, twins = self.gather(False)
         if self._readers is None:
-            self._readers = Gather(table.readers(self.inputs.rows, twins and twins.stand_ins))
+            self._readers = Gather(table.readers(self.inputs.rows, None if twins is None else twins.stand_ins))
         return self._readers
 
     def avoids_reverse_table(self) -> bool:

@@ -80,7 +80,10 @@ def assert_builders_agree(coords, geometry, shape=None, builder=HashedSites):
     ]
     assert torch.equal(built[0].outputs.coords, built[1].outputs.coords)
     for reverse in (False, True):
-        assert torch.equal(*(tables.gather(reverse).table.entries for tables in built))
+        want, got = (tables.gather(reverse).table for tables in built)
+        assert torch.equal(got.counts(torch.int64), want.counts(torch.int64))
+        assert torch.equal(*(torch.cat(list(map(torch.stack, table.pairs)), 1) for table in (got, want)))
+        assert torch.equal(got.entries, want.entries)
 
 
 @pytest.mark.parametrize("kind", ["regular", "transposed"])

@@ -1,7 +1,10 @@
 """The pair view of a map, which is all that the CPU's kernels read."""
 
+import ctypes
 import functools
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +26,16 @@ class PairTable(Table):
         abi.call("sg_list_entries", abi.pool(), pairs_of(self), entries)
         return entries
 
+    def _listed(self) -> tuple[Tensor, Tensor, Tensor]:
+        pairs = pairs_of(self)
+        starts = _copied(pairs.starts, ctypes.c_int64, self.offsets * pairs.blocks + 1)
+        counts = starts[:: pairs.blocks].diff() if pairs.blocks else starts.new_zeros(self.offsets)
+        sources, targets = (_copied(at, ctypes.c_int32, int(starts[-1])) for at in (pairs.sources, pairs.targets))
+        offsets = torch.repeat_interleave(counts)
+        # Within a block they are in the order in which they were found.
+        order = (offsets * self.rows + targets).argsort()
+        return offsets, sources[order], targets[order]
+
     def counts(self, dtype: torch.dtype) -> Tensor:
         counts = torch.zeros(self.rows, dtype=torch.int32, device="cpu")
         abi.call("sg_count_sources", pairs_of(self), counts)
@@ -30,6 +43,10 @@ class PairTable(Table):
 
     def rewire(self, stand_ins: Tensor | None, kept: Tensor | None = None, own_offset: int | None = None) -> None:
         abi.call("sg_rewire_pairs", pairs_of(self), stand_ins, kept, -1 if own_offset is None else own_offset)
+
+
+def _copied(address: int, kind: Any, count: int) -> Tensor:
+    return torch.from_numpy(np.ctypeslib.as_array((kind * count).from_address(address)).astype(np.int64))
 
 
 def pairs_of(table: Table) -> abi.Pairs:

@@ -40,6 +40,7 @@ class Geometry(NamedTuple):
     stride: Shape
     padding: Shape
     dilation: Shape
+    # Cells added at the far end of a bounded fine grid: the output of a transposed convolution, or else the input.
     output_padding: Shape
     # Outputs lie at `floor(input / stride)` alone, instead of wherever a window holds an input.
     floor: bool = False
@@ -112,15 +113,12 @@ class Geometry(NamedTuple):
             if self.kind == "transposed":
                 result.append((n - 1) * stride - 2 * padding + span + self.output_padding[axis] + 1)
             else:
-                result.append((n + 2 * padding - span - 1) // stride + 1)
+                result.append((n + 2 * padding + self.output_padding[axis] - span - 1) // stride + 1)
         if checked and min(result) < 1:
             raise ValueError(f"{self} does not fit a grid of shape {shape}: the output shape would be {tuple(result)}")
         return tuple(result)
 
     def __str__(self) -> str:
         text = f"kernel_size={self.size}, stride={self.stride}, padding={self.padding}, dilation={self.dilation}"
-        return (
-            text
-            + ", floor=True" * self.floor
-            + (f", output_padding={self.output_padding}" if any(self.output_padding) else "")
-        )
+        extra = "output_padding" if self.kind == "transposed" else "end_padding"
+        return text + ", floor=True" * self.floor + f", {extra}={self.output_padding}" * any(self.output_padding)

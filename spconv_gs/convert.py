@@ -1,46 +1,103 @@
-"""State dicts of MinkowskiEngine and TorchSparse models, for the same network written with `spconv_gs.nn`."""
+"""State dicts of other engines' models, for the same network written with `spconv_gs.nn`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor, nn
 
 from kernel_maps.geometry import Geometry
-from spconv_gs.nn.conv import _Convolution
+from spconv_gs.nn.conv import _Conv, _Convolution, _InverseConv
+from spconv_gs.nn.pool import _Pool
+from spconv_gs.nn.window import Windowed
 
-__all__ = ["from_minkowski", "from_torchsparse"]
+__all__ = ["from_minkowski", "from_spconv", "from_torchsparse"]
+
+# What spconv's `record_voxel_count` adds, and native layers have no use for.
+VOXEL_COUNT = "max_num_voxels_during_training"
+
+
+def from_spconv(state_dict: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """A state dict for `model`, whose modules must have the names that they had in spconv 2.x.
+
+    A size-1 layer that keeps its sites may have become a `Linear`.
+    """
+    held = model.state_dict()
+    weights = {key: value for key, value in state_dict.items() if key in held or not key.endswith(VOXEL_COUNT)}
+    converted = {}
+    for key, like, layer, source, value in _matches(weights, model):
+        is_matrix = value.ndim > 2 and value.shape[1:-1].numel() == 1 and _stands_for_a_matrix(layer)
+        if (value.flatten(1).shape if is_matrix and like.ndim == 2 else value.shape) != like.shape:
+            raise ValueError(
+                f"{source} has shape {tuple(value.shape)}, but {key} needs one of shape {tuple(like.shape)}"
+            )
+        # spconv reads those values as [in, out].
+        converted[key] = value.reshape(-1, len(value)).T.reshape(like.shape).contiguous() if is_matrix else value
+    return converted
+
+
+def _stands_for_a_matrix(layer: nn.Module) -> bool:
+    if not isinstance(layer, _Convolution):
+        return isinstance(layer, nn.Linear)
+    keeps_sites = max(layer.stride) == 1 and not any(layer.padding)
+    return layer.groups == 1 and (keeps_sites or isinstance(layer, _InverseConv))
 
 
 def from_minkowski(state_dict: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """A state dict for `model`, whose modules must have the names that they had in MinkowskiEngine 0.5."""
     for name, layer in model.named_modules():
-        if isinstance(layer, _Convolution):
-            geometry = layer._geometry
-            padding = tuple(span // 2 * (size % 2) for span, size in zip(geometry.spans, geometry.size, strict=True))
-            if geometry.padding != padding:
-                raise ValueError(
-                    f"{name} has padding {geometry.padding}, but MinkowskiEngine centres odd sizes and starts even "
-                    f"ones at the voxel, which is padding {padding}"
-                )
+        if not isinstance(layer, Windowed):
+            continue
+        geometry, name = layer._geometry, name or "the layer"
+        padding = tuple(span // 2 * (size % 2) for span, size in zip(geometry.spans, geometry.size, strict=True))
+        if geometry.padding != padding:
+            raise ValueError(
+                f"{name} has padding {geometry.padding}, but MinkowskiEngine centres odd sizes and starts even "
+                f"ones at the voxel, which is padding {padding}"
+            )
+        # Windows that tile the grid have the floored sites anyway.
+        tiles = geometry.size == geometry.stride and geometry.spans == tuple(size - 1 for size in geometry.size)
+        if isinstance(layer, _Conv | _Pool) and not geometry.floor and (any(padding) or not tiles):
+            raise ValueError(
+                f"{name} has outputs wherever a window holds an input, but MinkowskiEngine has them at "
+                "floor(input / stride) alone: give it floor=True"
+            )
     return _convert(state_dict, model, first_axis_fastest=lambda geometry: True)
 
 
 def from_torchsparse(state_dict: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """A state dict for `model`, whose modules must have the names that they had in TorchSparse 2.1."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, _Conv) and max(layer.stride) == 1 < layer._geometry.offsets and not layer._geometry.floor:
+            raise ValueError(
+                f"{name or 'the layer'} has outputs wherever a window holds an input, but TorchSparse keeps the "
+                f"input's sites at a stride of 1: use SubMConv{len(layer.stride)}d"
+            )
     return _convert(state_dict, model, first_axis_fastest=lambda geometry: geometry.offsets % 2 == 1)
 
 
-def _convert(
-    state_dict: Mapping[str, Tensor], model: nn.Module, first_axis_fastest: Callable[[Geometry], bool]
-) -> dict[str, Tensor]:
-    unused, converted = dict(state_dict), {}
+def _matches(
+    state_dict: Mapping[str, Tensor], model: nn.Module
+) -> Iterator[tuple[str, Tensor, nn.Module, str, Tensor]]:
+    """Each of the model's keys with its value and its layer, and the checkpoint's key and value for it."""
+    unused = dict(state_dict)
     for key, like in model.state_dict().items():
         path, _, field = key.rpartition(".")
         names = _names(path, field)
         source = next((name for name in names if name in unused), None)
         if source is None:
             raise ValueError(f"the checkpoint has nothing for {key}: looked for {', '.join(names)}")
-        value, layer = unused.pop(source), model.get_submodule(path)
+        yield key, like, model.get_submodule(path), source, unused.pop(source)
+    if unused:
+        raise ValueError(f"the model has no place for these entries of the checkpoint: {', '.join(unused)}")
+
+
+def _convert(
+    state_dict: Mapping[str, Tensor], model: nn.Module, first_axis_fastest: Callable[[Geometry], bool]
+) -> dict[str, Tensor]:
+    converted = {}
+    for key, like, layer, source, value in _matches(state_dict, model):
         wanted, is_kernel = tuple(like.shape), source.rpartition(".")[2] == "kernel"
+        if is_kernel and not isinstance(layer, _Convolution | nn.Linear):
+            raise ValueError(f"{source} needs a convolution of spconv_gs.nn or a Linear, got {type(layer).__name__}")
         if is_kernel:
             wanted = (like[0, ..., 0].numel(), like.shape[-1], like.shape[0])
         # Leading axes of length 1 come and go: a bias is [1, out], and a kernel of size 1 is [in, out].
@@ -51,8 +108,6 @@ def _convert(
             axes = len(layer.kernel_size)
             value = value.unflatten(0, layer.kernel_size[::-1]).permute(*reversed(range(axes)), axes, axes + 1)
         converted[key] = (value.movedim(-1, 0).reshape(like.shape) if is_kernel else value).contiguous()
-    if unused:
-        raise ValueError(f"the model has no place for these entries of the checkpoint: {', '.join(unused)}")
     return converted
 
 

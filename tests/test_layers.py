@@ -93,7 +93,7 @@ def taps(coords, features, window, out_coords, transposed=False):
 def test_pools(backend, kind, case):
     coords, window, shape = case
     x = sparse(coords, 3, shape=shape)
-    y = getattr(sg.nn, f"{kind}Pool{len(window.size)}d")(*window)(x)
+    y = getattr(sg.nn, f"{kind}Pool{len(window.size)}d")(*window[:3], dilation=window.dilation)(x)
     assert sorted(map(tuple, y.coords.tolist())) == sorted(oracle.sites(coords, window, shape=shape))
     features = exact(x.features)
     values, occupied = taps(coords, features, window, y.coords)
@@ -119,8 +119,8 @@ def test_avg_pool_of_large_halves_stays_finite(backend):
 @pytest.mark.parametrize("window", [cube(2, 2, ndim=2), cube(3, 2, 1, ndim=2)], ids=str)
 def test_unpool(backend, window):
     x = sparse(cloud(40, (8, 7), duplicates=4), 3)
-    coarse = sparse(sg.nn.AvgPool2d(*window)(x).coords, 3)
-    y = sg.nn.Unpool2d(*window)(sg.nn.AvgPool2d(*window)(x).with_features(coarse.features))
+    coarse = sparse(sg.nn.AvgPool2d(*window[:3])(x).coords, 3)
+    y = sg.nn.Unpool2d(*window)(sg.nn.AvgPool2d(*window[:3])(x).with_features(coarse.features))
     assert torch.equal(y.coords, x.coords)
     features = exact(coarse.features)
     values, occupied = taps(coarse.coords, features, window, x.coords, transposed=True)

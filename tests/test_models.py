@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import spconv_gs as sg
+import spconv_gs.compat.pytorch as spconv
 from helpers import DEVICE, assert_close, cloud, needs_gpu, sparse
 
 
@@ -93,3 +94,57 @@ def test_converters_refuse_what_does_not_fit():
         sg.convert.from_torchsparse({"kernel": kernel, "bias": kernel[0, 0]}, layer)
     with pytest.raises(ValueError, match=r"has padding \(0, 0, 0\).*padding \(1, 1, 1\)"):
         sg.convert.from_minkowski({"kernel": kernel}, sg.nn.Conv3d(2, 3, 3, 2, bias=False, floor=True))
+    with pytest.raises(ValueError, match=r"needs a convolution of spconv_gs\.nn or a Linear, got SubMConv3d"):
+        sg.convert.from_minkowski({"kernel": kernel}, spconv.SubMConv3d(2, 3, 3, bias=False))
+    with pytest.raises(ValueError, match="keeps the input's sites at a stride of 1: use SubMConv3d"):
+        sg.convert.from_torchsparse({"kernel": kernel}, sg.nn.Conv3d(2, 3, 3, 1, 1, bias=False))
+    with pytest.raises(ValueError, match=r"has shape \(3, 3, 3, 2, 3\), but weight needs"):
+        sg.convert.from_spconv({"weight": torch.zeros(3, 3, 3, 2, 3)}, layer)
+
+
+@pytest.mark.parametrize("pool", [False, True])
+@pytest.mark.parametrize(("size", "stride", "dilation"), list(itertools.product((1, 2, 3), (1, 2, 3), (1, 2))))
+def test_from_minkowski_refuses_exactly_the_layers_with_other_sites(pool, size, stride, dilation):
+    window = size, stride, size // 2 * dilation * (size % 2), dilation
+    layer, floored = (
+        sg.nn.MaxPool1d(*window, floor=floor) if pool else sg.nn.Conv1d(2, 2, *window, bias=False, floor=floor)
+        for floor in (False, True)
+    )
+    state = {} if pool else {"kernel": torch.ones(size, 2, 2)}
+    assert sg.convert.from_minkowski(state, floored).keys() == floored.state_dict().keys()
+    alone = [sg.SparseTensor(torch.ones(1, 2), torch.tensor([[0, place]])) for place in range(6)]
+    if all(torch.equal(layer(x).coords, floored(x).coords) for x in alone):
+        sg.convert.from_minkowski(state, layer)
+    else:
+        with pytest.raises(ValueError, match="give it floor=True"):
+            sg.convert.from_minkowski(state, layer)
+
+
+def test_spconv_weights_give_the_same_results_once_converted(tmp_path):
+    theirs = spconv.SparseSequential(
+        spconv.SubMConv3d(3, 4, 1),
+        torch.nn.BatchNorm1d(4),
+        spconv.SparseConv3d(4, 4, 1),
+        spconv.SubMConv3d(4, 5, 3),
+        spconv.SparseConv3d(5, 6, 1, 2, record_voxel_count=True),
+        spconv.SubMConv3d(6, 2, 1),
+    )
+    layers = [sg.nn.SubMConv3d(3, 4, 1), sg.nn.BatchNorm(4), sg.nn.Conv3d(4, 4, 1), sg.nn.SubMConv3d(4, 5, 3)]
+    ours = torch.nn.Sequential(*layers, sg.nn.Conv3d(5, 6, 1, 2), sg.nn.Linear(6, 2))
+    torch.save(theirs.state_dict(), tmp_path / "state.pt")
+    state = torch.load(tmp_path / "state.pt", weights_only=True)
+    with pytest.raises(RuntimeError, match=r"0.weight comes from a size-1 layer.*sg.convert.from_spconv"):
+        ours.load_state_dict(state, strict=False)
+    with pytest.raises(RuntimeError, match=r"reads its values as \[out, in\]"):
+        theirs[0].load_state_dict(ours[0].state_dict())
+    ours[4].load_state_dict(theirs[4].state_dict(), strict=False)  # With a stride, both read it alike.
+    ours.load_state_dict(sg.convert.from_spconv(state, ours))
+    theirs.load_state_dict(sg.convert.from_spconv(state, theirs))
+    x = sparse(cloud(90), 3, shape=8)
+    want = theirs.to(DEVICE)(spconv.SparseConvTensor(x.features, x.coords, x.shape, 2))
+    assert_close(ours.to(DEVICE)(x).features, want.features, 1e-5)
+
+
+def test_minkunet_starts_from_the_spread_of_its_fan_out():
+    layer = sg.models.MinkUNet(4, 2, "14A").encoder[1][0].first.conv
+    assert layer.weight.std().item() == pytest.approx((2 / 27 / 64) ** 0.5, rel=0.02)

@@ -69,6 +69,10 @@ class MinkUNet(torch.nn.Module):
             self.decoder.append(_stage(width + skips.pop(), width, next(blocks)))
             channels = width
         self.head = nn.Linear(channels, num_classes)
+        # As the authors do: He's initialisation, by fan-out.
+        for layer in self.modules():
+            if isinstance(layer, nn.SubMConv3d | nn.Conv3d):
+                torch.nn.init.kaiming_normal_(layer.torch_weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         x, skips = self.stem(x), []

@@ -1,6 +1,7 @@
 """Sparse convolution layers."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 
 from kernel_maps.geometry import Geometry, Kind, PerAxis, Shape, per_axis
 from spconv_gs.functional.conv import conv
+from spconv_gs.nn.layouts import MarksLayout
+from spconv_gs.nn.window import Windowed, check_numbers, geometry_of
 from spconv_gs.tensor import SparseTensor
 
 
@@ -20,7 +23,7 @@ def weight_shape(in_channels: int, out_channels: int, geometry: Geometry, groups
 
 
 def initialise(weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-    """As torch's dense convolution does, so that one seed gives the same flat values."""
+    """As torch's dense convolution does. Its fan-in is all of `weight` but the first axis."""
     nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
     if bias is not None:
         bound = 1 / math.sqrt(math.prod(weight.shape[1:]))
@@ -33,11 +36,14 @@ def parameters_of(layer: nn.Module) -> tuple[Any, Any]:
     return (held["weight"], held["bias"]) if "weight" in held and "bias" in held else (layer.weight, layer.bias)
 
 
-class _Convolution(nn.Module):
+class _Convolution(Windowed, MarksLayout):
     """Takes torch.nn's arguments, and holds `weight` as [out, *kernel, in / groups]."""
 
     _kind: ClassVar[Kind]
     _ndim: ClassVar[int]
+    # Whether its dense namesake is a transposed convolution.
+    transposed: ClassVar[bool] = False
+    padding_mode = "zeros"
 
     def __init__(
         self,
@@ -45,18 +51,23 @@ class _Convolution(nn.Module):
         out_channels: int,
         kernel_size: PerAxis,
         stride: PerAxis = 1,
-        padding: PerAxis = 0,
+        padding: PerAxis | str = 0,
         dilation: PerAxis = 1,
         groups: int = 1,
         bias: bool = True,
-        *,
-        floor: bool = False,
+        padding_mode: str = "zeros",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        floor: bool = False,
     ) -> None:
         super().__init__()
-        self._geometry = Geometry.of(self._kind, self._ndim, kernel_size, stride, padding, dilation, floor=floor)
-        self.kernel_size, self.stride, self.padding, self.dilation = self._geometry[1:5]
+        if padding_mode != "zeros":
+            raise ValueError(
+                f"a sparse grid is empty beyond its voxels, so padding_mode is 'zeros', got {padding_mode!r}"
+            )
+        check_numbers(groups=groups)
+        self._geometry = geometry_of(self._kind, self._ndim, kernel_size, stride, padding, dilation, floor=floor)
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         size = weight_shape(in_channels, out_channels, self._geometry, groups)
         self.weight = nn.Parameter(torch.empty(size, device=device, dtype=dtype))
@@ -66,6 +77,30 @@ class _Convolution(nn.Module):
 
     def reset_parameters(self) -> None:
         initialise(self.weight, self.bias)
+
+    @property
+    def torch_weight(self) -> torch.Tensor:
+        """A view of `weight` in the layout of torch's dense layer, which `torch.nn.init` assumes.
+
+        That is [out, in / groups, *kernel], or [in, out / groups, *kernel] for transposed and inverse layers.
+        """
+        if self.transposed and 1 < self.groups < self.in_channels:
+            raise ValueError(
+                f"with groups={self.groups}, no view of this weight has torch's transposed layout: "
+                "use layer.init_weight(torch.nn.init.kaiming_normal_, ...)"
+            )
+        return self._by_group().flatten(0, 1)
+
+    def init_weight(self, initialiser: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        """Fill `weight` with what `initialiser(tensor, *args, **kwargs)` would put into torch's dense layer."""
+        with torch.no_grad():
+            view = self._by_group()
+            values = view.flatten(0, 1).clone(memory_format=torch.contiguous_format)
+            initialiser(values, *args, **kwargs)
+            view.copy_(values.view_as(view))
+
+    def _by_group(self) -> torch.Tensor:
+        return self.weight.unflatten(0, (self.groups, -1)).movedim(-1, 1 if self.transposed else 2)
 
     def extra_repr(self) -> str:
         options = f", groups={self.groups}" * (self.groups != 1) + ", bias=False" * (self.bias is None)
@@ -106,7 +141,7 @@ class _InverseConv(_Convolution):
     input rows in their order.
     """
 
-    _kind = "regular"
+    _kind, transposed = "regular", True
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         return conv(x, *parameters_of(self), self._geometry, self.groups, True)
@@ -115,7 +150,7 @@ class _InverseConv(_Convolution):
 class _ConvTranspose(_Resampling):
     """`y[i * stride - padding + j * dilation] += W[j] @ x[i]`, generating every site that it reaches."""
 
-    _kind = "transposed"
+    _kind, transposed = "transposed", True
 
     def __init__(
         self,
@@ -128,14 +163,16 @@ class _ConvTranspose(_Resampling):
         groups: int = 1,
         bias: bool = True,
         dilation: PerAxis = 1,
-        *,
+        padding_mode: str = "zeros",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         window = (kernel_size, stride, padding, dilation)
-        super().__init__(in_channels, out_channels, *window, groups, bias, device=device, dtype=dtype)
-        self._geometry = Geometry.of(self._kind, self._ndim, *window, output_padding)
-        self.output_padding = self._geometry.output_padding
+        super().__init__(in_channels, out_channels, *window, groups, bias, padding_mode, device, dtype)
+        self._geometry = geometry_of(self._kind, self._ndim, *window, output_padding)
+
+    def reset_parameters(self) -> None:
+        self.init_weight(initialise, self.bias)
 
 
 class SubMConv1d(_SubMConv):

@@ -4,12 +4,14 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from kernel_maps.geometry import Geometry, PerAxis
+from kernel_maps.geometry import PerAxis, per_axis
+from kernel_maps.segments import accumulator_dtype
 from spconv_gs.functional.pool import Reduction, global_pool, pool, unpool
-from spconv_gs.tensor import SparseTensor
+from spconv_gs.nn.window import Windowed, check_flags, geometry_of
+from spconv_gs.tensor import SparseTensor, check_sparse
 
 
-class _Windowed(nn.Module):
+class _Windowed(Windowed):
     _ndim: ClassVar[int]
 
     def __init__(
@@ -19,12 +21,12 @@ class _Windowed(nn.Module):
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
         *,
+        ceil_mode: bool = False,
         floor: bool = False,
     ) -> None:
         super().__init__()
-        stride = kernel_size if stride is None else stride
-        self._geometry = Geometry.of("regular", self._ndim, kernel_size, stride, padding, dilation, floor=floor)
-        self.kernel_size, self.stride, self.padding, self.dilation = self._geometry[1:5]
+        window = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
+        self._geometry = geometry_of("regular", self._ndim, *window, floor=floor, ceil_mode=ceil_mode)
 
     def extra_repr(self) -> str:
         return str(self._geometry)
@@ -37,6 +39,64 @@ class _Pool(_Windowed):
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         return pool(x, self._geometry, self._reduction)
+
+
+class _MaxPool(_Pool):
+    _reduction = "max"
+
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+        *,
+        floor: bool = False,
+    ) -> None:
+        if return_indices:
+            raise ValueError(f"return_indices is not offered: Unpool{self._ndim}d and inverse layers need no indices")
+        super().__init__(kernel_size, stride, padding, dilation, ceil_mode=ceil_mode, floor=floor)
+
+
+class _AvgPool(_Pool):
+    """The sum over each window, divided by the number of its occupied sites or by `divisor_override`."""
+
+    _reduction = "mean"
+    divisor_override: int | None = None
+
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = False,
+        divisor_override: int | None = None,
+        *,
+        dilation: PerAxis = 1,
+        floor: bool = False,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, dilation, ceil_mode=ceil_mode, floor=floor)
+        check_flags(count_include_pad=count_include_pad)
+        if divisor_override is not None:
+            (self.divisor_override,) = per_axis("divisor_override", divisor_override, 1, 1)
+        elif count_include_pad and any(self.padding):
+            raise ValueError(
+                "count_include_pad=True would count padding, and a sparse pool counts occupied sites alone. "
+                f"To count every cell, pass divisor_override={self._geometry.offsets}"
+            )
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        if self.divisor_override is None:
+            return pool(x, self._geometry, "mean")
+        check_sparse(x, "pooling")
+        sums = pool(x.with_features(x.features.to(accumulator_dtype(x.dtype))), self._geometry, "sum")
+        return sums.with_features((sums.features / self.divisor_override).to(x.dtype))
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + f", divisor_override={self.divisor_override}" * bool(self.divisor_override)
 
 
 class _Unpool(_Windowed):
@@ -59,40 +119,40 @@ class GlobalMaxPool(_GlobalPool):
     _reduction = "max"
 
 
-class MaxPool1d(_Pool):
-    _ndim, _reduction = 1, "max"
+class MaxPool1d(_MaxPool):
+    _ndim = 1
 
 
-class MaxPool2d(_Pool):
-    _ndim, _reduction = 2, "max"
+class MaxPool2d(_MaxPool):
+    _ndim = 2
 
 
-class MaxPool3d(_Pool):
-    _ndim, _reduction = 3, "max"
+class MaxPool3d(_MaxPool):
+    _ndim = 3
 
 
-class MaxPool4d(_Pool):
-    _ndim, _reduction = 4, "max"
+class MaxPool4d(_MaxPool):
+    _ndim = 4
 
 
 class GlobalAvgPool(_GlobalPool):
     _reduction = "mean"
 
 
-class AvgPool1d(_Pool):
-    _ndim, _reduction = 1, "mean"
+class AvgPool1d(_AvgPool):
+    _ndim = 1
 
 
-class AvgPool2d(_Pool):
-    _ndim, _reduction = 2, "mean"
+class AvgPool2d(_AvgPool):
+    _ndim = 2
 
 
-class AvgPool3d(_Pool):
-    _ndim, _reduction = 3, "mean"
+class AvgPool3d(_AvgPool):
+    _ndim = 3
 
 
-class AvgPool4d(_Pool):
-    _ndim, _reduction = 4, "mean"
+class AvgPool4d(_AvgPool):
+    _ndim = 4
 
 
 class GlobalSumPool(_GlobalPool):

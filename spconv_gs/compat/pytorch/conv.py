@@ -1,6 +1,5 @@
 """spconv's convolutions, with the quirks that trained weights depend on."""
 
-import math
 import warnings
 from typing import Any, ClassVar
 
@@ -16,11 +15,12 @@ from spconv_gs.compat.pytorch.windowed import WindowedModule
 from spconv_gs.functional.conv import conv_on_grid, pointwise, routed
 from spconv_gs.grid import Grid
 from spconv_gs.nn.conv import initialise, parameters_of, weight_shape
+from spconv_gs.nn.layouts import MarksLayout
 from spconv_gs.ops.conv import convolve
 from spconv_gs.tensor import checked_features, on_grid
 
 
-class SparseConvolution(WindowedModule):
+class SparseConvolution(MarksLayout, WindowedModule):
     def __init__(
         self,
         ndim: int,
@@ -53,21 +53,27 @@ class SparseConvolution(WindowedModule):
         self.output_padding = list(per_axis("output_padding", output_padding, ndim, 0))
         if subm and max(self.stride) > 1:
             warnings.warn(f"a submanifold convolution keeps its sites: stride {self.stride} is ignored", stacklevel=3)
-        if subm:
-            self._geometry = Geometry.of("submanifold", ndim, kernel_size, dilation=dilation)
-        else:
-            self._geometry = Geometry.of("transposed" if transposed else "regular", ndim, *window)
-        if transposed:
-            # spconv's output shape leaves dilation out, which crops a dilated layer.
-            axes = zip(self.output_padding, self.kernel_size, self._geometry.spans, strict=True)
-            self._geometry = self._geometry._replace(output_padding=tuple(pad + k - 1 - span for pad, k, span in axes))
-        keeps_sites = subm or (max(self.stride) == 1 and not any(self.padding))
-        self.conv1x1 = math.prod(self.kernel_size) == 1 and keeps_sites and groups == 1
+        self._place_window()
         self.weight_shape = list(weight_shape(in_channels, out_channels, self._geometry, groups))
         self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
         self.bias: nn.Parameter | None
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()
+
+    def _place_window(self) -> None:
+        ndim, size, stride, padding, dilation = self.ndim, self.kernel_size, self.stride, self.padding, self.dilation
+        if self.subm:
+            geometry = Geometry.of("submanifold", ndim, size, dilation=dilation)
+        else:
+            geometry = Geometry.of(
+                "transposed" if self.transposed else "regular", ndim, size, stride, padding, dilation
+            )
+        if self.transposed:
+            # spconv's output shape leaves dilation out, which crops a dilated layer.
+            axes = zip(self.output_padding, geometry.size, geometry.spans, strict=True)
+            geometry = geometry._replace(output_padding=tuple(pad + k - 1 - span for pad, k, span in axes))
+        keeps_sites = self.subm or (max(geometry.stride) == 1 and not any(geometry.padding))
+        self._geometry, self.conv1x1 = geometry, geometry.offsets == 1 and keeps_sites and self.groups == 1
 
     def reset_parameters(self) -> None:
         initialise(self.weight, self.bias)

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from kernel_maps.geometry import Geometry, PerAxis
+from kernel_maps.geometry import PerAxis
 from spconv_gs.compat.core import ConvAlgo
 from spconv_gs.compat.pytorch.core import SparseConvTensor, check_tensor
 from spconv_gs.compat.pytorch.modules import SparseModule
@@ -28,7 +28,7 @@ class _Pool(WindowedModule):
     ) -> None:
         window = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
         super().__init__(self._ndim, window, indice_key, algo, record_voxel_count, name)
-        self._geometry = Geometry.of("regular", self._ndim, *window)
+        self._place_window()
 
     def extra_repr(self) -> str:
         return f"{self._geometry}, indice_key={self.indice_key!r}"

@@ -8,10 +8,11 @@ from kernel_maps.geometry import Geometry, PerAxis, per_axis
 from spconv_gs.compat.core import ConvAlgo
 from spconv_gs.compat.pytorch.core import SparseConvTensor
 from spconv_gs.compat.pytorch.modules import SparseModule
+from spconv_gs.convert import VOXEL_COUNT
 from spconv_gs.grid import Grid
 from spconv_gs.tensor import SparseTensor
 
-_MOST_VOXELS = "max_num_voxels_during_training"
+_WINDOW = {"kernel_size", "stride", "padding", "dilation", "output_padding", "subm", "transposed"}
 
 
 class WindowedModule(SparseModule):
@@ -35,11 +36,20 @@ class WindowedModule(SparseModule):
             )
         )
         if record_voxel_count:
-            self.register_buffer(_MOST_VOXELS, torch.zeros(1, dtype=torch.int32))
+            self.register_buffer(VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
             self._register_load_state_dict_pre_hook(_default_voxel_count)
 
+    def _place_window(self) -> None:
+        self._geometry = Geometry.of("regular", self.ndim, self.kernel_size, self.stride, self.padding, self.dilation)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """spconv reads its window at each call, so programs may assign it."""
+        super().__setattr__(name, value)
+        if name in _WINDOW and "_geometry" in vars(self):
+            self._place_window()
+
     def get_max_num_voxels(self) -> torch.Tensor | None:
-        return self._buffers.get(_MOST_VOXELS)
+        return self._buffers.get(VOXEL_COUNT)
 
     def _output(self, x: SparseConvTensor, source: Grid, y: SparseTensor) -> SparseConvTensor:
         if self.record_voxel_count and (most := self.get_max_num_voxels()) is not None:
@@ -48,4 +58,4 @@ class WindowedModule(SparseModule):
 
 
 def _default_voxel_count(state: dict[str, Any], prefix: str, *_: Any) -> None:
-    state.setdefault(prefix + _MOST_VOXELS, torch.zeros(1, dtype=torch.int32))
+    state.setdefault(prefix + VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))

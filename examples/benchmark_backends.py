@@ -1,54 +1,18 @@
 """Time the kernels of Triton and CUTLASS on a Hopper GPU, by channels and by level."""
 
 import argparse
-import statistics
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 import spconv_gs as sg
 from benchmark_network import read_points, voxels
 from benchmarks import measure
 from benchmarks.measure import DEVICE, DTYPE
+from benchmarks.passes import PASSES, gpu_us, passes_of
 
 BACKENDS = ("triton", "cutlass")
-PASSES = ("forward", "input gradient", "weight gradient")
-_CALLS, _REPLAYS = 10, 5
-
-
-def gpu_us(call: Callable[[], Tensor]) -> float:
-    """From a graph of several calls on the current stream, so that the host does not count."""
-    graph, times = torch.cuda.CUDAGraph(), []
-    graph.capture_begin()
-    for _ in range(_CALLS):
-        call()
-    graph.capture_end()
-    for _ in range(_REPLAYS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / _CALLS)
-    return statistics.median(times)
-
-
-def passes_of(layer: torch.nn.Module, x: sg.SparseTensor, backend: str) -> list[Callable[[], Tensor]]:
-    def forward(features: Tensor = x.features, learning: bool = False) -> Tensor:
-        with sg.use_backend(backend, "fused"):
-            return layer.requires_grad_(learning)(x.with_features(features)).features
-
-    leaf = x.features.detach().requires_grad_()
-    of_features, of_weight = forward(leaf), forward(learning=True)
-    upstream = of_weight.detach()
-
-    def gradient(y: Tensor, source: Tensor) -> Callable[[], Tensor]:
-        return lambda: torch.autograd.grad(y, source.requires_grad_(), upstream, retain_graph=True)[0]
-
-    return [forward, gradient(of_features, leaf), gradient(of_weight, *layer.parameters())]
 
 
 def compare(x: sg.SparseTensor, channels: int) -> list[str]:

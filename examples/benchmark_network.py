@@ -1,6 +1,7 @@
 """Time layers and MinkUNet on a scan, beside spconv where it is installed, and against the hardware's floor."""
 
 import argparse
+import copy
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 import kernel_maps
 import spconv_gs as sg
 from benchmarks import measure, peer
-from benchmarks.measure import DEVICE, DTYPE, ON_GPU, Ceilings
+from benchmarks.measure import DEVICE, ON_GPU, Ceilings
 from segmenter import synthetic
 
 
@@ -95,6 +96,24 @@ def report(
         )
 
 
+def table(
+    network: sg.models.MinkUNet, coords: Tensor, dtype: torch.dtype, args: argparse.Namespace, ceilings: Ceilings
+) -> None:
+    print(f"{'wall time':<46}{'ms':>10}{'TFLOP/s':>10}{'floor ms':>10}{'over floor':>11}", end="")
+    print(f"{'spconv ms':>11}{'speed-up':>10}" if peer.INSTALLED else "")
+
+    def random_input(channels: int, needs_gradient: bool) -> sg.SparseTensor:
+        features = torch.randn(len(coords), channels, device=DEVICE, dtype=dtype, requires_grad=needs_gradient)
+        return sg.SparseTensor(features, coords)
+
+    for channels in args.channels:
+        conv = sg.nn.SubMConv3d(channels, channels, 3, bias=False).to(DEVICE, dtype)
+        twin = peer.layer(conv, "subm") if peer.INSTALLED else None
+        report(f"3x3x3, {channels} channels", conv, twin, random_input(channels, True), ceilings, args.runs)
+    twin = peer.MinkUNet(network) if peer.INSTALLED else None
+    report(f"MinkUNet{args.variant} with maps", network, twin, random_input(4, False), ceilings, args.runs)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("scan", nargs="?", type=Path, help="a point cloud in any format; else one is generated")
@@ -103,34 +122,26 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--channels", type=int, nargs="+", default=[32, 64, 128], help="widths of the single layers")
     parser.add_argument("--variant", default="34C", help="of MinkUNet")
     parser.add_argument("--runs", type=int, default=21 if ON_GPU else 3, help="timed calls, of which the median counts")
+    precisions = ["fp32", "fp16"] if ON_GPU else ["fp32"]
+    parser.add_argument("--precisions", nargs="+", choices=measure.PRECISIONS, default=precisions)
     args = parser.parse_args(argv)
     if min(args.batch, args.runs, *args.channels) < 1:
         parser.error("--batch, --channels and --runs must be positive")
     torch.manual_seed(0)
     try:
         coords = voxels(read_points(args.scan), args.voxel_size, args.batch)
-        network = sg.models.MinkUNet(4, 20, args.variant).to(DEVICE, DTYPE)
+        network = sg.models.MinkUNet(4, 20, args.variant).to(DEVICE)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     if peer.INSTALLED and not ON_GPU:
         torch.set_num_threads(1)  # spconv's CPU build is wrong on more
     ceilings = Ceilings.measure()
-    print(f"{args.scan or 'A synthetic scene'}: {len(coords)} voxels; {measure.describe()}")
     print(f"Ceilings here: {ceilings.flops / 1e12:.3g} TFLOP/s and {ceilings.bytes_per_second / 1e9:.0f} GB/s")
     print("TFLOP/s count existing pairs only." + ("" if peer.INSTALLED else " spconv is not installed."))
-    print(f"{'wall time':<46}{'ms':>10}{'TFLOP/s':>10}{'floor ms':>10}{'over floor':>11}", end="")
-    print(f"{'spconv ms':>11}{'speed-up':>10}" if peer.INSTALLED else "")
-
-    def random_input(channels: int, needs_gradient: bool) -> sg.SparseTensor:
-        features = torch.randn(len(coords), channels, device=DEVICE, dtype=DTYPE, requires_grad=needs_gradient)
-        return sg.SparseTensor(features, coords)
-
-    for channels in args.channels:
-        conv = sg.nn.SubMConv3d(channels, channels, 3, bias=False).to(DEVICE, DTYPE)
-        twin = peer.layer(conv, "subm") if peer.INSTALLED else None
-        report(f"3x3x3, {channels} channels", conv, twin, random_input(channels, True), ceilings, args.runs)
-    twin = peer.MinkUNet(network) if peer.INSTALLED else None
-    report(f"MinkUNet{args.variant} with maps", network, twin, random_input(4, False), ceilings, args.runs)
+    for precision in args.precisions:
+        print(f"{args.scan or 'A synthetic scene'}: {len(coords)} voxels; {measure.describe(precision)}")
+        with measure.computing_in(precision) as dtype, peer.computing_in(precision):
+            table(copy.deepcopy(network).to(dtype), coords, dtype, args, ceilings)
 
 
 if __name__ == "__main__":

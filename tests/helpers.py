@@ -21,6 +21,9 @@ has_hopper = has_cutlass and backends.offers("cutlass", "fused", DEVICE, torch.f
 EVERYTHING = bool(os.environ.get("SPCONV_GS_TEST_EVERYTHING"))
 # Relative error in norm: one rounding of the result, twice over for the interpreter, which truncates to bfloat16.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 6e-4, torch.bfloat16: 8e-3}
+UNSPLIT_TOLERANCE = dict(TOLERANCE)
+if DEVICE.type == "cuda":
+    TOLERANCE[torch.float32] = 1e-5  # There, layers split it by default.
 KINDS = ["SubMConv", "Conv", "ConvTranspose", "InverseConv"]
 
 

@@ -10,7 +10,7 @@ import benchmark_baseline
 import kernel_maps
 import oracle
 from benchmarks import naive
-from helpers import DEVICE, TOLERANCE, assert_close, cloud, needs_gpu
+from helpers import DEVICE, UNSPLIT_TOLERANCE, assert_close, cloud, needs_gpu
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "npu", reason="HIP does not run on an NPU")
 
@@ -26,7 +26,7 @@ def test_it_matches_the_oracle(baseline, rows):
     coords, features, weight = cloud(rows), torch.randn(rows, 5), torch.randn(19, 3, 3, 3, 5)
     pairs = naive.Pairs.of(kernel_maps.build(coords, 3, submanifold=True))
     want = oracle.submanifold(coords, features.double(), weight.double(), oracle.cube(3))
-    assert_close(baseline(features.to(DEVICE), weight.to(DEVICE), pairs), want, TOLERANCE[torch.float32])
+    assert_close(baseline(features.to(DEVICE), weight.to(DEVICE), pairs), want, UNSPLIT_TOLERANCE[torch.float32])
 
 
 def test_wrong_results_are_not_timed(baseline):

@@ -6,9 +6,10 @@ import torch
 
 import benchmark_dense
 import benchmark_network
+import benchmark_sweep
 import spconv_gs as sg
 from benchmarks import measure, peer
-from helpers import DEVICE
+from helpers import DEVICE, needs_gpu
 
 
 def test_the_dense_benchmark(tmp_path, capsys):
@@ -40,4 +41,18 @@ def test_the_network_benchmark(tmp_path, capsys):
     benchmark_network.main([str(tmp_path / "scan.npz"), "--channels", "16", "--variant", "14A", "--runs", "1"])
     torch.set_num_threads(threads)
     rows = [line for line in capsys.readouterr().out.splitlines() if ", forward" in line]
-    assert len(rows) == 4 and len(rows[2].split()) == (10 if peer.INSTALLED else 8)
+    assert len(rows) == (4 if DEVICE.type == "cpu" else 8) and len(rows[2].split()) == (10 if peer.INSTALLED else 8)
+
+
+def test_the_sweep_marks_a_slow_pass_and_a_slow_width():
+    assert list(benchmark_sweep.marks_of([100, 110, 130], [120, 120, 120])) == []
+    assert list(benchmark_sweep.marks_of([100, 600, 200], [120, 700, 90])) == [
+        "input gradient 6.0x the fastest pass",
+        "weight gradient 2.2x the wider layer's",
+    ]
+
+
+@needs_gpu
+def test_the_sweep(capsys):
+    benchmark_sweep.main(["--channels", "16", "--only-widths", "--precisions", "fp32", "tf32"])
+    assert capsys.readouterr().out.count("SubMConv3d(16, 16, 3, 1)") == 2 and not torch.backends.cuda.matmul.allow_tf32

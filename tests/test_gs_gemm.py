@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import spconv_gs as sg
-from helpers import DEVICE, TOLERANCE, assert_close, needs_gpu
+from helpers import DEVICE, UNSPLIT_TOLERANCE, assert_close, needs_gpu
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 
@@ -26,7 +26,7 @@ def by_definition(a, b, c=None, gather=None, scatter=None, alpha=1.0, beta=0.0):
 def check(a, b, *rest, **options):
     got = sg.gs_gemm(a, b, *rest, **options)
     assert got.dtype == a.dtype and got.device == a.device
-    assert_close(got, by_definition(a, b, *rest, **options), TOLERANCE[a.dtype])
+    assert_close(got, by_definition(a, b, *rest, **options), UNSPLIT_TOLERANCE[a.dtype])
     return got
 
 
@@ -40,7 +40,7 @@ def test_any_size(backend, dtype, m, k, n):
 
 def test_without_indices_it_is_a_plain_product(backend):
     a, b, c = matrices((9, 10), (10, 11), (9, 11))
-    assert_close(sg.gs_gemm(a, b), a.double() @ b.double(), TOLERANCE[torch.float32])
+    assert_close(sg.gs_gemm(a, b), a.double() @ b.double(), UNSPLIT_TOLERANCE[torch.float32])
     check(a, b, c, beta=2.0)
     check(a, b, scatter=torch.randperm(11))
 
@@ -107,7 +107,7 @@ def test_gradients(backend, dtype):
     exact = [x.detach().double().requires_grad_() for x in leaves]
     want = torch.autograd.grad(by_definition(*exact, *options).relu(), exact, upstream.cpu().double())
     for gradient, right in zip(got, want, strict=True):
-        assert_close(gradient, right, TOLERANCE[dtype])
+        assert_close(gradient, right, UNSPLIT_TOLERANCE[dtype])
 
 
 def test_second_derivatives():
@@ -165,4 +165,4 @@ def test_a_graph_captures_it(backend):
         d = sg.gs_gemm(a, b, None, gather)
     gather += 20
     graph.replay()
-    assert_close(d, by_definition(a, b, None, gather), TOLERANCE[torch.float16])
+    assert_close(d, by_definition(a, b, None, gather), UNSPLIT_TOLERANCE[torch.float16])

@@ -71,7 +71,6 @@ def test_each_gpu_gets_its_vendors_tiles_and_a_self_check(gpu, description, vend
     assert vendors.target_of(GPU) == (vendor, architecture, 100)
     problem = Problem(GPU, torch.float16, 27, 1, 256, 256)
     assert (targets.conv_tile(problem), targets.wgrad_tile(problem)[0]) == (vendor.conv, vendor.wgrad)
-    assert targets.precision(problem._replace(precision="tf32")) == ("tf32" if vendor is vendors.NVIDIA else "ieee")
     chosen = backends.choose(GPU, torch.float16)
     assert type(chosen) is Checked and type(chosen._probe.backend) is triton_backend.Triton
 

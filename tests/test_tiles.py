@@ -1,18 +1,22 @@
-"""The order of rows in a GPU's tiles, which decides how much padding is multiplied."""
+"""How a GPU stores its maps: the order of rows in tiles, which decides the padding, and the memory that they take."""
 
 import functools
 import math
 import operator
+import weakref
 
 import pytest
 import torch
 
+import oracle
 import spconv_gs as sg
-from helpers import DEVICE
+from helpers import DEVICE, assert_close, cloud, make_layer, sparse
 from kernel_maps.geometry import Geometry
 from kernel_maps.table import ROW_ALIGNMENT
 from spconv_gs import backends
 from spconv_gs.backends.triton import tiles
+from spconv_gs.backends.triton.hashed_sites import HashedSites
+from spconv_gs.backends.triton.pairs import pairs_of
 from spconv_gs.backends.triton.sort_order import key_groups
 
 
@@ -36,3 +40,45 @@ def test_tiles_on_thinly_sampled_walls_hold_little_padding(axes):
     table = grid.convolved(Geometry.of("submanifold", 3, 3), triton)[0].gather(False).table
     used = tiles.tiles_of(table)[0].entries.view(27, -1, ROW_ALIGNMENT) >= 0
     assert used.any(2).sum() * ROW_ALIGNMENT / used.sum() < 2.35
+
+
+def sorted_table(coords):
+    sites = HashedSites.index(coords, None, None)
+    table = sites.search(sites, Geometry.of("submanifold", 2, 3), True)
+    unsorted, entries = weakref.ref(table.sheaf.unsorted), table.stored()[0].clone()
+    tiles.tiles_of(table)
+    return table, unsorted, entries
+
+
+def test_a_sorted_table_keeps_one_copy_of_its_entries_and_can_restore_the_other():
+    table, unsorted, entries = sorted_table(cloud(300, (15, 15)))
+    assert unsorted() is None and not torch.equal(table.stored()[0], entries)
+    sources, targets, counts = pairs_of(table)
+    for line, count, its_sources, its_targets in zip(entries, counts, sources, targets, strict=True):
+        assert torch.equal(its_targets[:count].long(), (line >= 0).nonzero()[:, 0])
+        assert torch.equal(its_sources[:count], line[line >= 0])
+    assert torch.equal(table.entries, entries)
+
+
+@pytest.mark.parametrize(("rows", "spacing", "slots"), [(400, 1, 2048), (200, 4, 4096), (300, 4, 8192)])
+def test_a_hash_table_is_small_on_a_surface_and_grows_for_scattered_voxels(rows, spacing, slots):
+    """Each of the scattered ones reaches eight sites, which nearly fill the first table, or overflow it."""
+    coords = cloud(rows, (20, 20, 1), batch=1)
+    coords[:, 1:] = coords[:, 1:] * spacing + 1
+    found = HashedSites.index(coords, None, None).generate(Geometry.of("regular", 3, 3, 2, 1), None)
+    assert sorted(map(tuple, found.coords.tolist())) == sorted(oracle.sites(coords, oracle.cube(3, 2, 1)))
+    assert len(found.pyramid.levels._keys) == slots
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16][: 1 + (DEVICE.type == "cuda")], ids=str)
+def test_a_light_table_between_levels_is_sorted_at_its_second_use(dtype):
+    layer, x = make_layer("Conv", 16, 16, oracle.cube(3, 2, ndim=2), dtype), sparse(cloud(400, (30, 30)), 16, dtype)
+    results, is_sorted = [], []
+    with sg.use_backend("triton"):
+        for _ in range(2):
+            results.append(layer(x).features)
+            table = x._grid.convolved(layer._geometry, backends.choose(DEVICE, x.dtype))[0].gather(False).table
+            is_sorted.append(tiles.tiles_of in table.views)
+    assert is_sorted == [False, True]
+    # NumPy's products, which the interpreter uses, round a row according to its place.
+    assert_close(*results, 0 if DEVICE.type == "cuda" else 2e-7)

@@ -1,10 +1,11 @@
 """Time, memory, and the ceilings of the device."""
 
+import contextlib
 import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,11 +16,30 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "npu" if _HAS_NPU
 ON_GPU = DEVICE.type != "cpu"
 _RUNTIME = torch.get_device_module(DEVICE)
 DTYPE = torch.float16 if ON_GPU else torch.float32
+PRECISIONS = {
+    "fp32": torch.float32,
+    "fp32-full": torch.float32,
+    "tf32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
 
 
-def describe() -> str:
+@contextlib.contextmanager
+def computing_in(precision: str) -> Iterator[torch.dtype]:
+    """Sets torch's switches, which "fp32" leaves at their defaults."""
+    convolutions, products = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = convolutions.allow_tf32, products.allow_tf32
+    convolutions.allow_tf32, products.allow_tf32 = precision != "fp32-full", precision == "tf32"
+    try:
+        yield PRECISIONS[precision]
+    finally:
+        convolutions.allow_tf32, products.allow_tf32 = before
+
+
+def describe(precision: str = "fp16" if ON_GPU else "fp32") -> str:
     device = _RUNTIME.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} thread(s)"
-    return f"{device}, {str(DTYPE).removeprefix('torch.')}, torch {torch.__version__}"
+    return f"{device}, {precision}, torch {torch.__version__}"
 
 
 def wall_ms(call: Callable[[], object], runs: int) -> float:
@@ -61,7 +81,7 @@ class Ceilings(NamedTuple):
 
     @classmethod
     def measure(cls) -> "Ceilings":
-        """From a large matrix product and a large copy."""
+        """From a large matrix product and a large copy. On a GPU the product is in fp16, which no precision exceeds."""
         side = 8192 if ON_GPU else 1024
         matrix = torch.randn(side, side, device=DEVICE, dtype=DTYPE)
         source = torch.ones(2**30 if ON_GPU else 2**25, device=DEVICE, dtype=DTYPE)

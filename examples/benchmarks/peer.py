@@ -1,7 +1,9 @@
 """Our layers and MinkUNet again on spconv, with the same weights."""
 
+import contextlib
 import copy
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +16,13 @@ except ImportError:
     spconv = None
 
 INSTALLED = spconv is not None
+
+
+def computing_in(precision: str) -> contextlib.AbstractContextManager[Any]:
+    """spconv does not follow torch's switches."""
+    if not INSTALLED:
+        return contextlib.nullcontext()
+    return mock.patch("spconv.constants.SPCONV_ALLOW_TF32", precision == "tf32")
 
 
 def tensor_maker(coords: Tensor) -> Any:

@@ -7,6 +7,7 @@ import torch
 import workloads
 
 import spconv_gs as sg
+from benchmarks.measure import computing_in
 from compile_ahead import compile_for, recording, target_named
 from hardware import pretending
 from helpers import check_layer, cloud, make_layer, sparse
@@ -36,10 +37,9 @@ def launches_for(vendor):
         with sg.use_backend("triton"):
             for dtype in workloads.DTYPES:
                 sg.gs_gemm(*torch.ones(2, 8, 8, dtype=dtype))
-        if vendor.tf32:
-            torch.set_float32_matmul_precision("high")
-            workloads.launch_all([torch.float32])
-            torch.set_float32_matmul_precision("highest")
+        for precision in ("tf32", "fp32-full"):
+            with computing_in(precision) as dtype:
+                workloads.launch_all([dtype])
     kept = workloads.one_of_each_kind(launches, lambda launch: (launch.name, launch.pointers, dict(launch.constants)))
     return {launch: launches[launch] for launch in kept}
 
@@ -49,7 +49,7 @@ def faults_of(architecture, launches):
     for launch, kernel in compile_for(architecture, launches).items():
         precision, half = dict(launch.constants).get("PRECISION"), launch.pointers[0] != "float32"
         # Only CDNA multiplies whole fp32 in its matrix units.
-        needs_matrix = precision is not None and (half or precision == "tf32" or instruction == "v_mfma")
+        needs_matrix = precision is not None and (half or precision != "ieee" or instruction == "v_mfma")
         checks = {
             f"takes {kernel.shared} bytes of shared memory": kernel.shared > shared,
             "spills": kernel.spilled,

@@ -51,6 +51,7 @@ class Triton(Backend):
     def plan(self, problem: Problem) -> Plan:
         if problem.depth == problem.width == 1:
             return Plan(channelwise.depthwise, channelwise.depthwise, plan_wgrad(problem))
+        problem = problem._replace(precision=target_of(problem.device).vendor.precision_for(problem.precision))
         padded = padded_problem(problem)
         if (weights := padded.groups * padded.depth * padded.width * padded.offsets) > MAX_WEIGHTS:
             raise ValueError(f"the triton back end takes up to {MAX_WEIGHTS} weights in a layer, got {weights}")

@@ -88,7 +88,7 @@ def _weighted_sum(
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
-    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
     sums = tl.zeros((BM, BN), tl.float32)
     for offset in tl.range(offsets, loop_unroll_factor=4):
@@ -116,7 +116,7 @@ def _maximum(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
     peak, winner = tl.zeros((BM, BN), tl.float32), tl.full((BM, BN), -1, tl.int32)
     for offset in range(offsets):
@@ -143,7 +143,7 @@ def _matching_sum(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
     if own_marks is not None:
         own = tl.load(

@@ -13,18 +13,30 @@ from spconv_gs.backends.triton import conv_kernels, targets
 from spconv_gs.backends.triton.activations import constants_of
 from spconv_gs.backends.triton.launch import Launcher, addresses_of, aligned, ceil_div, stream_of
 from spconv_gs.backends.triton.pairs import pairs_of
-from spconv_gs.backends.triton.tiles import bundle_size, sheaf_of, tiles_of
+from spconv_gs.backends.triton.products import PARTS
+from spconv_gs.backends.triton.tiles import bundle_size, tiles_of
 from spconv_gs.backends.triton.vendors import Tile, target_of
+from spconv_gs.backends.triton.weights import needs_preparing, preparer
 
 _NARROW_DEPTH = 8
 # With so few offsets and weights, sorting rows into tiles costs more than the products that it saves.
-_UNSORTED_OFFSETS = 8
+UNSORTED_OFFSETS = 8
 _UNSORTED_WEIGHTS = 256 * 256
+# The multiply-adds that take about as long as a sort takes the host, and those that gathering a row is worth.
+_SORT_WORK, _GATHER_WORK = 2 * 10**10, 1350
 
 
 def always_sorted(problem: Problem) -> bool:
     heavy = problem.offsets > 1 and problem.depth * problem.width > _UNSORTED_WEIGHTS
-    return heavy or problem.offsets > _UNSORTED_OFFSETS
+    return heavy or problem.offsets > UNSORTED_OFFSETS
+
+
+def _sort_can_wait(table: Table, sources: int) -> bool:
+    """A table between two levels mostly serves one layer, so it is sorted at its second use, though not in a graph."""
+    if sources == table.rows:
+        return False
+    first_use, table.views["used"] = "used" not in table.views, True
+    return first_use or (table.entries.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def fused(problem: Problem, transposed: bool) -> Conv:
@@ -32,33 +44,38 @@ def fused(problem: Problem, transposed: bool) -> Conv:
     narrow = problem.depth <= _NARROW_DEPTH and problem.groups == 1 and not transposed
     sort = always_sorted(problem)
     tile = targets.narrow_tile(problem) if narrow else targets.conv_tile(problem)
-    tile_rows, blocks, device_index = tile.m, problem.groups * ceil_div(problem.width, tile.n), device.index
+    tile_rows, blocks, device_index = tile.m, problem.groups * ceil_div(problem.width, tile.columns), device.index
+    prepare, weight_dtype = None, dtype
     if narrow:
         bind = functools.partial(_bind, conv_kernels.narrow_conv, problem, tile)
     else:
+        if needs_preparing(problem, transposed):
+            (prepare, weight_dtype), transposed = preparer(problem, transposed), False
         constants = {"GROUPS": problem.groups, "TRANSPOSED": transposed, "BUNDLE": bundle_size(offsets)}
-        bind = functools.partial(_bind, conv_kernels.fused_conv, problem, tile, **constants)
+        bind = functools.partial(_bind, conv_kernels.fused_conv, problem, tile, TAIL=tile.tail, **constants)
     view_key = "entries" if narrow else "tiles" if sort else "tiles, if any"
+    few_rows = _SORT_WORK // (offsets * problem.groups * (problem.depth * problem.width + _GATHER_WORK))
 
     @functools.cache
     def launcher(activation: Activation | None, *terms: torch.dtype | None) -> Callable[..., None]:
-        pointers = (dtype, dtype, dtype, *terms, *[torch.int32] * (1 if narrow else 3))
+        pointers = (dtype, weight_dtype, dtype, *terms, *[torch.int32] * (1 if narrow else 3))
         return bind(**constants_of(activation)).by_address(device, *pointers, soon=torch.is_grad_enabled())
 
-    def arguments_for(table: Table) -> tuple[tuple[int, ...], ...]:
+    def arguments_for(table: Table, sources: int) -> tuple[tuple[int, ...], ...]:
         """What a launch takes of a table, as it is and mirrored."""
         sizes = (table.rows, table.pitch // tile_rows, offsets)
         found: tuple[tuple[int, ...], ...]
         if narrow:
             found = ((table.entries.data_ptr(), *sizes),)
-        elif sort or tiles_of in table.views:
-            (entries, order, schedule), first_block = tiles_of(table)
+        elif tiles_of in table.views or (sort and not (table.rows <= few_rows and _sort_can_wait(table, sources))):
+            (entries, order, schedule, _), first_block = tiles_of(table)
             shared = (entries.data_ptr(), order.data_ptr(), schedule.data_ptr(), *sizes)
             found = (*shared, 0, 1, first_block), (*shared, 1, 1, first_block)
         else:
-            sheaf, first_block = sheaf_of(table)
-            shared = (sheaf.entries.data_ptr(),) * 3 + sizes
-            found = (*shared, 0, 0, first_block), (*shared, 1, 0, first_block)
+            shared = (table.entries.data_ptr(),) * 3 + sizes
+            found = (*shared, 0, 0, 0), (*shared, 1, 0, 0)
+            if sort:
+                return found
         table.views[key] = found
         return found
 
@@ -68,8 +85,11 @@ def fused(problem: Problem, transposed: bool) -> Conv:
         at_features, at_weight = features.data_ptr(), weight.data_ptr()
         if (at_features | at_weight) & 15 or not (features.is_contiguous() and weight.is_contiguous()):
             return conv(aligned(features), aligned(weight), table, mirrored, epilogue)
-        arguments = (table.views.get(key) or arguments_for(table))[mirrored]
+        arguments = (table.views.get(key) or arguments_for(table, features.shape[0]))[mirrored]
         programs, stream, size = table.pitch // tile_rows * blocks, stream_of(device_index), (table.rows, channels)
+        if prepare is not None:
+            prepared = prepare(at_weight, stream)
+            at_weight = prepared.data_ptr()
         # Allocating like another tensor costs the host least.
         out = torch.empty_like(features) if features.shape == size else features.new_empty(size)
         if epilogue is None:
@@ -84,7 +104,9 @@ def fused(problem: Problem, transposed: bool) -> Conv:
 
 
 def per_offset(problem: Problem, transposed: bool) -> Conv:
-    offsets, tile = problem.offsets, targets.conv_tile(problem)._replace(stages=2)
+    if problem.precision in PARTS:
+        problem = problem._replace(precision="ieee")
+    offsets, tile = problem.offsets, targets.offset_tile(problem)
     constants = {"GROUPS": problem.groups, "TRANSPOSED": transposed, "ROLLED": target_of(problem.device).vendor.rolled}
     launch = _bind(conv_kernels.offset_conv, problem, tile, **constants)
     blocks = problem.groups * ceil_div(problem.width, tile.n)
@@ -104,5 +126,5 @@ def aligned_terms(epilogue: Epilogue) -> tuple[Tensor | None, ...]:
 
 
 def _bind(function: Any, problem: Problem, tile: Tile, **constants: Any) -> Launcher:
-    shape = {"DEPTH": problem.depth, "WIDTH": problem.width, "PRECISION": targets.precision(problem)}
+    shape = {"DEPTH": problem.depth, "WIDTH": problem.width, "PRECISION": problem.precision}
     return Launcher(function, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k, **constants)

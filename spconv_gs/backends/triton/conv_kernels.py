@@ -1,7 +1,8 @@
 """Gather-GEMM kernels. A program computes BM rows by BN channels of one group, BK input channels a step.
 
 Each group takes DEPTH channels to WIDTH. The weight is [GROUPS * WIDTH, offsets, DEPTH], or, when TRANSPOSED,
-[GROUPS * DEPTH, offsets, WIDTH], so the input gradient needs no copy of it.
+[GROUPS * DEPTH, offsets, WIDTH], so the input gradient needs no copy of it. Tile sizes are powers of two, so for widths
+such as 96 a program takes a TAIL of further channels.
 """
 
 import triton
@@ -9,19 +10,10 @@ import triton.language as tl
 
 from spconv_gs.backends.triton.activations import activate
 from spconv_gs.backends.triton.formulations import readable, scattered
-from spconv_gs.backends.triton.launch import INTERPRETED, kernel
+from spconv_gs.backends.triton.launch import kernel
 from spconv_gs.backends.triton.parts import BLOCK_ROWS
+from spconv_gs.backends.triton.products import dot, dot_with_parts
 from spconv_gs.backends.triton.tiles import SCHEDULE_WORDS_PER_BLOCK, count_bits
-
-# The interpreter multiplies the bit patterns of bfloat16.
-_WIDEN = tl.constexpr(INTERPRETED)
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if _WIDEN:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, sums, input_precision=PRECISION)
 
 
 @triton.jit
@@ -32,41 +24,61 @@ def below(index: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tens
 
 @triton.jit
 def place_of(
-    program: tl.tensor, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr
+    program: tl.tensor, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr, TAIL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A program's tile, group and channels. Programs that gather the same rows run side by side."""
-    BLOCKS: tl.constexpr = (WIDTH + BN - 1) // BN
-    return program // (GROUPS * BLOCKS), program // BLOCKS % GROUPS, program % BLOCKS * BN + tl.arange(0, BN)
+    BLOCKS: tl.constexpr = (WIDTH + BN + TAIL - 1) // (BN + TAIL)
+    return program // (GROUPS * BLOCKS), program // BLOCKS % GROUPS, program % BLOCKS * (BN + TAIL) + tl.arange(0, BN)
+
+
+@triton.jit
+def tail_of(program: tl.tensor, WIDTH: tl.constexpr, BN: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
+    """The channels after those of `place_of`."""
+    return program % ((WIDTH + BN + TAIL - 1) // (BN + TAIL)) * (BN + TAIL) + BN + tl.arange(0, TAIL)
+
+
+@triton.jit
+def gather(
+    features: tl.tensor, row: tl.tensor, first: tl.tensor, channel: tl.tensor, live: tl.tensor, CHANNELS: tl.constexpr
+) -> tl.tensor:
+    """[rows, channels], with the channels counted from `first`, and zeros for a row of -1."""
+    rows = features + readable(row)[:, None].to(tl.int64) * CHANNELS + first
+    return tl.load(rows + channel[None, :], (row[:, None] >= 0) & live[None, :], 0.0)
 
 
 @triton.jit
 def _multiply(
     sums: tl.tensor,
-    features: tl.tensor,
+    x: tl.tensor,
     weight: tl.tensor,
-    source: tl.tensor,
     offset: tl.tensor,
     offsets: tl.tensor,
     group: tl.tensor,
-    start: tl.tensor,
+    k: tl.tensor,
     n: tl.tensor,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
-    BN: tl.constexpr,
+    COLUMNS: tl.constexpr,
     BK: tl.constexpr,
 ) -> tl.tensor:
-    k = start + tl.arange(0, BK)
-    rows = features + readable(source)[:, None].to(tl.int64) * (GROUPS * DEPTH) + group * DEPTH
-    x = tl.load(rows + k[None, :], (source[:, None] >= 0) & below(k, DEPTH, BK)[None, :], 0.0)
+    """In a precision that splits, the weight is that of `weights.preparer`."""
     if TRANSPOSED:
         at = ((group * DEPTH + k[:, None]) * offsets + offset) * WIDTH + n[None, :]
     else:
         at = ((group * WIDTH + n[None, :]) * offsets + offset) * DEPTH + k[:, None]
-    w = tl.load(weight + at, below(k, DEPTH, BK)[:, None] & below(n, WIDTH, BN)[None, :], 0.0)
-    return dot(x, w, sums, PRECISION)
+    live = below(k, DEPTH, BK)[:, None] & below(n, WIDTH, COLUMNS)[None, :]
+    w = tl.load(weight + at, live, 0.0)
+    if PRECISION == "bf16x3" or PRECISION == "bf16x6":
+        size = offsets.to(tl.int64) * (GROUPS * WIDTH * DEPTH)
+        second = tl.load(weight + size + at, live, 0.0)
+        third = tl.load(weight + 2 * size + at, live, 0.0) if PRECISION == "bf16x6" else second
+        sums = dot_with_parts(x, w, second, third, sums, PRECISION == "bf16x6")
+    else:
+        sums = dot(x, w, sums, PRECISION)
+    return sums
 
 
 @triton.jit
@@ -120,6 +132,7 @@ def fused_conv(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    TAIL: tl.constexpr,
     BUNDLE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
@@ -129,7 +142,7 @@ def fused_conv(
     The offsets come from the bits of the tile's mask: a list would add a dependent load to each step.
     """
     CHUNKS: tl.constexpr = (DEPTH + BK - 1) // BK
-    tile, group, n = place_of(tl.program_id(0), GROUPS, WIDTH, BN)
+    tile, group, n = place_of(tl.program_id(0), GROUPS, WIDTH, BN, TAIL)
     last_bundle = (offsets - 1) // BUNDLE
     mask = ((1 << last_bundle) - 1) * 2 + 1
     entries += first_block.to(tl.int64) * offsets * BLOCK_ROWS
@@ -140,6 +153,8 @@ def fused_conv(
     place = tile * BM + tl.arange(0, BM)
     overhang = (mask >> last_bundle) * ((last_bundle + 1) * BUNDLE - offsets)
     sums = tl.zeros((BM, BN), tl.float32)
+    if TAIL > 0:
+        tail, tail_sums = tail_of(tl.program_id(0), WIDTH, BN, TAIL), tl.zeros((BM, TAIL), tl.float32)
     for step in range((count_bits(mask) * BUNDLE - overhang) * CHUNKS):
         lowest = mask & -mask
         # A power of two's exponent is its bit's index.
@@ -147,14 +162,23 @@ def fused_conv(
         mask ^= tl.where(step % (CHUNKS * BUNDLE) == CHUNKS * BUNDLE - 1, lowest, 0)
         source = tl.load(entries + offset.to(tl.int64) * tiles * BM + place)
         offset += mirrored * (offsets - 1 - 2 * offset)
+        k = step % CHUNKS * BK + tl.arange(0, BK)
+        x = gather(features, source, group * DEPTH, k, below(k, DEPTH, BK), GROUPS * DEPTH)
         sums = _multiply(
-            sums, features, weight, source, offset, offsets, group, step % CHUNKS * BK, n,
-            DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN, BK,
-        )  # fmt: skip
+            sums, x, weight, offset, offsets, group, k, n, DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN + TAIL, BK
+        )
+        if TAIL > 0:
+            tail_sums = _multiply(
+                tail_sums, x, weight, offset, offsets, group, k, tail,
+                DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN + TAIL, BK,
+            )  # fmt: skip
     row = tl.where(arranged != 0, tl.load(order + place), place)
-    channel, live = group * WIDTH + n, below(n, WIDTH, BN)
+    channel, live = group * WIDTH + n, below(n, WIDTH, BN + TAIL)
     row, live_rows = scattered(row, row < rows, tiles * BM)
     finish(sums, out, scale, bias, residual, row, live_rows, channel, live, GROUPS * WIDTH, ACTIVATION, SLOPE)
+    if TAIL > 0:
+        rest, alive = group * WIDTH + tail, below(tail, WIDTH, BN + TAIL)
+        finish(tail_sums, out, scale, bias, residual, row, live_rows, rest, alive, GROUPS * WIDTH, ACTIVATION, SLOPE)
 
 
 @kernel
@@ -180,7 +204,7 @@ def narrow_conv(
 ) -> None:
     """For a network's first layer: 4 or 8 channels of several offsets share a step, and no tile is sorted."""
     PACKED: tl.constexpr = BK // DEPTH
-    tile, _, n = place_of(tl.program_id(0), 1, WIDTH, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, WIDTH, BN, 0)
     row = tile * BM + tl.arange(0, BM)
     sums = tl.zeros((BM, BN), tl.float32)
     for first in range(0, offsets, PACKED):
@@ -220,15 +244,17 @@ def offset_conv(
     ROLLED: tl.constexpr,
 ) -> None:
     """One offset's gather-GEMM-scatter into fp32 totals. Its targets are distinct, so it needs no atomics."""
-    tile, group, n = place_of(tl.program_id(0), GROUPS, WIDTH, BN)
+    tile, group, n = place_of(tl.program_id(0), GROUPS, WIDTH, BN, 0)
     if tile * BM < tl.load(counts + offset):
         pair = (offset.to(tl.int64) * tiles + tile) * BM + tl.arange(0, BM)
         source, target = tl.load(sources + pair), tl.load(targets + pair)
         sums = tl.zeros((BM, BN), tl.float32)
         # No compiler can tell that the shift gives 0, and so none unrolls the loop.
         for start in range(0, DEPTH + (offsets >> 31) if ROLLED else DEPTH, BK):
+            k = start + tl.arange(0, BK)
+            x = gather(features, source, group * DEPTH, k, below(k, DEPTH, BK), GROUPS * DEPTH)
             sums = _multiply(
-                sums, features, weight, source, weight_offset, offsets, group, start, n,
+                sums, x, weight, weight_offset, offsets, group, k, n,
                 DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN, BK,
             )  # fmt: skip
         channel, live = group * WIDTH + n, below(n, WIDTH, BN)

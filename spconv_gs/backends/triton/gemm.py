@@ -5,8 +5,8 @@ import functools
 import triton.language as tl
 
 from spconv_gs.backends.base import Gemm
-from spconv_gs.backends.triton.conv_kernels import dot
 from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel
+from spconv_gs.backends.triton.products import dot
 from spconv_gs.backends.triton.vendors import Tile, target_of
 
 

@@ -17,8 +17,10 @@ from spconv_gs.backends.triton.launch import kernel
 from spconv_gs.backends.triton.parts import BLOCK_ROWS, part_of, span_of
 
 # A level's header: what is known of its sites, kept on the device so that no kernel waits for the host.
-# REPEATS says that two candidates reached one site. LOW and HIGH are the box, and SHAPE is zero if unbounded.
+# REPEATS is 1 if two candidates reached one site, or CROWDED if a key found no slot. LOW and HIGH are the box, and
+# SHAPE is zero if unbounded.
 ROWS, REPEATS, LOW, HIGH, SHAPE, HEADER_WORDS = (tl.constexpr(index) for index in (0, 1, 2, 7, 12, 16))
+CROWDED = tl.constexpr(2)
 _FLIP = tl.constexpr(2**31 - 1)
 
 
@@ -177,6 +179,7 @@ def insert(
     room: tl.int32,
     blocks: tl.int32,
     last_slot: tl.int32,
+    probes: tl.int32,
     AXES: tl.constexpr,
     WINDOW: tl.constexpr,
     TAPS: tl.constexpr,
@@ -187,10 +190,13 @@ def insert(
     level, _, key = _candidates(coords, source, headers, room, blocks, AXES, WINDOW, TAPS, TOWARD_FINE, BLOCK)
     keys += _first_slot(level, last_slot)
     slot = _home(key, last_slot)
-    while tl.max(key) > 0:
+    while (tl.max(key) > 0) & (probes > 0):
         held = tl.atomic_max(keys + slot, key, key > 0, sem="relaxed")
         key = tl.where((key > 0) & (held != key), tl.minimum(held, key), 0)
         slot = (slot + 1) & last_slot
+        probes -= 1
+    if probes == 0:
+        tl.atomic_max(headers + level * HEADER_WORDS + REPEATS, CROWDED, sem="relaxed")
 
 
 @kernel
@@ -214,6 +220,8 @@ def claim(
     """Keys move while others are inserted, so owners and each candidate's slot are settled afterwards."""
     source = source_headers + source_level * HEADER_WORDS
     level, candidate, key = _candidates(coords, source, headers, room, blocks, AXES, WINDOW, TAPS, TOWARD_FINE, BLOCK)
+    # In a full table, the search for a key that was left out might never end.
+    key = tl.where(tl.load(headers + level * HEADER_WORDS + REPEATS) == CROWDED, 0, key)
     slot, found = _find(keys + _first_slot(level, last_slot), key, last_slot)
     earlier = tl.atomic_max(owners + _first_slot(level, last_slot) + slot, candidate ^ _FLIP, found, sem="relaxed")
     tl.store(slots + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.where(found, slot, -1))

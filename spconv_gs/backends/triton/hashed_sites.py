@@ -74,7 +74,7 @@ class HashedSites(Sites):
         headers[0].box.check(shape, batch_size)
         if totals is not None:
             levels.number(slots, totals, [header.rows for header in headers[1:]], coords.dtype)
-        pyramid = Pyramid(levels, [header.box for header in headers], headers[0].repeats, forecast)
+        pyramid = Pyramid(levels, [header.box for header in headers], bool(headers[0].repeats), forecast)
         return cls(pyramid, 0, streams, Descent(usage, 0, shape))
 
     def search(self, queries: Sites, geometry: Geometry, toward_fine: bool) -> Table:
@@ -105,9 +105,17 @@ class HashedSites(Sites):
 
     def _reached(self, geometry: Geometry, output_shape: Shape | None) -> Pyramid:
         box, source = self.box.reached_by(geometry, output_shape).check(), self.pyramid.levels
-        levels = Levels(1, min(candidates_of(self.rows, geometry), box.cells), source.columns, self.coords.device)
-        levels.reset(0, box, None)
-        slots = levels.fill(source, self.level, geometry)
-        totals = levels.count(slots)
-        levels.number(slots, totals, [check_rows(levels.read()[0].rows)], box.dtype(self.coords.dtype))
+        candidates = candidates_of(self.rows, geometry)
+        sizes = [most := min(candidates, box.cells)]
+        # Overlapping windows on a surface reach the same sites many times over, so a smaller table is tried first.
+        if geometry.kind == "regular" and (usual := max(candidates // 4, 2 * self.rows)) < most:
+            sizes.insert(0, usual)
+        for size in sizes:
+            levels = Levels(1, size, source.columns, self.coords.device)
+            levels.reset(0, box, None)
+            slots = levels.fill(source, self.level, geometry, size < most)
+            totals = levels.count(slots)
+            if levels.holds(header := levels.read()[0]):
+                break
+        levels.number(slots, totals, [check_rows(header.rows)], box.dtype(self.coords.dtype))
         return Pyramid(levels, [box], False)

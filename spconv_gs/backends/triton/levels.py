@@ -20,6 +20,7 @@ _BLOCK = 256
 _RESET_BLOCK = 2048
 _BOX_BLOCK = 1024
 _SEARCH_TAPS = 4
+_FULLEST, _MOST_PROBES = 0.7, 256
 MAX_CANDIDATES = 2**30
 
 _ROWS, _REPEATS, _LOW, _HIGH = (word.value for word in (kernels.ROWS, kernels.REPEATS, kernels.LOW, kernels.HIGH))
@@ -31,13 +32,13 @@ class Header(NamedTuple):
     """A level's header, read back."""
 
     rows: int
-    repeats: bool
+    repeats: int
     box: Box
 
     @classmethod
     def of(cls, words: list[int], columns: int) -> "Header":
         box = Box(tuple(words[_LOW : _LOW + columns]), tuple(words[_HIGH : _HIGH + columns]))
-        return cls(words[_ROWS], bool(words[_REPEATS]), box)
+        return cls(words[_ROWS], words[_REPEATS], box)
 
 
 class Levels:
@@ -74,14 +75,17 @@ class Levels:
         self.coords.append(coords)
         return self.fill(self, 0, itself)
 
-    def fill(self, source: "Levels", level: int, geometry: Geometry) -> Tensor:
-        """Insert every site in the windows of a level of `source`. Returns the candidates' slots, level by level."""
+    def fill(self, source: "Levels", level: int, geometry: Geometry, may_crowd: bool = False) -> Tensor:
+        """Insert every site in the windows of a level of `source`. Returns the candidates' slots, level by level.
+
+        If there may be more sites than the table was made for, the result counts only if it `holds` them.
+        """
         coords, (insert, claim, taps) = source.coords[level], _fillers(geometry)
         rows = coords.shape[0]
         blocks = ceil_div(rows * taps, _BLOCK)
         slots = self._owners.new_empty(self.levels, blocks * _BLOCK)
         pointers, sizes = (coords, source.headers, self.headers, self._keys), (level, rows, blocks, self._last_slot)
-        insert(self.levels * blocks, pointers, *sizes)
+        insert(self.levels * blocks, pointers, *sizes, _MOST_PROBES if may_crowd else 2**31 - 1)
         claim(self.levels * blocks, (*pointers, self._owners, slots), *sizes)
         return slots
 
@@ -95,6 +99,10 @@ class Levels:
 
     def read(self) -> list[Header]:
         return [Header.of(words, self.columns) for words in self.headers.tolist()]
+
+    def holds(self, header: Header) -> bool:
+        """Whether every site found a slot, and enough are left for searches to end soon."""
+        return header.repeats != kernels.CROWDED.value and header.rows <= _FULLEST * self._last_slot
 
     def number(self, slots: Tensor, totals: Tensor, rooms: Sequence[int], dtype: torch.dtype) -> None:
         """Write the counted levels' coordinates, with so many rows of room for each."""

@@ -59,7 +59,7 @@ def partial_moments(
     STAGES: tl.constexpr,
 ) -> None:
     """Each share's mean and squared deviations, summed about its first tile's mean so that little cancels."""
-    share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
+    share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     at, live = _elements(share, n, rows, CHANNELS, BM, BN)
     centre = tl.sum(tl.load(x + at, live, 0.0).to(tl.float32), 0) / tl.minimum(rows - share * BM, BM)
     sums, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
@@ -139,7 +139,7 @@ def normalise(
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
-    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
     at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
     y = (tl.load(x + at, live).to(tl.float32) - centre) * inverse * gain + shift
@@ -194,7 +194,7 @@ def partial_gradients(
     SLOPE: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
+    share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
     of_weight, of_bias = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     for tile in tl.range(share, tl.cdiv(rows, BM), shares, num_stages=STAGES):
@@ -247,7 +247,7 @@ def row_gradients(
     SLOPE: tl.constexpr,
 ) -> None:
     """Without `of_weight` and `of_bias`, the statistics are constants."""
-    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
+    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     channels = below(n, CHANNELS, BN)
     centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, channels)
     at, live = _elements(tile, n, rows, CHANNELS, BM, BN)

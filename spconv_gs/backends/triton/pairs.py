@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernel_maps.table import ROW_ALIGNMENT, Table
 from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel
+from spconv_gs.backends.triton.tiles import SheafTable
 
 _BLOCK = 1024
 
@@ -22,24 +23,38 @@ class Pairs(NamedTuple):
 def pairs_of(table: Table) -> Pairs:
     found = table.views.get(pairs_of)
     if found is None:
-        entries, blocks = table.entries, ceil_div(table.pitch, _BLOCK)
+        entries, places = table.stored() if isinstance(table, SheafTable) else (table.entries, None)
+        blocks, unsorted = ceil_div(table.pitch, _BLOCK), entries if places is None else torch.empty_like(entries)
         found = Pairs(torch.empty_like(entries), torch.empty_like(entries), entries.new_empty(table.offsets))
         if not blocks:
             found.counts.zero_()
         ends = entries.new_empty((table.offsets, blocks))
-        _count(ends.numel(), (entries, ends), table.pitch // ROW_ALIGNMENT, blocks)
-        _compact(ends.numel(), (entries, ends.cumsum_(1), *found), table.pitch // ROW_ALIGNMENT, blocks)
+        _count(ends.numel(), (entries, places, unsorted, ends), table.pitch // ROW_ALIGNMENT, blocks)
+        _compact(ends.numel(), (unsorted, ends.cumsum_(1), *found), table.pitch // ROW_ALIGNMENT, blocks)
         table.views[pairs_of] = found
     return found
 
 
 @kernel
 def _count_pairs(
-    entries: tl.tensor, counts: tl.tensor, tiles: tl.int32, blocks: tl.int32, TILE: tl.constexpr, BLOCK: tl.constexpr
+    entries: tl.tensor,
+    places: tl.tensor,
+    unsorted: tl.tensor,
+    counts: tl.tensor,
+    tiles: tl.int32,
+    blocks: tl.int32,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
+    """With `places`, the entries are in tile order, and it also puts them back into that of their rows."""
     line = (tl.program_id(0) // blocks).to(tl.int64) * tiles * TILE
     target = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    source = tl.load(entries + line + target, target < tiles * TILE, -1)
+    live = target < tiles * TILE
+    if places is None:
+        source = tl.load(entries + line + target, live, -1)
+    else:
+        source = tl.load(entries + line + tl.load(places + target, live, 0), live, -1)
+        tl.store(unsorted + line + target, source, live)
     tl.store(counts + tl.program_id(0), tl.sum((source >= 0).to(tl.int32)))
 
 

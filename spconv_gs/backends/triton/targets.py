@@ -4,20 +4,28 @@ import torch
 
 from spconv_gs.backends.base import Problem
 from spconv_gs.backends.triton.launch import ceil_div, power_of_two
+from spconv_gs.backends.triton.products import PARTS
 from spconv_gs.backends.triton.vendors import Tile, target_of
-
-
-def precision(problem: Problem) -> str:
-    return "tf32" if problem.precision == "tf32" and target_of(problem.device).vendor.tf32 else "ieee"
 
 
 def conv_tile(problem: Problem) -> Tile:
     if not _tuned(problem):
-        most = target_of(problem.device).vendor.conv
-        k = _fitted(problem, problem.depth, _step(problem, most.k))
-        return most._replace(n=_fitted(problem, problem.width, most.n), k=k)
-    k = 64 if problem.depth % 64 == 0 else _block(problem.depth, 32)
-    return Tile(128, _block(problem.width, 128), k, 4, 5 if k == 64 else 7)
+        return _vendor_tile(problem)
+    depth, width = problem.depth, problem.width
+    if problem.precision == "tf32":
+        return Tile(128, _block(width, 128), _block(depth, 32), 4, 5)
+    if problem.precision not in PARTS:
+        k = 64 if depth % 64 == 0 else _block(depth, 32)
+        return Tile(128, _block(width, 128), k, 4, 5 if k == 64 else 7)
+    # A split product holds two sets of sums and waits for each step, so several small programs share a processor.
+    n, tail = _columns(width)
+    if problem.precision == "bf16x3" and (n, tail) == (64, 0) and depth % 64 == 0:
+        return Tile(128, n, 64, 4, 5)
+    return Tile(128 if n == 16 else 64, n, _block(depth, 32), 4, 5, tail)
+
+
+def offset_tile(problem: Problem) -> Tile:
+    return (_vendor_tile if problem.dtype == torch.float32 else conv_tile)(problem)._replace(stages=2)
 
 
 def narrow_tile(problem: Problem) -> Tile:
@@ -46,6 +54,8 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
         most = target_of(problem.device).vendor.wgrad
         m, n = _fitted(problem, problem.width, most.m), _fitted(problem, problem.depth, most.n)
         return most._replace(m=m, n=n, k=_step(problem, most.k)), 4 * processors
+    if problem.precision in PARTS:
+        return _split_wgrad_tile(problem, processors)
     m, n = _block(problem.width, 128), _block(problem.depth, 128)
     if m == 128 and problem.depth % 256 == 0:
         return Tile(m, 256, 64, 8, 5), processors
@@ -66,12 +76,45 @@ def summed_shares(problem: Problem) -> int:
 
 
 def _tuned(problem: Problem) -> bool:
-    return problem.dtype != torch.float32 and target_of(problem.device).hopper
+    return not _whole_fp32(problem) and target_of(problem.device).hopper
+
+
+def _whole_fp32(problem: Problem) -> bool:
+    return problem.dtype == torch.float32 and problem.precision == "ieee"
+
+
+def _vendor_tile(problem: Problem) -> Tile:
+    most = target_of(problem.device).vendor.conv
+    k = _fitted(problem, problem.depth, _step(problem, most.k))
+    return most._replace(n=_fitted(problem, problem.width, most.n), k=k)
+
+
+def _split_wgrad_tile(problem: Problem, processors: int) -> tuple[Tile, int]:
+    m, (n, tail) = _block(problem.width, 128), _columns(problem.depth)
+    if m * (n + tail) <= 32 * 32:
+        return Tile(m, n, 32, 1, 5, tail), 8 * processors
+    if m * (n + tail) <= 64 * 32:
+        return Tile(m, n, 32, 4 if m >= 64 else 2, 5, tail), 4 * processors
+    if m * (n + tail) <= 64 * 64:
+        return Tile(m, n, 64, 4, 5, tail), 2 * processors
+    if m * (n + tail) <= 128 * 64:
+        return Tile(m, n, 32, 4, 5, tail), 2 * processors
+    return Tile(m, n, 64, 8, 5, tail), processors
+
+
+def _columns(channels: int) -> tuple[int, int]:
+    """A block and a tail of up to 128 columns together, the fewest that cover the channels in the fewest programs."""
+    each = ceil_div(channels, ceil_div(channels, 128))
+    return next(
+        pair for pair in ((16, 0), (32, 0), (32, 16), (64, 0), (64, 16), (64, 32), (128, 0)) if sum(pair) >= each
+    )
 
 
 def _step(problem: Problem, most: int) -> int:
-    whole_fp32 = problem.dtype == torch.float32 and precision(problem) == "ieee"
-    return min(most, target_of(problem.device).vendor.fp32_step) if whole_fp32 else most
+    vendor = target_of(problem.device).vendor
+    if problem.dtype != torch.float32 or problem.precision == "tf32":
+        return most
+    return min(most, vendor.split_step if problem.precision == "bf16x3" else vendor.fp32_step)
 
 
 def _fitted(problem: Problem, channels: int, most: int) -> int:

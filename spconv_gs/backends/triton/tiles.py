@@ -16,7 +16,7 @@ from torch import Tensor
 from kernel_maps.geometry import Shape
 from kernel_maps.table import ROW_ALIGNMENT, Table
 from spconv_gs.backends.triton.formulations import capped
-from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel
+from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel, stream_of
 from spconv_gs.backends.triton.parts import BLOCK_ROWS, Ends, ends_of, part_of, span_of
 from spconv_gs.backends.triton.sort_order import key_groups
 
@@ -32,14 +32,19 @@ class Tiles(NamedTuple):
     entries: Tensor  # the table's, with its rows in tile order
     order: Tensor  # the row at each place
     schedule: Tensor  # (tile, mask), heaviest first: the small tiles, then the large
+    places: Tensor  # the place of each row
 
 
 class Sheaf:
-    """Tables of one kernel size that lie in one buffer, and are sorted into tiles together."""
+    """Tables of one kernel size that lie in one buffer, and are sorted into tiles together.
+
+    The sorted entries replace the unsorted ones, which then last only as long as a table that has shown its `entries`.
+    """
 
     def __init__(self, entries: Tensor, ends: Ends, kernel_size: Shape) -> None:
-        self.entries, self._ends, self.kernel_size = entries, ends, kernel_size
-        self.offsets = math.prod(kernel_size)
+        self.unsorted: Tensor | None = entries
+        self._ends, self.kernel_size, self.offsets = ends, kernel_size, math.prod(kernel_size)
+        self._stream = stream_of(entries.device.index)
         self._tiles: Tiles | None = None
 
     def table(self, part: int, rows: int) -> Table:
@@ -47,20 +52,26 @@ class Sheaf:
 
     def tiles(self) -> Tiles:
         if self._tiles is None:
-            entries, ends = self.entries, self._ends
-            blocks = ends[-1]
+            entries, ends = self.unsorted, self._ends
+            assert entries is not None
+            blocks, device = ends[-1], entries.device
             keys, masks = entries.new_empty(blocks * ROW_ALIGNMENT), entries.new_empty(2 * blocks)
-            tiles = Tiles(torch.empty_like(entries), keys, entries.new_empty(SCHEDULE_WORDS_PER_BLOCK.value * blocks))
             sort_keys, arrange = _launchers(self.offsets)
-            sort_keys(2 * blocks, (entries, _key_groups(self.kernel_size, entries.device), keys), *ends)
-            arrange(2 * blocks, (entries, keys.sort(stable=True)[1], tiles.entries, tiles.order, masks), *ends)
-            _schedule(64 * (ends.index(blocks) + 1), (masks, tiles.schedule), *ends)
+            sort_keys(2 * blocks, (entries, _key_groups(self.kernel_size, device), keys), *ends)
+            places, sorted_rows = keys.sort(stable=True)
+            schedule = entries.new_empty(SCHEDULE_WORDS_PER_BLOCK.value * blocks)
+            tiles = Tiles(torch.empty_like(entries), keys, schedule, places)
+            arrange(2 * blocks, (entries, sorted_rows, tiles.entries, tiles.order, places, masks), *ends)
+            _schedule(64 * (ends.index(blocks) + 1), (masks, schedule), *ends)
             self._tiles = tiles
+            # Freed memory is reused by the stream that allocated it, which would not wait for another's sort.
+            if self._stream == stream_of(device.index):
+                self.unsorted = None
         return self._tiles
 
 
 class SheafTable(Table):
-    """Most kernels take only an address, so the view of its entries waits until it is asked for."""
+    """Most kernels take the tiles, so the view of its entries waits until it is asked for."""
 
     def __init__(self, sheaf: Sheaf, first_block: int, end_block: int, rows: int) -> None:
         self.sheaf, self.first_block, self.rows, self.views = sheaf, first_block, rows, {}
@@ -69,8 +80,16 @@ class SheafTable(Table):
 
     @functools.cached_property
     def entries(self) -> Tensor:  # type: ignore[override]
-        start = self.first_block * ROW_ALIGNMENT * self.offsets
-        return self.sheaf.entries.as_strided((self.offsets, self.pitch), (self.pitch, 1), start)
+        lines, places = self.stored()
+        return lines if places is None else lines.index_select(1, places)
+
+    def stored(self) -> tuple[Tensor, Tensor | None]:
+        """Its entries, and if they are held only in tile order, each row's place there."""
+        first_row, buffer, places = self.first_block * ROW_ALIGNMENT, self.sheaf.unsorted, None
+        if buffer is None:
+            tiles = self.sheaf.tiles()
+            buffer, places = tiles.entries, tiles.places.as_strided((self.pitch,), (1,), first_row)
+        return buffer.as_strided((self.offsets, self.pitch), (self.pitch, 1), first_row * self.offsets), places
 
 
 def sheaf_of(table: Table) -> tuple[Sheaf, int]:
@@ -95,12 +114,12 @@ def tiles_of(table: Table) -> tuple[Tiles, int]:
 
 def addresses_in_sheaf(table: Table, arranged: bool) -> tuple[int, int, int]:
     """Of the table's own entries, order and schedule of large tiles. Unless `arranged`, the last two are null."""
-    sheaf, first_block = sheaf_of(table)
-    first_row = first_block * ROW_ALIGNMENT
     if not arranged:
-        return sheaf.entries.data_ptr() + 4 * first_row * table.offsets, 0, 0
+        return table.entries.data_ptr(), 0, 0
+    tiles, first_block = tiles_of(table)
+    first_row = first_block * ROW_ALIGNMENT
     large_tiles = SCHEDULE_WORDS_PER_BLOCK.value * first_block + 2 * table.pitch // SMALL_TILE.value
-    entries, order, schedule = map(Tensor.data_ptr, tiles_of(table)[0])
+    entries, order, schedule, _ = map(Tensor.data_ptr, tiles)
     return entries + 4 * first_row * table.offsets, order + 4 * first_row, schedule + 4 * large_tiles
 
 
@@ -167,6 +186,7 @@ def _arrange(
     sorted_rows: tl.tensor,
     arranged: tl.tensor,
     order: tl.tensor,
+    places: tl.tensor,
     masks: tl.tensor,
     end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
     OFFSETS: tl.constexpr,
@@ -176,6 +196,7 @@ def _arrange(
     bundle = tl.arange(0, 32)
     row = tl.load(sorted_rows + first_row + place) - first_row
     tl.store(order + first_row + place, row)
+    tl.store(places + first_row + row, place)
     used = tl.full((32, SMALL_TILE), -1, tl.int32)
     for member in range(BUNDLE):
         offset = bundle[:, None] * BUNDLE + member

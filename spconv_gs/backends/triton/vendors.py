@@ -1,9 +1,11 @@
 """What the kernels must know of each kind of hardware, and which kind a device is. It needs no Triton."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+
+from spconv_gs.backends.base import Precision
 
 
 class Tile(NamedTuple):
@@ -13,6 +15,12 @@ class Tile(NamedTuple):
     warps: int
     # The index load takes half of the stages: five of them hold three buffers of rows.
     stages: int
+    # Columns after the first `n`, for a width that is no power of two.
+    tail: int = 0
+
+    @property
+    def columns(self) -> int:
+        return self.n + self.tail
 
 
 class Vendor(NamedTuple):
@@ -25,6 +33,8 @@ class Vendor(NamedTuple):
     warps: int = 4
     # The most `k` in whole fp32, whose operands lie in registers where the matrix units cannot take them.
     fp32_step: int = 64
+    # The same where it is split into two parts. Three take as many registers as whole fp32.
+    split_step: int = 64
     # Left to itself, ptxas spills a few registers to fit one more program on a processor.
     registers: int | None = None
     # Whether a product's loop would spill if it were unrolled.
@@ -34,20 +44,28 @@ class Vendor(NamedTuple):
     most_threads: int | None = None
     # The elements in a tile of the weight gradient's last sum.
     summed: int = 2048
-    # Whether its matrix units read fp32 as TF32 on request.
-    tf32: bool = False
+    # How its matrix units take fp32, other than whole.
+    precisions: tuple[Precision, ...] = ()
     # Whether a gather reads what its mask excludes, so that tiles have to divide the channels.
     whole_tiles: bool = False
 
+    def precision_for(self, wanted: Precision) -> Precision:
+        """The fastest that it has of those that are as accurate."""
+        choices: tuple[Precision, ...] = ("tf32", "bf16x3", "bf16x6", "ieee")
+        return next(each for each in choices[choices.index(wanted) :] if each in (*self.precisions, "ieee"))
 
-# In half precision Hopper has tuned rules instead. Other tiles fit in 64 KB of shared memory, and spill no register.
-HOPPER = Vendor("cuda", Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3), tf32=True)
+
+# Hopper's fused kernels have tuned rules instead. Other tiles fit in 64 KB of shared memory, and spill no register.
+HOPPER = Vendor("cuda", Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3), precisions=("tf32", "bf16x3", "bf16x6"))
 NVIDIA = HOPPER._replace(fp32_step=16, registers=168)
-CDNA = Vendor("hip", Tile(128, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2), lanes=64, most_threads=2**32 - 1)
+_AMD: dict[str, Any] = {"most_threads": 2**32 - 1, "precisions": ("bf16x3",)}
+CDNA = Vendor("hip", Tile(128, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2), lanes=64, **_AMD)
 RDNA = Vendor(
-    "hip", Tile(64, 64, 32, 8, 2), Tile(64, 64, 32, 8, 2), warps=8, fp32_step=16, rolled=True, most_threads=2**32 - 1
+    "hip", Tile(64, 64, 32, 8, 2), Tile(64, 64, 32, 8, 2), warps=8, fp32_step=16, split_step=16, rolled=True, **_AMD
 )
 ASCEND = Vendor("npu", Tile(64, 128, 64, 1, 1), Tile(64, 64, 64, 1, 1), summed=512, whole_tiles=True)
+# Splitting would only slow it down.
+INTERPRETER = HOPPER._replace(precisions=())
 
 # Where the suite has run. Anywhere else, kernels are checked before their first use.
 PROVEN = ("sm_90", "interpreter")
@@ -75,7 +93,7 @@ def _identify(device: torch.device) -> Target:
         cores = driver.active.utils.get_device_properties(device.index)["num_aicore"]
         return Target(ASCEND, driver.active.get_current_target().arch, cores)
     if device.type != "cuda":
-        return Target(HOPPER, "interpreter", 4)
+        return Target(INTERPRETER, "interpreter", 4)
     properties = torch.cuda.get_device_properties(device)
     # A ROCm build calls its devices cuda too, and gives an MI200 Hopper's compute capability of 9.0.
     if torch.version.hip is None:

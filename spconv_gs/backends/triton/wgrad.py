@@ -14,11 +14,12 @@ from torch import Tensor
 
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Problem, Wgrad
-from spconv_gs.backends.triton.conv_kernels import below, dot, place_of
+from spconv_gs.backends.triton.conv_kernels import below, gather, place_of, tail_of
 from spconv_gs.backends.triton.formulations import gather_as_columns, readable, span_holding
 from spconv_gs.backends.triton.launch import Launcher, addresses_of, ceil_div, kernel, power_of_two, stream_of
 from spconv_gs.backends.triton.pairs import pairs_of
-from spconv_gs.backends.triton.targets import precision, reduction_block, summed_shares, wgrad_tile
+from spconv_gs.backends.triton.products import PARTS, dot
+from spconv_gs.backends.triton.targets import reduction_block, summed_shares, wgrad_tile
 
 _LEAST_PAIRS_PER_SHARE = 256
 
@@ -34,17 +35,24 @@ class Multiplier(NamedTuple):
 
 
 def plan_wgrad(problem: Problem) -> Wgrad:
-    device, dtype, _, groups, depth, width, _ = problem
+    # Both operands have their pairs outermost, an order in which the matrix units cannot read TF32.
+    if problem.precision == "tf32":
+        problem = problem._replace(precision="bf16x3")
+    device, dtype, offsets, groups, depth, width, precision = problem
     tile, programs = wgrad_tile(problem)
     if depth == width == 1:
         multiply = Launcher(_depthwise_partial_sums, tile.warps, CHANNELS=groups, BN=tile.n, BK=tile.k)
         blocks = ceil_div(groups, tile.n)
     else:
-        shape = {"DEPTH": depth, "WIDTH": width, "GROUPS": groups, "PRECISION": precision(problem)}
+        shape = {"DEPTH": depth, "WIDTH": width, "GROUPS": groups, "PRECISION": precision, "TAIL": tile.tail}
         multiply = Launcher(_partial_sums, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k)
-        blocks = groups * ceil_div(width, tile.m) * ceil_div(depth, tile.n)
+        blocks = groups * ceil_div(width, tile.m) * ceil_div(depth, tile.columns)
     launch = multiply.by_address(device, dtype, dtype, torch.float32, *[torch.int32] * 4, soon=torch.is_grad_enabled())
-    return over_shares(problem, Multiplier(launch, blocks, programs // blocks, tile.k))
+    shares = programs // blocks
+    # With little more than a share for each offset, the heaviest would run long after the rest.
+    if precision in PARTS and shares < 2 * offsets:
+        shares *= 2
+    return over_shares(problem, Multiplier(launch, blocks, shares, tile.k))
 
 
 def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:
@@ -130,12 +138,13 @@ def _partial_sums(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    TAIL: tl.constexpr,
 ) -> None:
-    """BM output channels by BN input channels of one group and one share, BK pairs a step."""
+    """BM output channels by BN + TAIL input channels of one group and one share, BK pairs a step."""
     M_BLOCKS: tl.constexpr = (WIDTH + BM - 1) // BM
-    N_BLOCKS: tl.constexpr = (DEPTH + BN - 1) // BN
+    N_BLOCKS: tl.constexpr = (DEPTH + BN + TAIL - 1) // (BN + TAIL)
     program = tl.program_id(0)
-    n = program % N_BLOCKS * BN + tl.arange(0, BN)
+    n = program % N_BLOCKS * (BN + TAIL) + tl.arange(0, BN)
     m = program // N_BLOCKS % M_BLOCKS * BM + tl.arange(0, BM)
     group = program // (N_BLOCKS * M_BLOCKS) % GROUPS
     share = program // (N_BLOCKS * M_BLOCKS * GROUPS)
@@ -143,15 +152,22 @@ def _partial_sums(
     if offset < offsets:
         first = tl.load(plan + offset)
         line = offset.to(tl.int64) * line_steps * BK + tl.arange(0, BK)
-        live_m, live_n = below(m, WIDTH, BM)[:, None], below(n, DEPTH, BN)[None, :]
+        live_m, live_n = below(m, WIDTH, BM)[:, None], below(n, DEPTH, BN + TAIL)
         sums = tl.zeros((BM, BN), tl.float32)
+        if TAIL > 0:
+            tail, tail_sums = tail_of(program, DEPTH, BN, TAIL), tl.zeros((BM, TAIL), tl.float32)
+            live_tail = below(tail, DEPTH, BN + TAIL)
         for step in range(share - first, tl.cdiv(tl.load(counts + offset), BK), tl.load(plan + offset + 1) - first):
-            source, target = tl.load(in_rows + line + step * BK)[:, None], tl.load(out_rows + line + step * BK)
-            x = features + readable(source).to(tl.int64) * (GROUPS * DEPTH) + group * DEPTH + n[None, :]
+            source, target = tl.load(in_rows + line + step * BK), tl.load(out_rows + line + step * BK)
             g = gather_as_columns(gradient, target, group * WIDTH, m, live_m, GROUPS * WIDTH)
-            sums = dot(g, tl.load(x, (source >= 0) & live_n, 0.0), sums, PRECISION)
-        block = partials + (share * GROUPS + group).to(tl.int64) * (WIDTH * DEPTH)
-        tl.store(block + m[:, None] * DEPTH + n[None, :], sums, live_m & live_n)
+            sums = dot(g, gather(features, source, group * DEPTH, n, live_n, GROUPS * DEPTH), sums, PRECISION)
+            if TAIL > 0:
+                x = gather(features, source, group * DEPTH, tail, live_tail, GROUPS * DEPTH)
+                tail_sums = dot(g, x, tail_sums, PRECISION)
+        block = partials + (share * GROUPS + group).to(tl.int64) * (WIDTH * DEPTH) + m[:, None] * DEPTH
+        tl.store(block + n[None, :], sums, live_m & live_n[None, :])
+        if TAIL > 0:
+            tl.store(block + tail[None, :], tail_sums, live_m & live_tail[None, :])
 
 
 @kernel
@@ -169,7 +185,7 @@ def _depthwise_partial_sums(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN)
+    share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     offset, live = span_holding(share, plan, offsets), below(n, CHANNELS, BN)
     if offset < offsets:
         first = tl.load(plan + offset)

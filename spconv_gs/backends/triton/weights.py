@@ -1,0 +1,76 @@
+"""An fp32 layer's weight as the matrix units take it, made once a call: split into parts, with its inputs innermost.
+
+Hopper reads TF32 in no other order, and transposing each tile takes six times as long as multiplying it.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from spconv_gs.backends.base import Problem
+from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel
+from spconv_gs.backends.triton.products import PARTS, split
+
+_BLOCK = 32
+
+
+def needs_preparing(problem: Problem, transposed: bool) -> bool:
+    return problem.precision in PARTS or (transposed and problem.precision == "tf32")
+
+
+def preparer(problem: Problem, transposed: bool) -> tuple[Callable[[int, int | None], Tensor], torch.dtype]:
+    """From a weight's address and a stream to [parts, groups * width, offsets, depth], and that tensor's dtype."""
+    device, dtype, offsets, groups, depth, width, precision = problem
+    parts = PARTS.get(precision, 1)
+    part_dtype = dtype if parts == 1 else torch.bfloat16
+    launch = _launcher(parts, transposed).by_address(device, dtype, part_dtype, soon=torch.is_grad_enabled())
+    programs = groups * offsets * ceil_div(width, _BLOCK) * ceil_div(depth, _BLOCK)
+    sizes = (groups, offsets, depth // 4, width // 4)
+    # Allocating like another tensor costs the host least.
+    like = torch.empty(1, dtype=part_dtype, device=device).expand(parts * groups * width * offsets * depth)
+
+    def prepare(at_weight: int, stream: int | None) -> Tensor:
+        prepared = torch.empty_like(like)
+        launch(programs, stream, at_weight, prepared.data_ptr(), *sizes)
+        return prepared
+
+    return prepare, part_dtype
+
+
+@functools.cache
+def _launcher(parts: int, transposed: bool) -> Launcher:
+    return Launcher(_prepare_weight, PARTS=parts, TRANSPOSED=transposed, BLOCK=_BLOCK)
+
+
+@kernel
+def _prepare_weight(
+    weight: tl.tensor,
+    prepared: tl.tensor,
+    groups: tl.int32,
+    offsets: tl.int32,
+    depth_quads: tl.int32,
+    width_quads: tl.int32,
+    PARTS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Sizes are arguments, so that one kernel serves every layer. They come in fours, which aligns the rows."""
+    depth, width = depth_quads * 4, width_quads * 4
+    k_blocks, n_blocks, program = tl.cdiv(depth, BLOCK), tl.cdiv(width, BLOCK), tl.program_id(0)
+    k = (program % k_blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
+    n = (program // k_blocks % n_blocks * BLOCK + tl.arange(0, BLOCK))[:, None]
+    offset, group = program // (k_blocks * n_blocks) % offsets, program // (k_blocks * n_blocks * offsets)
+    at, live = ((group * width + n) * offsets + offset) * depth + k, (k < depth) & (n < width)
+    values = tl.load(weight + (((group * depth + k) * offsets + offset) * width + n if TRANSPOSED else at), live)
+    if PARTS == 1:
+        tl.store(prepared + at, values, live)
+    else:
+        size = (groups * width * offsets * depth).to(tl.int64)
+        first, second, third = split(values, PARTS == 3)
+        tl.store(prepared + at, first, live)
+        tl.store(prepared + size + at, second, live)
+        if PARTS == 3:
+            tl.store(prepared + 2 * size + at, third, live)

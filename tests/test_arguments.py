@@ -81,6 +81,7 @@ def test_named_padding(kind, size, dilation, padding):
         (lambda: sg.nn.SubMConv1d(2, 2, 3, 1, "valid"), "not torch's 'valid'"),
         (lambda: sg.nn.SubMConv1d(2, 2, 2, 1, "same", 2), "not torch's 'same'"),
         (lambda: setattr(sg.nn.Conv3d(2, 2, 3, 2), "stride", 1), "make a new layer with stride=1"),
+        (lambda: setattr(spconv.SubMConv3d(2, 2, 3), "act_type", 1), "act_type is not offered"),
         (lambda: sg.nn.ConvTranspose3d(4, 4, 2, groups=2).torch_weight, "use layer.init_weight"),
     ],
 )

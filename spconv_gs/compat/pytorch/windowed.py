@@ -44,9 +44,19 @@ class WindowedModule(SparseModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """spconv reads its window at each call, so programs may assign it."""
+        if name == "act_type" and getattr(value, "name", None) != "None_":
+            raise ValueError("act_type is not offered: keep the activation as a layer, which sg.optimize will fuse")
         super().__setattr__(name, value)
         if name in _WINDOW and "_geometry" in vars(self):
             self._place_window()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_geometry" not in state:
+            raise TypeError(
+                f"this {type(self).__name__} was pickled by spconv itself. Save the model's state_dict() there, "
+                "and load that here"
+            )
+        super().__setstate__(state)
 
     def get_max_num_voxels(self) -> torch.Tensor | None:
         return self._buffers.get(VOXEL_COUNT)

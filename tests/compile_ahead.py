@@ -46,6 +46,8 @@ def recording():
             seen[Launch.of(self, pointers)] = programs, numbers
         if self.function.fn.__module__.endswith(("hash_kernels", "reserved")):
             launch(self, programs, pointers, *numbers)
+        elif "places" in (names := self.function.arg_names) and pointers[names.index("places")] is not None:
+            pointers[names.index("places")].zero_()  # Torch indexes with them.
 
     with unchecked(), mock.patch.object(Launcher, "__call__", record):
         yield seen

@@ -14,7 +14,7 @@ from kernel_maps.map_tables import MapTables
 from kernel_maps.segments import accumulator_dtype
 from kernel_maps.sites import owned_coords
 from spconv_gs import backends
-from spconv_gs.backends.triton.conv import UNSORTED_OFFSETS
+from spconv_gs.backends.triton.conv import expect_reuse
 from spconv_gs.backends.triton.hashed_sites import HashedSites
 from spconv_gs.backends.triton.reserved import Reservation
 from spconv_gs.backends.triton.tiles import tiles_of
@@ -94,12 +94,11 @@ class PaddedPass:
             self._built.add((key, reverse))
             with self._aside():
                 table, earlier = self._maps[key].gather(reverse).table, self._earlier_maps.get(key)
+                expect_reuse(table)
                 for arrange in [] if earlier is None else earlier.gather(reverse).table.arrangers:
                     arrange(table)
-                # Between levels most of a row's offsets are empty, and here the sort that skips them costs no time.
-                if isinstance(node.target, FusedConv) and (
-                    reverse or (inputs != outputs and table.offsets > UNSORTED_OFFSETS)
-                ):
+                # On the way up most of a row's offsets are empty, and here the sort that skips them costs no time.
+                if reverse and isinstance(node.target, FusedConv):
                     tiles_of(table)
         return self._maps[key]
 

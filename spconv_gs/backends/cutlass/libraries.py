@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from spconv_gs.backends import build
+from spconv_gs.backends import build, cache
 from spconv_gs.backends.cutlass import abi, shapes, toolchain
 from spconv_gs.backends.cutlass.shapes import Shape
 
@@ -72,7 +72,7 @@ def recipe_of(unit: Unit, dtype: torch.dtype, architecture: str) -> build.Recipe
 
 def built(recipes: Iterable[build.Recipe]) -> list[Path]:
     recipes = list(recipes)
-    if missing := sum(not recipe.path().exists() for recipe in recipes):
+    if missing := sum(not cache.is_intact(recipe.path()) for recipe in recipes):
         libraries = f"{missing} CUTLASS {'library' if missing == 1 else 'libraries'}"
         print(f"spconv_gs is building {libraries} into {build.cache_folder()}, once", file=sys.stderr, flush=True)
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_JOBS)) as pool:

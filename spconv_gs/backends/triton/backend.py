@@ -6,6 +6,7 @@ from torch import Tensor
 
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
+from spconv_gs.backends import triton_cache
 from spconv_gs.backends.base import Backend, Gemm, Norm, NormProblem, Plan, Problem
 from spconv_gs.backends.triton import channelwise, conv
 from spconv_gs.backends.triton.gemm import gs_gemm
@@ -41,7 +42,8 @@ class Triton(Backend):
         if torch.version.hip is None and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
             return f"it needs compute capability 8.0, and this GPU has {capability[0]}.{capability[1]}"
         try:
-            compiler = triton.runtime.driver.active.get_current_target().backend
+            with triton_cache.guarded():
+                compiler = triton.runtime.driver.active.get_current_target().backend
         except Exception as error:  # Triton builds its driver with the C compiler, which can fail in any way.
             return f"Triton cannot start ({error}); it needs a C compiler and Python's headers"
         if compiler != (wanted := target_of(device).vendor.compiler):

@@ -20,7 +20,7 @@ from spconv_gs.backends.triton.weights import needs_preparing, preparer
 
 _NARROW_DEPTH = 8
 # With so few offsets and weights, sorting rows into tiles costs more than the products that it saves.
-UNSORTED_OFFSETS = 8
+_UNSORTED_OFFSETS = 8
 _UNSORTED_WEIGHTS = 256 * 256
 # The multiply-adds that take about as long as a sort takes the host, and those that gathering a row is worth.
 _SORT_WORK, _GATHER_WORK = 2 * 10**10, 1350
@@ -28,14 +28,19 @@ _SORT_WORK, _GATHER_WORK = 2 * 10**10, 1350
 
 def always_sorted(problem: Problem) -> bool:
     heavy = problem.offsets > 1 and problem.depth * problem.width > _UNSORTED_WEIGHTS
-    return heavy or problem.offsets > UNSORTED_OFFSETS
+    return heavy or problem.offsets > _UNSORTED_OFFSETS
+
+
+def expect_reuse(table: Table) -> None:
+    table.views["reused"] = True
 
 
 def _sort_can_wait(table: Table, sources: int) -> bool:
     """A table between two levels mostly serves one layer, so it is sorted at its second use, though not in a graph."""
     if sources == table.rows:
         return False
-    first_use, table.views["used"] = "used" not in table.views, True
+    first_use = "reused" not in table.views
+    expect_reuse(table)
     return first_use or (table.entries.is_cuda and torch.cuda.is_current_stream_capturing())
 
 

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spconv_gs.backends import triton_cache
 from spconv_gs.backends.triton import expected, looped
 from spconv_gs.backends.triton.vendors import Vendor, target_of
 
@@ -122,7 +123,8 @@ class Launcher:
         if vendor.compiler == "hip" and not INTERPRETED:
             _check_size(programs, vendor, options["num_warps"])
             pointers = tuple(None if at is None else Address(at.data_ptr(), at.dtype, at.device) for at in pointers)
-        return self.function[(programs,)](*pointers, *numbers, **self.constants, **options)
+        with triton_cache.guarded():
+            return self.function[(programs,)](*pointers, *numbers, **self.constants, **options)
 
     def _options_for(self, vendor: Vendor) -> dict[str, int]:
         if vendor.registers and "BN" in self.constants:  # The kernels over tiles of features.
@@ -133,7 +135,7 @@ class Launcher:
         pointers = [dtype and Address(0, dtype, device) for dtype in dtypes]
         numbers = [0] * (len(self.function.arg_names) - len(pointers) - len(self.constants))
         settings = self.constants | self._options_for(vendor)
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        with torch.cuda.device(device.index if device.type == "cuda" else -1), triton_cache.guarded():
             compiled = self.function.run(*pointers, *numbers, **settings, grid=(1,), warmup=True)
             # Triton 3.6 also compiles a C function for each signature.
             triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)

@@ -25,10 +25,11 @@ def library(name):
 
 
 def needs_reader(name):
-    for module in {"ply": ["open3d"], "pcd": ["open3d"], "las": ["laspy"], "laz": ["laspy"]}.get(str(name)[-3:], []):
+    for module in {"las": ["laspy"], "laz": ["laspy"], "npz": [], "bin": []}.get(str(name)[-3:], ["ftfy"]):
         library(module)
 
 
 def read(path, content, **options):
+    needs_reader(path)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return sg.io.read_points(path, **options)

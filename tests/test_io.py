@@ -1,9 +1,9 @@
-"""What holds for every format, and the formats that NumPy and laspy read."""
+"""What holds for every format, NumPy's formats, and the files beside a cloud."""
 
 import json
 import os
 import resource
-import struct
+import signal
 import subprocess
 import sys
 import warnings
@@ -16,6 +16,7 @@ import torch
 import spconv_gs as sg
 from clouds import UTM, WKT, library, needs_reader, read
 from spconv_gs.io import PointCloud, read_points, write_points
+from spconv_gs.io.atomic import replacing
 
 WHOLE = [suffix for suffix in sg.io.SUFFIXES if suffix != ".bin"]
 FIELDS = {
@@ -31,7 +32,7 @@ FIELDS = {
 
 
 def test_real_files_and_their_copies_in_every_format(data, tmp_path):
-    library("open3d")
+    library("laspy")
     for name, want in json.loads((data / "formats/expected.json").read_text()).items():
         if "must be refused" in want.get("note", ""):
             with pytest.raises(ValueError, match="has no z"):
@@ -51,11 +52,13 @@ def test_real_files_and_their_copies_in_every_format(data, tmp_path):
                     "labels"
                 ]
             for suffix in (".laz", ".ply", ".pcd", ".npy", ".npz", ".pts", ".csv"):
-                write_points(tmp_path / f"copy{suffix}", cloud)
+                write_points(tmp_path / f"copy{suffix}", cloud, lossy=bool(cloud.extras))
                 copy = read_points(tmp_path / f"copy{suffix}")
                 assert np.allclose(copy.xyz, cloud.xyz, 0, 1e-6 * (suffix == ".laz")) and copy.crs == cloud.crs
                 for field, values in cloud.attributes.items():
                     found = copy.attributes.get(f"source_{field}", copy.attributes[field])
+                    if field.lower() in ("red", "green", "blue") and found.max(initial=0) > values.max(initial=0):
+                        found = found / 257
                     assert np.array_equal(found.astype(values.dtype), values), (name, suffix, field)
 
 
@@ -78,7 +81,8 @@ def test_a_copy_keeps_fields_order_and_coordinate_system(tmp_path, suffix, point
     assert copy.xyz.dtype == np.float64 and copy.xyz.shape == (points, 3) and copy.crs == WKT
     assert np.allclose(copy.xyz, UTM[:points], 0, 1e-9) and copy.labels.tolist() == [2, 6, 200][:points]
     for name, values in FIELDS.items():
-        assert np.array_equal(copy.attributes[name], values[:points], equal_nan=True), name
+        depth = np.uint16(257) if suffix in (".las", ".laz") and name in ("red", "green", "blue") else 1
+        assert np.array_equal(copy.attributes[name], values[:points] * depth, equal_nan=True), name
 
 
 @pytest.mark.parametrize("suffix", [".ply", ".pcd", ".npy", ".npz", ".xyz", ".csv"])
@@ -155,6 +159,7 @@ def test_a_full_disk_leaves_the_earlier_file(tmp_path, suffix):
 
 
 def test_writing_keeps_links_and_permissions_and_drops_a_stale_prj(tmp_path):
+    needs_reader(".csv")
     write_points(tmp_path / "a.csv", PointCloud(UTM, crs=WKT))
     os.chmod(tmp_path / "a.csv", 0o640)
     write_points(tmp_path / "a.csv", PointCloud(UTM))
@@ -178,16 +183,17 @@ def test_writing_keeps_links_and_permissions_and_drops_a_stale_prj(tmp_path):
     ],
 )
 def test_what_a_format_cannot_hold_is_refused(tmp_path, name, cloud, message):
-    needs_reader(name.replace("ply", ""))
+    needs_reader(name)
     with pytest.raises(ValueError, match=message):
         write_points(tmp_path / name, cloud)
     assert not list(tmp_path.iterdir())
 
 
 def test_degrees_give_a_warning(tmp_path):
+    library("pyproj")
     with pytest.warns(UserWarning, match="degrees, as it is 0.002 across and 25 high.*reproject"):
         read(tmp_path / "a.csv", "lat,lon,alt\n31.036,-94.683,40\n31.037,-94.681,65\n")
-    write_points(tmp_path / "a.npz", PointCloud([[8, 50, 0], [9, 51, 0]], crs=WKT[WKT.index("GEOGCS") :]))
+    write_points(tmp_path / "a.npz", PointCloud([[8, 50, 0], [9, 51, 0]], crs="EPSG:4326"))
     with pytest.warns(UserWarning, match="is geographic"):
         read_points(tmp_path / "a.npz")
     with warnings.catch_warnings():
@@ -196,87 +202,11 @@ def test_degrees_give_a_warning(tmp_path):
 
 
 def test_importing_needs_no_extra():
-    code = "import sys, spconv_gs as sg; sg.io.read_points; print({'laspy', 'open3d', 'pyproj'} & set(sys.modules))"
+    code = (
+        "import sys, spconv_gs as sg; sg.io.read_points; print({'laspy', 'ftfy', 'lzf', 'pyproj'} & set(sys.modules))"
+    )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[1])
     assert done.stdout == "set()\n", done.stderr
-
-
-def las_file(path, version="1.2", point_format=3):
-    laspy = library("laspy")
-    header = laspy.LasHeader(version=version, point_format=point_format)
-    header.scales, header.offsets = np.full(3, 0.01), np.array([5e5, 54e5, 0])
-    header.add_crs(library("pyproj").CRS(32632))
-    header.add_extra_dim(laspy.ExtraBytesParams("gain", "i2", scales=[0.1], offsets=[5]))
-    header.add_extra_dim(laspy.ExtraBytesParams("normal", "3f4"))
-    header.vlrs.append(laspy.VLR("surveyor", 7, record_data=b"kept"))
-    las = laspy.LasData(header, laspy.ScaleAwarePointRecord.zeros(3, header=header))
-    las.points.array.view(np.uint8)[:] = np.arange(las.points.array.nbytes) % 61
-    las.xyz = UTM
-    if version == "1.4":
-        las.evlrs = laspy.vlrs.vlrlist.VLRList([laspy.VLR("surveyor", 8, record_data=bytes(500))])
-    las.write(path)
-    return las
-
-
-@pytest.mark.parametrize(("version", "point_format"), [("1.2", 0), ("1.2", 3), ("1.3", 5), ("1.4", 8), ("1.4", 10)])
-def test_a_las_copy_has_the_same_bytes(tmp_path, version, point_format):
-    las_file(tmp_path / "a.las", version, point_format)
-    cloud = read_points(tmp_path / "a.las")
-    write_points(tmp_path / "b.las", cloud)
-    assert (tmp_path / "b.las").read_bytes() == (tmp_path / "a.las").read_bytes() and "UTM zone 32N" in cloud.crs
-
-
-def test_an_old_las_file_with_a_coordinate_system_of_its_own(tmp_path):
-    las = las_file(tmp_path / "a.las")
-    (keys,) = las.vlrs.get("GeoKeyDirectoryVlr")
-    next(key for key in keys.geo_keys if key.id == 3072).value_offset = 32767  # user-defined
-    las.write(tmp_path / "a.las")
-    with pytest.warns(UserWarning, match="only LAS or LAZ can carry it"):
-        write_points(tmp_path / "a.ply", read_points(tmp_path / "a.las"))
-    las.vlrs[:] = [record for record in las.vlrs if record.user_id != "LASF_Projection"]
-    las.write(tmp_path / "a.las")
-    local = WKT.replace('n",9]', 'n",9.5]').replace(',AUTHORITY["EPSG","32632"]', "").replace("UTM zone 32N", "site")
-    (tmp_path / "a.prj").write_text(local)
-    write_points(tmp_path / "b.las", read_points(tmp_path / "a.las"))
-    assert read_points(tmp_path / "b.las").crs == local
-
-
-def test_las_from_other_formats(tmp_path):
-    laspy = library("laspy")
-    write_points(
-        tmp_path / "a.laz", PointCloud(UTM, {"scalar_Label": [2.0, 5, 6], "intensity": [0.5] * 3}, "EPSG:32632")
-    )
-    las = laspy.read(tmp_path / "a.laz")
-    assert list(las.classification) == [2, 5, 6] and list(las.source_intensity) == [0.5] * 3
-    assert las.header.parse_crs().to_epsg() == 32632 and list(las.header.scales) == [0.01] * 3
-    write_points(tmp_path / "a.laz", PointCloud(UTM, {"label": [2, 259, 6]}))
-    assert read_points(tmp_path / "a.laz").labels.tolist() == [2, 259, 6]
-    las_file(tmp_path / "old.las")
-    with pytest.raises(ValueError, match="format 3 holds 'classification' as 0 to 31, and the values run from 2 to 40"):
-        write_points(tmp_path / "b.las", read_points(tmp_path / "old.las").with_labels([2, 40, 6]))
-
-
-@pytest.mark.parametrize("name", ["a.las", "a.laz"])
-@pytest.mark.parametrize(("version", "place", "code"), [("1.2", 107, "<I"), ("1.4", 247, "<Q")])
-@pytest.mark.parametrize("count", [4, 4_000_000_000])
-def test_a_las_header_that_promises_too_much(tmp_path, name, version, place, code, count):
-    las_file(tmp_path / name, version)
-    content = bytearray((tmp_path / name).read_bytes())
-    struct.pack_into(code, content, place, count)
-    with pytest.raises(ValueError, match="header promises"):
-        read(tmp_path / name, bytes(content))
-
-
-@pytest.mark.parametrize("damaged", ["records", "extended records", "chunk table", "chunks"])
-def test_las_damage_that_would_hang_laspy_or_abort_lazrs(tmp_path, damaged):
-    las_file(tmp_path / "a.laz", "1.4")
-    content = bytearray((tmp_path / "a.laz").read_bytes())
-    (points,) = struct.unpack_from("<I", content, 96)
-    (table,) = struct.unpack_from("<q", content, points)
-    place = {"records": 100, "extended records": 243, "chunk table": points, "chunks": table + 4}[damaged]
-    struct.pack_into("<I", content, place, 4_000_000_000)
-    with pytest.raises(ValueError, match=r"records that its header lists|compressed chunks"):
-        read(tmp_path / "a.laz", bytes(content))
 
 
 def test_arrays(tmp_path):
@@ -292,6 +222,7 @@ def test_arrays(tmp_path):
         np.savez_compressed(tmp_path / "a.npz", **arrays)
         cloud = read_points(tmp_path / "a.npz")
         assert np.array_equal(cloud.xyz, UTM) and cloud.labels.tolist() == [4, 5, 6]
+        assert cloud.extras == ["the array 'pose'"] * ("pose" in arrays)
         write_points(tmp_path / "b.npz", cloud)
         assert ("pose" in np.load(tmp_path / "b.npz")) == ("pose" in arrays)
     for arrays, message in [
@@ -340,6 +271,7 @@ def test_sweeps(tmp_path):
 
 
 def test_label_files(tmp_path):
+    needs_reader(".labels")
     scan = PointCloud(np.eye(3), {"intensity": [0.5] * 3, "label": [10, 252, 40], "instance": [0, 7, 0]})
     write_points(tmp_path / "velodyne/0.bin", scan)
     assert np.fromfile(tmp_path / "labels/0.label", "<u4").tolist() == [10, 252 | 7 << 16, 40]
@@ -353,3 +285,128 @@ def test_label_files(tmp_path):
     assert read(tmp_path / "a.txt", "1 2 3\n4 5 6\n").labels.tolist() == [4, 5]
     with pytest.raises(ValueError, match="holds 2 labels but the cloud holds 1 points"):
         read(tmp_path / "a.txt", "1 2 3\n")
+
+
+def scan(points, width, seed=0):
+    """Positions as a lidar gives them, as in a room, or of no shape at all, and then other fields."""
+    rng = np.random.default_rng(seed)
+    xyz = rng.random((points, 3)) * [[80, 80, 4], [5, 4, 3], [1, 1, 1]][seed] - [[40, 40, 2], 0, 0][seed]
+    return np.c_[xyz, rng.random((points, width - 3))]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("width", [3, 6, 7, 8, 9, 12])
+def test_a_bin_of_other_columns_is_refused(tmp_path, seed, width):
+    rows = scan(1000, width, seed).astype("<f4")
+    with pytest.raises(ValueError, match="`columns`"):
+        read(tmp_path / "a.bin", rows.tobytes())
+    names = ["x", "y", "z", *map(str, range(3, width))]
+    assert np.array_equal(read_points(tmp_path / "a.bin", columns=names).xyz, rows[:, :3])
+
+
+@pytest.mark.parametrize("width", [3, 4, 5])
+@pytest.mark.parametrize("columns", [None, "x,y,z,intensity"])
+def test_a_bin_of_float64_is_refused(tmp_path, width, columns):
+    rows = scan(1000, width, 1)
+    for values in (rows, rows.astype("f4"), (rows * 100).round()):
+        with pytest.raises(ValueError, match=r"float64.*`columns`"):
+            read(tmp_path / "a.bin", values.astype("<f8").tobytes(), columns=columns)
+
+
+@pytest.mark.parametrize("points", [0, 1, 30, 1000, 5040])
+def test_a_kitti_scan_is_read_whatever_its_size_divides_by(tmp_path, points):
+    for seed in range(2):
+        rows = scan(points, 4, seed).astype("<f4")
+        assert np.array_equal(read(tmp_path / "a.bin", rows.tobytes()).xyz, rows[:, :3])
+
+
+def test_writing_a_scan_never_changes_its_labels(tmp_path):
+    cloud, path = PointCloud(np.eye(3), {"intensity": [0.5] * 3, "label": [10, 20, 40]}), tmp_path / "velodyne/0.bin"
+    write_points(path, cloud)
+    write_points(path, cloud)
+    with pytest.raises(ValueError, match=r"0\.label holds other labels"):
+        write_points(path, PointCloud(2 * np.eye(3), cloud.attributes).with_labels([1, 1, 1]))
+    assert read_points(path).labels.tolist() == [10, 20, 40] and read_points(path).xyz.max() == 1
+
+
+@pytest.mark.parametrize("guarded", ["a.npy", "a.npy.prj"])
+@pytest.mark.parametrize("crs", [None, "EPSG:2154"])
+def test_a_read_only_file_is_never_changed(tmp_path, guarded, crs):
+    write_points(tmp_path / "a.npy", PointCloud(UTM, crs=WKT))
+    (tmp_path / guarded).chmod(0o444)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(PermissionError, match=f"{guarded} is read-only"):
+        write_points(tmp_path / "a.npy", PointCloud(UTM[:1], crs=crs))
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_prj_that_came_first_is_not_replaced(tmp_path):
+    (tmp_path / "a.csv.prj").write_text(WKT)
+    with pytest.raises(ValueError, match="another coordinate system"):
+        write_points(tmp_path / "a.csv", PointCloud(UTM))
+    assert (tmp_path / "a.csv.prj").read_text() == WKT
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_next_write_clears_what_a_killed_one_left_but_not_a_live_one(tmp_path):
+    path = tmp_path / "a[1].npy"
+    if not (child := os.fork()):
+        with replacing(path):
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
+    (left,) = tmp_path.iterdir()
+    with replacing(path) as file:
+        write_points(path, PointCloud(UTM))
+        file.write(b"last")
+    assert left.suffix == ".partial" and list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"last"
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".laz", ".npz", ".txt"])
+def test_own_labels_win_and_anothers_are_not_taken(tmp_path, suffix):
+    needs_reader(suffix), needs_reader(".labels")
+    path = tmp_path / f"s{suffix}"
+    (tmp_path / "s.labels").write_text("4\n5\n6\n")
+    write_points(path, PointCloud(UTM, {"label": [1, 2, 3]}))
+    assert read_points(path).labels.tolist() == [1, 2, 3]
+    assert read_points(path, label_file=tmp_path / "s.labels").labels.tolist() == [4, 5, 6]
+    write_points(path, PointCloud(UTM))
+    assert read_points(path).labels.tolist() == [4, 5, 6]
+    write_points(tmp_path / "s.txt", PointCloud(UTM))
+    assert ("label" in list(read_points(path).attributes)) == (suffix == ".txt")
+
+
+def test_a_bin_beside_the_scans_does_not_take_their_labels(tmp_path):
+    write_points(tmp_path / "velodyne/0.bin", PointCloud(np.eye(3)[:1], {"label": [7]}))
+    write_points(tmp_path / "other/0.bin", PointCloud(np.eye(3)[:1]))
+    assert read_points(tmp_path / "other/0.bin").labels is None
+
+
+@pytest.mark.parametrize("owner", ["site.shp", "site.SHP", "site.tif", "site.asc"])
+def test_another_files_prj_is_not_taken(tmp_path, owner):
+    needs_reader(".prj")
+    write_points(tmp_path / "site.npz", PointCloud(UTM))
+    (tmp_path / "site.prj").write_text(WKT.replace("WGS 84", "Réseau"), "cp1252")
+    assert read_points(tmp_path / "site.npz").crs == WKT.replace("WGS 84", "Réseau")
+    (tmp_path / owner).touch()
+    assert read_points(tmp_path / "site.npz").crs is None
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".pcd", ".las"])
+@pytest.mark.parametrize(
+    ("given", "is_exact"),
+    [
+        (np.array([0, 128, 255], "u1"), True),
+        (np.array([0, 128, 255], "u2"), True),
+        (np.array([0, 128, 255], "u2") * 257, True),
+        (np.array([0, 128, 255], "u2") * 256, True),
+        (np.array([9, 32800, 65500], "u2"), False),
+        (np.array([0, 128, 255], "f4") / 255, True),
+    ],
+)
+def test_colour_gets_each_formats_depth(tmp_path, suffix, given, is_exact):
+    needs_reader(suffix)
+    write_points(tmp_path / f"a{suffix}", PointCloud(UTM, dict.fromkeys(("Red", "Green", "Blue"), given)))
+    found = read_points(tmp_path / f"a{suffix}").attributes
+    assert found["red"].dtype == ("u2" if suffix == ".las" else "u1")
+    assert (found["blue"] >> 8 * (suffix == ".las")).tolist() == [0, 128, 255]
+    assert ("source_red" not in found) if is_exact or suffix == ".las" else (found["source_red"] == given).all()

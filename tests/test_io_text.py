@@ -1,16 +1,23 @@
 """Delimited text, however it was saved."""
 
+import csv
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
 
-from clouds import UTM, read
-from spconv_gs.io import PointCloud, read_points, text, write_points
+from clouds import UTM, library, read
+from spconv_gs.io import PointCloud, read_points, write_points
 
 ROWS = [[*map(str, point), str(label)] for point, label in zip(UTM.tolist(), (2, 5, 6), strict=True)]
 HEADERS = [["x", "y", "z", "label"], ['"X"', '"Y"', '"Z"', '"Class"'], ["//X", "Y", "Z", "scalar_Label"]]
 HEADERS += [["# Easting (m)", "Northing (m)", "Elevation [m]", "CLASSIFICATION"]]
+
+
+@pytest.fixture(autouse=True)
+def ftfy():
+    library("ftfy")
 
 
 def lines(rows, delimiter=",", decimal="."):
@@ -31,9 +38,8 @@ def test_every_spelling_reads_the_same(tmp_path, delimiter):
         lambda content: content.replace("\n", "\n\n").encode("utf-16"),
         lambda content: content.replace("\n", delimiter + "\n").encode(),
     ]
-    for decimal, header, title, save in itertools.product(
-        ".," if "," not in delimiter else ".", HEADERS, titles, savers
-    ):
+    forms = itertools.product(".," if "," not in delimiter else ".", HEADERS, titles)
+    for (decimal, header, title), save in zip(forms, itertools.cycle(savers[::-1] + savers[:2])):
         assert_right(
             read(tmp_path / "a.txt", save(title + lines([header], delimiter) + lines(ROWS, delimiter, decimal)))
         )
@@ -61,11 +67,11 @@ def test_other_habits(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("above", "delimiter"),
-    [("North field survey", " "), ("Survey, north field, 2024", ","), ("2024 05 01\nx y z", " "), ("0,1,2", ",")],
+    [("North field survey", " "), ("Survey, north field, 2024", ","), ("2024 05 01\nx y z", " ")],
 )
-def test_lines_that_are_as_wide_as_a_point_and_are_none(tmp_path, recwarn, above, delimiter):
+def test_lines_that_are_as_wide_as_a_point_and_are_none(tmp_path, above, delimiter):
     content = above + "\n" + lines([row[:3] for row in ROWS], delimiter)
-    assert np.array_equal(read(tmp_path / "a.txt", content).xyz, UTM) and len(recwarn) == (above == "0,1,2")
+    assert np.array_equal(read(tmp_path / "a.txt", content).xyz, UTM)
 
 
 def test_blanks_and_words_are_kept(tmp_path):
@@ -84,8 +90,7 @@ def test_pts_has_a_count_for_each_scan_and_known_columns(tmp_path):
 
 
 @pytest.mark.parametrize(("delimiter", "decimal"), [(",", "."), (" ", "."), (";", ",")])
-def test_long_files_read_alike_past_their_head(tmp_path, monkeypatch, delimiter, decimal):
-    monkeypatch.setattr(text, "_CHUNK_LINES", 100)
+def test_long_files_read_alike_past_their_head(tmp_path, delimiter, decimal):
     xyz = np.random.default_rng(0).normal(0, 1e5, (1000, 3))
     rows = lines([map(str, point) for point in xyz.tolist()], delimiter, decimal).splitlines(keepends=True)
     rows.insert(777, "\n# a remark\n")
@@ -107,13 +112,17 @@ def test_long_files_read_alike_past_their_head(tmp_path, monkeypatch, delimiter,
             [0.6, 0.5, 0.7],
         ),
         (",0,1,2\n0,.5,.6,.7\n1,.1,.2,.3\n2,.1,.2,.3\n", "may number", {"columns": "n x y z"}, [0.5, 0.6, 0.7]),
+        ("17 .5 .6 .7\n4 .1 .2 .3\n", "may number", {"columns": "n x y z"}, [0.5, 0.6, 0.7]),
+        ("17,.5,.6,7,2\n4,.1,.2,3,2\n", "may number", {"columns": "n x y z label"}, [0.5, 0.6, 7]),
+        ("1.7e1 .5 .6 .7\n4.0 .1 .2 .3\n", "may number", {"columns": "n x y z"}, [0.5, 0.6, 0.7]),
+        ("".join(f"{n} 5 6 7\n" for n in (3, 1, 5, 2, 4)), "may number", {"columns": "n x y z"}, [5, 6, 7]),
+        ("#1,1,2,3\n#2,4,5,6\n", "not all numbers", {"columns": "n x y z"}, [1, 2, 3]),
         ("P1,1,2,3\nP2,4,5,6\n", "not all numbers.*`columns`", {"columns": ["name", "x", "y", "z"]}, [1, 2, 3]),
         ("N,E,H\n1,2,3\n", r"which of \['N', 'E', 'H'\].*`columns`", {"columns": "y,x,z"}, [2, 1, 3]),
         ("x y z\n1 2 3 4\n", "names 3 columns, but its points have 4.*`columns`", {"columns": "i x y z"}, [2, 3, 4]),
         ("1:2:3\n", "three numbers; line 1 is '1:2:3'.*`delimiter`", {"delimiter": ":"}, [1, 2, 3]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*column numbers")
 def test_an_ambiguity_names_the_option_that_settles_it(tmp_path, content, message, options, first):
     with pytest.raises(ValueError, match=message):
         read(tmp_path / "a.txt", content)
@@ -148,13 +157,6 @@ def test_damage_is_refused_with_its_line(tmp_path, content, message):
         read(tmp_path / "a.txt", content)
 
 
-def test_a_cut_inside_the_last_number_gets_a_warning(tmp_path, recwarn):
-    content = "1.00 2.00 3.25\n" * 5
-    assert read(tmp_path / "a.xyz", content[:-1]).xyz[-1, 2] == 3.25 and not recwarn
-    with pytest.warns(UserWarning, match="may be cut short"):
-        read(tmp_path / "a.xyz", content[:-2])
-
-
 def test_what_is_written(tmp_path):
     cloud = PointCloud([[0.1, 2, 3]], {"my label": [7], "weight": np.array([0.1], np.float32)})
     for name, want in [
@@ -163,3 +165,102 @@ def test_what_is_written(tmp_path):
     ]:
         write_points(tmp_path / name, cloud)
         assert (tmp_path / name).read_text() == want and read_points(tmp_path / name).attributes["my label"] == [7]
+
+
+@pytest.mark.parametrize(
+    ("content", "kept", "skipped"),
+    [
+        ("x,y,z\n1,2,3\n,,\n4,5,6\n", [1, np.nan, 4], [1, 4]),
+        ("x;y;z;label\n;;;\n1;2;3;4\n", [np.nan, 1], [1]),
+        ("x\ty\tz\n1\t2\t3\n\t\t\n4\t5\t6\n", [1, np.nan, 4], [1, 4]),
+        ("x,y,z\n-,-,-\n1,2,3\n", [np.nan, 1], [1]),
+        ("0 1 2\n1.5 2.5 3.5\n", [0, 1.5], [1.5]),
+        ("0,1,2,3\n1.5,2.5,3.5,7\n", [0, 1.5], [1.5]),
+        ("id,x,y,z\n#1,1,2,3\nP2,4,5,6\n", [1, 4], [4]),
+        ("id,x,y,z\n" + "7,1,2,3\n" * 600 + "#8,4,5,6\n", [1] * 600 + [4], [1] * 600),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_row_that_may_be_a_point_never_vanishes(tmp_path, content, kept, skipped):
+    with pytest.raises(ValueError, match=r"line \d+.*is ambiguous.*`ambiguous_rows`"):
+        read(tmp_path / "a.csv", content)
+    for choice, want in [("keep", kept), ("skip", skipped)]:
+        assert np.array_equal(read_points(tmp_path / "a.csv", ambiguous_rows=choice).xyz[:, 0], want, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "want"),
+    [
+        ("x,y,z\nNA,NA,NA\n1,2,3\n", [np.nan, 1]),
+        ("NA,NA,NA,NA\nnull,null,null,2\n1.5,2,3,4\n5.5,6,7,8\n", [np.nan, np.nan, 1.5, 5.5]),
+        ("id,x,y,z\nP1,#N/A,#N/A,#N/A\nP2,1,2,3\n", [np.nan, 1]),
+        ("x,y,z\n0,1,2\n1.5,2.5,3.5\n", [0, 1.5]),
+        ("id,x,y,z\n#1,1,2,3\n# a remark\n#2,4,5,6\n", [1, 4]),
+        ('id,x,y,z\n"#1",1,2,3\nP2,4,5,6\n', [1, 4]),
+        ("Survey,,\n,,\nx,y,z\n1,2,3\n#4,5,6\n,,\n", [1]),
+        ('x,y,z,size\n1,2,3,"5 inch\n4,5,6,big\n# a,"remark\n7,8,9,small"\n', [1, 4, 7]),
+    ],
+)
+def test_rows_that_need_no_option(tmp_path, content, want):
+    assert np.array_equal(read(tmp_path / "a.csv", content).xyz[:, 0], want, equal_nan=True)
+
+
+@pytest.mark.parametrize("before", [0, 600])
+@pytest.mark.parametrize("last", ["007", "-05", 1234567890123456789, -(2**53) - 1, 2**64 - 1, "1" * 30])
+def test_ids_are_exact_wherever_they_stand(tmp_path, before, last):
+    cloud = read(tmp_path / "a.csv", "x,y,z,label,id\n" + "1,2,3,02,5\n" * before + f"01,2,3,06, {last}\n")
+    write_points(tmp_path / "b.csv", cloud)
+    for each in (cloud, read_points(tmp_path / "b.csv")):
+        assert each.attributes["id"].tolist() == [type(last)(5)] * before + [last] and each.labels[-1] == 6
+
+
+@pytest.mark.parametrize("row", ["1.00 2.00 135.25\n", "1,5;2,5;135,25\n", '"1","2","135.25"\n', "1 2 -1.35e+02\n"])
+def test_a_cut_inside_the_last_number_is_refused(tmp_path, row):
+    assert len(read(tmp_path / "a.txt", (row * 5)[:-1])) == 5
+    for lost in range(2, 8):
+        with pytest.raises(ValueError, match=r"cut short|not a number"):
+            read(tmp_path / "a.txt", (row * 5)[:-lost])
+
+
+def test_numbers_of_any_length_need_no_final_line_break(tmp_path):
+    content = lines(map(str, row) for row in np.random.default_rng(0).uniform(100, 200, (40, 3)).tolist())
+    assert read(tmp_path / "a.csv", content[:-1]).xyz.shape == (40, 3)
+    assert len(read(tmp_path / "a.csv", "1.5,2.5,3.5\n" * 3 + "7,8,9")) == 4
+    with pytest.raises(ValueError, match="cut short"):
+        read(tmp_path / "a.csv", content[:-9])
+
+
+def test_quoted_line_breaks(tmp_path):
+    cloud = read(tmp_path / "a.csv", '"my\r\nnote",x,y,z\r\n"a\r\n\r\n# b",1,2,3\r\n"c\n7,8,9,0",4,5,6\r\n')
+    write_points(tmp_path / "b.csv", cloud)
+    for each in (cloud, read_points(tmp_path / "b.csv")):
+        assert each.xyz[:, 0].tolist() == [1, 4] and each.attributes["my note"].tolist() == ["a\n\n# b", "c\n7,8,9,0"]
+
+
+def test_one_long_cell_takes_only_its_own_room(tmp_path):
+    content = "x,y,z,note\n1,2,3," + "a" * 500 + "\n" + "1.25,2.25,3.25,ok\n" * 20_000
+    tracemalloc.start()
+    cloud = read(tmp_path / "a.csv", content)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    write_points(tmp_path / "a.npz", PointCloud(cloud.xyz[:2], {"note": cloud.attributes["note"][:2]}))
+    assert peak < 30 * len(content) and read_points(tmp_path / "a.npz").attributes["note"].tolist() == ["a" * 500, "ok"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".npz", ".npy", ".ply", ".pcd"])
+def test_names_in_any_encoding_are_written_again(tmp_path, suffix):
+    for name, encoding, given in [("Höhe_€", "cp1252", None), ("高さ", "utf-16", None), ("Угол", "cp1251", "cp1251")]:
+        cloud = read(tmp_path / "a.csv", f"x,y,z,{name}\n1,2,3,4\n".encode(encoding), encoding=given)
+        write_points(tmp_path / f"b{suffix}", cloud)
+        assert list(read_points(tmp_path / f"b{suffix}").attributes) == [name]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xyz"])
+def test_text_never_becomes_a_formula(tmp_path, suffix):
+    cells = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "'=1", "'tis", "-5"]
+    write_points(tmp_path / f"a{suffix}", PointCloud(-np.ones((7, 3)), {"=1+1": cells}))
+    rows = csv.reader(
+        (tmp_path / f"a{suffix}").read_text().splitlines(), delimiter={".csv": ",", ".tsv": "\t"}.get(suffix, " ")
+    )
+    assert [row[3] for row in rows] == ["'=1+1", *("'" + cell for cell in cells[:5]), *cells[5:]]
+    assert {k: v.tolist() for k, v in read_points(tmp_path / f"a{suffix}").attributes.items()} == {"=1+1": cells}

@@ -11,8 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from spconv_gs.io import fields
-from spconv_gs.io.cloud import PointCloud, all_fields, from_fields
-from spconv_gs.io.options import Options
+from spconv_gs.io.cloud import Options, PointCloud, all_fields, from_fields
 
 _POSITIONS = ("xyz", "points", "coord", "coords", "coordinates", "positions", "pos", "vertices")
 _MOST_COLUMNS = 64
@@ -63,7 +62,7 @@ def read_npz(path: Path, options: Options) -> PointCloud:
         for name in fields.matches(arrays, "label"):
             if arrays[name].size > 1 and arrays[name].dtype.kind in "iuf":
                 raise ValueError(f"its array {name!r} holds {arrays[name].size} labels, but there are {points} points")
-    return from_fields(columns, crs, npz=arrays)
+    return from_fields(columns, crs, npz=arrays, extras=[f"the array {name!r}" for name in arrays])
 
 
 def _columns(table: np.ndarray, options: Options) -> dict[str, np.ndarray]:
@@ -78,20 +77,22 @@ def _columns(table: np.ndarray, options: Options) -> dict[str, np.ndarray]:
             )
         columns = list(table.reshape(-1, table.shape[-1]).T.copy())
         names = fields.numbered(len(columns))
-    return fields.named(fields.chosen(options.columns, len(columns)) if options.columns else names, columns)
+    names = fields.chosen(options.columns, len(columns)) if options.columns else names
+    return fields.named(zip(names, columns, strict=True))
 
 
 def _plain(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    if objects := [name for name, values in columns.items() if values.dtype.hasobject]:
-        raise ValueError(f"the field {objects[0]!r} holds Python objects; convert it to numbers or text")
-    return columns
+    for name, values in columns.items():
+        if values.dtype.hasobject and not all(isinstance(cell, str) for cell in values.flat):
+            raise ValueError(f"the field {name!r} holds Python objects; convert it to numbers or text")
+    return {name: values.astype(str) if values.dtype.hasobject else values for name, values in columns.items()}
 
 
-def write_npy(file: BinaryIO, path: Path, cloud: PointCloud) -> None:
+def write_npy(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
     np.save(file, fields.records(_plain(all_fields(cloud))) if cloud.attributes else cloud.xyz, allow_pickle=False)
 
 
-def write_npz(file: BinaryIO, path: Path, cloud: PointCloud) -> None:
+def write_npz(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
     crs = {} if cloud.crs is None else {"crs": np.array(cloud.crs)}
     if taken := set(cloud.attributes) & {"xyz", *crs}:
         raise ValueError(f"the field {min(taken)!r} has a name that NPZ needs for the cloud itself")

@@ -1,14 +1,23 @@
 """Points with their fields."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from spconv_gs.io import fields
-from spconv_gs.io.fields import Fields
+
+
+class Options(NamedTuple):
+    """What a caller may say about a file that does not describe itself."""
+
+    columns: Sequence[str] | None
+    delimiter: str | None
+    decimal: str | None
+    encoding: str | None
+    ambiguous_rows: str | None
 
 
 class PointCloud:
@@ -43,7 +52,7 @@ class PointCloud:
         found = fields.matches(arrays, label_field or "label")
         if label_field and not found:
             raise ValueError(f"there is no field {label_field!r} for the labels, only {list(arrays)}")
-        self.attributes: Mapping[str, np.ndarray] = Fields(arrays)
+        self.attributes: Mapping[str, np.ndarray] = fields.Fields(arrays)
         self.label_field = found[0] if found else None
 
     def __len__(self) -> int:
@@ -53,6 +62,14 @@ class PointCloud:
         return f"PointCloud({len(self)} points, attributes={self.attributes}, label_field={self.label_field!r})"
 
     @property
+    def extras(self) -> list[str]:
+        """What its file held that only a file of the same format can, such as a mesh's faces."""
+        return [*self._kept.get("extras", []), *["GeoTIFF keys that have no EPSG code"] * self._has_own_keys()]
+
+    def _has_own_keys(self) -> bool:
+        return "las" in self._kept and not self._kept["las"].is_translated and self.crs == self._kept["las"].crs
+
+    @property
     def labels(self) -> np.ndarray | None:
         """As int64, with -1 where the file has NaN or a blank."""
         if self.label_field is None:
@@ -60,9 +77,11 @@ class PointCloud:
         values = self.attributes[self.label_field]
         if values.size != len(self):
             raise ValueError(f"the field {self.label_field!r} has several values a point, so it cannot be the labels")
+        if values.dtype.kind == "U" and all(cell.isdecimal() and len(cell) < 19 for cell in values.flat):
+            values = values.astype(np.int64)
         values = (np.where(np.isnan(values), -1, values) if values.dtype.kind == "f" else values).reshape(-1)
         if len(values) and not fields.fits(values, np.int64):
-            example = values[np.argmax(values % 1 != 0) if values.dtype.kind == "f" else 0].item()
+            example = values.item(int(np.argmax(values % 1 != 0)) if values.dtype.kind == "f" else 0)
             raise ValueError(f"labels must be whole numbers, but the field {self.label_field!r} holds {example!r}")
         return values.astype(np.int64)
 

@@ -1,65 +1,67 @@
-"""Coordinate systems in formats that have no record for one, and telling degrees from lengths."""
+"""Coordinate systems, through pyproj."""
 
-import contextlib
-import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import importlib.util
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from spconv_gs.io.atomic import replacing
-from spconv_gs.io.cloud import PointCloud
+from spconv_gs.io import extras
 
-_PREFIX = "crs: "
-# Readers of PLY and PCD keep a header line in a small buffer.
-_LINE = 200
 # A degree is 111 km, so terrain in degrees is thousands of times higher than wide.
 _TOO_STEEP = 50
+# GeoTIFF's keys.
+_MODEL, _GEOGRAPHIC, _PROJECTED, _UNIT, _VERTICAL, _VERTICAL_UNIT = 1024, 2048, 3072, 3076, 4096, 4099
+_UNKNOWN_HEIGHT = 'VERT_CS["unknown",VERT_DATUM["unknown",2005],UNIT["metre",1],AXIS["Up",UP]]'
 
 
-def to_comments(crs: str | None) -> list[str]:
-    line = re.sub(r"\s*\n\s*", "", crs or "")
-    return [_PREFIX + line[start : start + _LINE] for start in range(0, len(line), _LINE)]
+def parse(crs: str | int | None) -> Any:
+    """None for what pyproj does not know."""
+    pyproj = extras.load("pyproj", "A coordinate system")
+    try:
+        return pyproj.CRS.from_user_input(crs)
+    except pyproj.exceptions.CRSError:
+        return None
 
 
-def from_comments(comments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The coordinate system, and the other comments."""
-    crs = "".join(comment.removeprefix(_PREFIX) for comment in comments if comment.startswith(_PREFIX))
-    return crs or None, [comment for comment in comments if not comment.startswith(_PREFIX)]
+def from_keys(keys: Mapping[int, int], may_be_degrees: bool) -> tuple[str | None, bool]:
+    """GeoTIFF keys as WKT, and whether that says all that they do."""
+    # Beneath a projection that has no code lies a geographic system that has one.
+    level = parse(keys.get(_PROJECTED) or (keys.get(_GEOGRAPHIC) if may_be_degrees and keys.get(_MODEL) != 1 else None))
+    if level is None or level.is_compound:
+        return level and level.to_wkt(), level is not None or max(keys) < _GEOGRAPHIC
+    pyproj = extras.load("pyproj", "A coordinate system")
+    units = {int(unit.code): unit for unit in pyproj.database.get_units_map("EPSG", "linear").values()}
+    level = _in_unit(level, units.get(keys.get(_UNIT, 0))) if level.is_projected else level
+    height, up = parse(keys.get(_VERTICAL)), units.get(keys.get(_VERTICAL_UNIT, 0))
+    if not (is_known := height is not None and height.is_vertical):
+        height = parse(_UNKNOWN_HEIGHT) if up and not _has_unit(level, up) and level.is_projected else None
+    if height is not None and len(level.axis_info) == 2:
+        level = pyproj.crs.CompoundCRS(f"{level.name} + {height.name}", [level, _in_unit(height, up)])
+    return level.to_wkt(), is_known or not keys.get(_VERTICAL)
 
 
-def _own_prj(path: Path) -> Path:
-    # Not `with_suffix`: that file may belong to a shapefile, so it is only read.
-    return path.with_name(path.name + ".prj")
+def _has_unit(system: Any, unit: Any) -> bool:
+    return bool(np.isclose(system.axis_info[0].unit_conversion_factor, unit.conv_factor, 1e-9))
 
 
-def read_beside(path: Path) -> str | None:
-    for prj in (_own_prj(path), path.with_suffix(".prj")):
-        if prj.is_file():
-            return prj.read_text("utf-8-sig", "replace").strip() or None
-    return None
+def _in_unit(system: Any, unit: Any) -> Any:
+    """A key for the unit overrides the code's own, as in the many tiles that have NAVD88 in feet."""
+    if unit is None or _has_unit(system, unit):
+        return system
+    described = {key: value for key, value in system.to_json_dict().items() if key != "id"}
+    for axis in described["coordinate_system"]["axis"]:
+        axis["unit"] = {"type": "LinearUnit", "name": unit.name, "conversion_factor": unit.conv_factor}
+    return system.from_json_dict(described | {"name": f"{system.name} ({unit.name})"})
 
 
-@contextlib.contextmanager
-def writing_beside(path: Path, crs: str | None) -> Iterator[None]:
-    """The .prj file changes only if the block succeeds."""
-    if crs is None:
-        yield
-        _own_prj(path).unlink(missing_ok=True)
-        return
-    with replacing(_own_prj(path)) as file:
-        file.write(crs.encode())
-        file.flush()
-        yield
-
-
-def sign_of_degrees(cloud: PointCloud) -> str | None:
+def sign_of_degrees(xyz: np.ndarray, crs: str | None) -> str | None:
     """Why x and y seem to be longitude and latitude, if they do."""
-    sample = cloud.xyz[:: len(cloud) // 100_000 + 1]
+    sample = xyz[:: len(xyz) // 100_000 + 1]
     sample = sample[np.isfinite(sample).all(1)]
     if len(sample) < 2 or np.abs(sample[:, :2]).max() > 360:
         return None
-    if cloud.crs and re.search(r"GEOG(CS|CRS)\[", cloud.crs) and not re.search(r"PROJ(CS|CRS)\[", cloud.crs):
+    if crs and importlib.util.find_spec("pyproj") and (system := parse(crs)) and system.is_geographic:
         return "its coordinate system is geographic"
     width, depth, height = np.ptp(sample, axis=0)
     across = max(width, depth)

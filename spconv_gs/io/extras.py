@@ -1,23 +1,27 @@
-"""The optional libraries, imported on demand."""
+"""Libraries that are imported on demand."""
 
 import importlib
-import re
 from typing import Any
 
-_LAS = "laspy lazrs pyproj"
+_PACKAGES = {"lzf": "python-neo-lzf", **dict.fromkeys(("laspy", "lazrs", "pyproj"), "laspy lazrs pyproj")}
 
 
 def load(module: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
+        remedy = f"fails to import: {error}"
         if isinstance(error, ModuleNotFoundError) and error.name == module:
-            remedy = f"which is not installed. Run: pip install {_LAS if module in _LAS.split() else module}"
-        elif module == "open3d" and re.search(r"lib\S+\.so", str(error)):
-            remedy = (
-                f"which lacks a system library ({error}). "
-                "On Debian or Ubuntu, run: apt install libusb-1.0-0 libgl1 libegl1 libgomp1"
-            )
-        else:
-            remedy = f"which fails to import: {error}"
-        raise ImportError(f"{purpose} needs {module}, {remedy}") from error
+            remedy = f"is not installed. Run: pip install {_PACKAGES.get(module, module)}"
+        elif module == "open3d" and ".so" in str(error):
+            remedy += ". On Debian or Ubuntu, run: apt install libusb-1.0-0 libgl1 libegl1 libgomp1"
+        raise ImportError(f"{purpose} needs {module}, which {remedy}") from error
+
+
+def decode(content: bytes, encoding: str | None = None) -> str:
+    """Without an `encoding`: UTF-8, UTF-16 with a byte-order mark, or else Western European."""
+    try:
+        text = content.decode(encoding) if encoding else load("ftfy", "Reading text").guess_bytes(content)[0]
+    except LookupError as error:
+        raise ValueError(f"`encoding` must be one that Python knows, got {encoding!r}") from error
+    return str(text).removeprefix("\N{BYTE ORDER MARK}")

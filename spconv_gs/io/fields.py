@@ -8,6 +8,8 @@ from numpy.typing import DTypeLike
 
 AXES = ("x", "y", "z")
 COLOURS = ("red", "green", "blue")
+# In the order of their codes in LAS.
+NUMBER_TYPES = ("u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8")
 # Each usual name with its other spellings, the likeliest first.
 _SPELLINGS = {
     "x": "easting east longitude lon long points0 posx positionx xcoord coordx",
@@ -47,10 +49,17 @@ def axis_names(names: Sequence[str]) -> list[str]:
     return [candidates[0] for candidates in found]
 
 
-def named(names: Sequence[str], columns: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
-    if repeated := {name for name in names if names.count(name) > 1}:
-        raise ValueError(f"it has several fields named {min(repeated)!r}")
-    return dict(zip(names, columns, strict=True))
+def named(columns: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    found: dict[str, np.ndarray] = {}
+    for name, values in columns:
+        if name in found:
+            raise ValueError(f"it has several fields named {name!r}")
+        found[name] = values
+    return found
+
+
+def unused(name: str, taken: Iterable[str]) -> str:
+    return unused(f"source_{name}", taken) if name in list(taken) else name
 
 
 def numbered(count: int) -> list[str]:
@@ -66,12 +75,11 @@ def chosen(columns: Sequence[str], count: int) -> list[str]:
 
 def flattened(fields: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """One value a point in each field: a field of vectors becomes `name_0`, `name_1` and so on."""
-    names, columns = [], []
-    for name, values in fields:
-        for index, place in enumerate(np.ndindex(values.shape[1:])):
-            names.append(f"{name}_{index}" if values.ndim > 1 else name)
-            columns.append(values[(slice(None), *place)])
-    return named(names, columns)
+    return named(
+        (f"{name}_{index}" if values.ndim > 1 else name, values[(slice(None), *place)])
+        for name, values in fields
+        for index, place in enumerate(np.ndindex(values.shape[1:]))
+    )
 
 
 def fits(values: np.ndarray, dtype: DTypeLike) -> bool:
@@ -84,7 +92,7 @@ def fits(values: np.ndarray, dtype: DTypeLike) -> bool:
         return same_sign and np.array_equal(cast.astype(values.dtype), values, equal_nan=values.dtype.kind == "f")
 
 
-def stored(name: str, values: np.ndarray, types: Sequence[str]) -> np.ndarray:
+def stored(name: str, values: np.ndarray, types: Sequence[str] = NUMBER_TYPES) -> np.ndarray:
     """In its own type if that is among `types`, or else in the first that holds it exactly."""
     if values.dtype.str[1:] in types:
         return values
@@ -101,6 +109,24 @@ def records(fields: Mapping[str, np.ndarray]) -> np.ndarray:
     for name, values in fields.items():
         packed[name] = values
     return packed
+
+
+def in_colour_depth(fields: Mapping[str, np.ndarray], dtype: DTypeLike) -> dict[str, np.ndarray]:
+    """With colour in 8 or 16 bits. A channel that loses digits is also kept as it was, as `source_red` and so on."""
+    result, names = dict(fields), [name for colour in COLOURS for name in matches(fields, colour)[:1]]
+    if len(names) < 3 or any(fields[name].ndim > 1 for name in names):
+        return result
+    # Many LAS files have 8-bit numbers in their 16 bits, so the values tell the depth, and not the type.
+    channels, wanted = np.stack([fields[name] for name in names]), 256 ** np.dtype(dtype).itemsize - 1
+    is_fraction = channels.dtype.kind == "f" and ((channels >= 0) & (channels <= 1)).all()
+    white = 1 if is_fraction else 255 if fits(channels, np.uint8) else 65535
+    for name in names if is_fraction or fits(channels, np.uint16) else []:
+        values = fields[name].astype(np.float64)
+        result[name] = new = (values // 256 if white > wanted else np.round(values * wanted / white)).astype(dtype)
+        # Programs widen 8 bits by 257 or by 256.
+        if not any(np.allclose(new * factor, values, 0, 1e-7) for factor in (white / wanted, 256.0)):
+            result[unused(name, fields)] = fields[name]
+    return result
 
 
 class Fields(Mapping[str, np.ndarray]):

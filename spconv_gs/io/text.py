@@ -1,142 +1,161 @@
 """Delimited text: XYZ, PTS, CSV and the like."""
 
-import codecs
+import array
 import contextlib
 import csv
 import io
 import itertools
-import math
-import warnings
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from spconv_gs.io import fields, text_layout
-from spconv_gs.io.cloud import PointCloud, all_fields, from_fields
-from spconv_gs.io.options import Options
-from spconv_gs.io.text_dialect import COMMENT, Dialect, is_blank
-from spconv_gs.io.text_layout import COUNT, PTS_COLUMNS, Layout, Line
+from spconv_gs.io import extras, fields, text_layout
+from spconv_gs.io.cloud import Options, PointCloud, all_fields, from_fields
+from spconv_gs.io.text_dialect import BLANKS, COUNT, EMPTY, HEAD_ROWS, Dialect, Row, check_last_number
+from spconv_gs.io.text_layout import PTS_COLUMNS, Layout, is_numbering
 
-_HEAD_LINES = 500
-_CHUNK_LINES = 1 << 15
-_LONGEST_LINE = 1 << 16
+_CHUNK_ROWS = 256
+# Integers that float64 would change, among cells that each lie between two NULs.
+_LONG, _PADDED = (re.compile(rf"\0[-+]?{digits}\s*\0") for digits in (r"\d{16,}", r"0\d+"))
+_MARKED = re.compile(r"\0#\d")
+# What a spreadsheet would run. It is written after an apostrophe, which reading takes off again.
+_FORMULA = re.compile(r"'*\s*([=@]|[-+](?![\d.]*$))")
 
 
 def read(path: Path, options: Options) -> PointCloud:
-    with path.open("rb") as raw:
-        encoding = "utf-16" if raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
-        numbered = enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1)
-        head = list(itertools.islice((line for line in numbered if text_layout.is_filled(line[1])), _HEAD_LINES))
-        if any("\0" in line or len(line) == _LONGEST_LINE for _, line in head):
-            raise ValueError("it is not lines of text, in UTF-8 or in UTF-16 with a byte-order mark")
-        layout = text_layout.find(head, options, path.suffix.lower() == ".pts")
-        above = [line for number, line in head if number < layout.first_line]
-        promised = [int(count[1]) for count in map(COUNT.fullmatch, above) if count][-1:]
-        chunks = [_parse([line for line in head if line[0] >= layout.first_line], layout, promised)]
-        number, last = head[-1][0] + 1, head[-1][1]
-        while lines := list(itertools.islice(file, _CHUNK_LINES)):
-            chunks.append(_parse_plain(lines, layout) or _parse(list(enumerate(lines, number)), layout, promised))
-            number, last = number + len(lines), lines[-1]
-    columns = [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
-    if promised and sum(promised) != len(columns[0]):
-        cut = "it is cut short: " * (sum(promised) > len(columns[0]))
-        raise ValueError(f"{cut}its count line promises {sum(promised)} points, but it holds {len(columns[0])}")
-    if _ends_mid_number(last, [line for number, line in head[:-1] if number >= layout.first_line], layout.dialect):
-        warnings.warn(f"{path} may be cut short: its last number has fewer digits than the others", stacklevel=3)
-    return from_fields(fields.named(layout.names, (_narrowed(column, layout.dialect) for column in columns)))
+    for option, choices in (("decimal", (".", ",")), ("ambiguous_rows", ("keep", "skip"))):
+        if getattr(options, option) not in (None, *choices):
+            raise ValueError(f"`{option}` must be one of {choices}, got {getattr(options, option)!r}")
+    if options.delimiter is not None and len(options.delimiter) != 1:
+        raise ValueError(f"`delimiter` must be one character, got {options.delimiter!r}")
+    content = extras.decode(path.read_bytes(), options.encoding).encode()
+    if b"\0" in content:
+        raise ValueError("it is not lines of text. If it is UTF-16 without a byte-order mark, give its `encoding`")
+
+    def lines() -> Iterable[str]:
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8")
+
+    layout = text_layout.find(lines, options, path.suffix.lower() == ".pts")
+    points, tail = _points(layout.dialect.rows(lines()), layout, options.ambiguous_rows), list[Row]()
+    # A column's type depends on all its cells, which take least memory when joined.
+    numbers, parts = array.array("q"), [list[str]() for _ in layout.names]
+    while chunk := list(itertools.islice(points, _CHUNK_ROWS)):
+        starts, _, rows = zip(*chunk, strict=True)
+        numbers.extend(starts)
+        for part, cells in zip(parts, zip(*rows, strict=True), strict=True):
+            part.append("\0".join(cells))
+        tail = tail[-_CHUNK_ROWS:] + chunk
+    if tail and not (text := tail[-1][1])[-1].isspace() and len(layout.dialect.cells(text)) == len(parts):
+        if text.count('"') % 2:
+            raise ValueError("it is cut short: it ends inside quotes. If it is whole, end it with a line break")
+        if text[-1] != '"' and not text[-1].isalpha():
+            check_last_number([cells for _, _, cells in tail], layout.dialect.decimal)
+    names = [_unescaped(name) for name in layout.names]
+    axes = fields.axis_names(names)
+    columns = (_column(name, parts.pop(0), name in axes, layout.dialect, numbers) for name in names)
+    return from_fields(fields.named(zip(names, columns, strict=True)))
 
 
-def _ends_mid_number(last: str, earlier: list[str], dialect: Dialect) -> bool:
-    """Without a count line, only numbers of a fixed number of decimals can tell."""
-    if not last[-1].isdigit() and last[-1] != dialect.decimal:
-        return False
-    *usual, found = (len(dialect.cells(line)[-1].partition(dialect.decimal)[2]) for line in [*earlier, last])
-    return len(usual) > 2 and len(set(usual)) == 1 and found < usual[0]
+def _points(rows: Iterable[Row], layout: Layout, ambiguous: str | None) -> Iterator[Row]:
+    """The rows that are points, with a cell for each column. Count lines, one for each scan of a PTS, are checked."""
+    dialect, names, start, first, comment = layout
+    width, axes = len(names), [names.index(axis) for axis in fields.axis_names(names)]
+    promised, held, doubt = list[int](), 0, ""
+    for number, text, cells in rows:
+        is_plain = number >= first and len(cells) == width and cells[axes[0]][-1:].isdigit() and cells != names
+        if not is_plain or comment.match(text):
+            cells, is_empty = [cell.strip() for cell in cells], EMPTY.fullmatch(text)
+            is_whole = len(cells) >= width and not any(cells[width:])
+            if (number < first or promised) and (count := COUNT.fullmatch(text)):
+                promised = [*promised * (number >= first), int(count[1])]
+                continue
+            # Files may have been joined, each with its header.
+            if number < start or cells[:width] == names or (is_empty and len(cells) < 3):
+                continue
+            if is_marked := comment.match(text):
+                if 0 in axes or not is_whole or not all(dialect.is_value(cells[axis]) for axis in axes):
+                    continue
+            elif not is_whole and not is_empty:
+                cause = "is cut short" if len(cells) < width else "is too long"
+                raise ValueError(f"line {number} {cause}: it has {len(cells)} value(s), not {width}: {text[:80]!r}")
+            cells = (cells + [""] * width)[:width]
+            may_be_heading = number < first and ({cells[axis] for axis in axes} <= {"", "-"} or is_numbering(cells))
+            if (is_empty or is_marked or may_be_heading) and ambiguous != "keep":
+                doubt = doubt or f"line {number}, {text.strip()[:80]!r}," * (ambiguous is None)
+                # Empty rows count only before a point, since a spreadsheet may end in them.
+                if is_empty or ambiguous == "skip":
+                    continue
+        if doubt:
+            raise ValueError(f"{doubt} is ambiguous: if it is a point, set `ambiguous_rows` to 'keep', or else 'skip'")
+        held += 1
+        yield number, text, cells
+    if promised and sum(promised) != held:
+        cut = "it is cut short: " * (sum(promised) > held)
+        raise ValueError(f"{cut}its count line promises {sum(promised)} points, but it holds {held}")
 
 
-def _parse_plain(lines: list[str], layout: Layout) -> list[np.ndarray] | None:
-    """NumPy's fast reader, for lines that are all plain numbers; None if they need a closer look."""
-    delimiter, decimal, _ = layout.dialect
-    if layout.worded or not text_layout.is_filled(lines[0]):
-        return None
-    if decimal == ",":
-        if delimiter == "," or any("." in line for line in lines):
-            return None
-        lines = [line.replace(",", ".") for line in lines]
-    try:
-        rows = np.loadtxt(
-            lines, delimiter=None if delimiter == " " else delimiter, comments=None, quotechar='"', ndmin=2
-        )
-    except ValueError:
-        return None
-    return list(rows.T) if rows.shape[1] == len(layout.names) else None
+def _column(name: str, parts: list[str], is_axis: bool, dialect: Dialect, lines: Sequence[int]) -> np.ndarray:
+    """Integers if they all are, or else floats, or else text. A stray word among numbers is damage."""
+    joined = "\0".join(["", *parts, ""])
+    is_padded = not is_axis and not fields.is_usual(name) and _PADDED.search(joined)
+    if is_padded or (not is_axis and _LONG.search(joined)):
+        cells = joined.split("\0")[1:-1]
+        for dtype in () if is_padded or "_" in joined else (np.int64, np.uint64):
+            with contextlib.suppress(ValueError, OverflowError):
+                if dtype is np.int64 or "-" not in joined:
+                    return np.array(list(map(int, cells)), dtype)
+        return _words(cells)
+    values = None
+    if parts and not dialect.is_foreign(joined):
+        with contextlib.suppress(ValueError):
+            values = np.concatenate([np.array(part.replace(",", ".").split("\0"), float) for part in parts])
+    if values is None:
+        cells = [cell.strip() for cell in joined.split("\0")[1:-1]]
+        found = [dialect.number(cell) for cell in cells]
+        filled = np.flatnonzero([cell.lower() not in BLANKS for cell in cells])
+        is_word = np.array([found[index] is None for index in filled], bool)
+        if is_word.any():
+            if not is_axis and (max(is_word.mean(), is_word[:HEAD_ROWS].mean()) > 1 / 4 or _MARKED.search(joined)):
+                return _words(cells)
+            index = filled[is_word.argmax()]
+            hint = f". The decimal mark is taken to be {dialect.decimal!r}; `decimal` sets it"
+            raise ValueError(
+                f"line {lines[index]} has {cells[index][:40]!r} for {name!r}, which is not a number"
+                + hint * bool(set(cells[index]) & set(".,"))
+            )
+        values = np.array(found, float)
+    return values.astype(np.int64) if not is_axis and fields.fits(values, np.int64) else values
 
 
-def _parse(lines: Sequence[Line], layout: Layout, promised: list[int]) -> list[np.ndarray]:
-    """Cell by cell. Count lines, one for each scan of a PTS file, are added to `promised`."""
-    dialect, width = layout.dialect, len(layout.names)
-    columns: list[list[float | str]] = [[] for _ in range(width)]
-    for number, line in lines:
-        if promised and (count := COUNT.fullmatch(line)):
-            promised.append(int(count[1]))
-            continue
-        if COMMENT.match(line) or not text_layout.is_filled(line):
-            continue
-        cells = dialect.cells(line)
-        if cells[:width] == layout.names:  # Files were joined, each with its header.
-            continue
-        if len(cells) < width or any(cells[width:]):
-            cause = "is cut short" if len(cells) < width else "is too long"
-            raise ValueError(f"line {number} {cause}: it has {len(cells)} value(s), not {width}: {line.strip()[:80]!r}")
-        for index, (column, cell) in enumerate(zip(columns, cells, strict=False)):
-            value = cell if index in layout.worded else dialect.number(cell)
-            if value is None and not is_blank(cell):
-                hint = f". The decimal mark is taken to be {dialect.decimal!r}; `decimal` sets it"
-                raise ValueError(
-                    f"line {number} has {cell[:40]!r} for {layout.names[index]!r}, which is not a number"
-                    + hint * bool(set(cell) & set(".,"))
-                )
-            column.append(math.nan if value is None else value)
-    return [np.array(column, str if index in layout.worded else float) for index, column in enumerate(columns)]
+def _words(cells: list[str]) -> np.ndarray:
+    """NumPy's strings all take the room of the longest."""
+    words = [_unescaped(cell.strip()) for cell in cells]
+    return np.array(words, str if max(map(len, words)) <= 32 + 2 * sum(map(len, words)) / len(words) else object)
 
 
-def _narrowed(column: np.ndarray, dialect: Dialect) -> np.ndarray:
-    """As integers if they all are, and as numbers if what was kept as text turns out to be."""
-    if column.dtype.kind == "f":
-        return column.astype(np.int64) if fields.fits(column, np.int64) else column
-    for dtype in (np.int64, np.uint64):
-        with contextlib.suppress(ValueError, OverflowError):
-            if all(str(value) == cell for value, cell in zip(column[:100].astype(dtype), column, strict=False)):
-                return column.astype(dtype)
-    if all(is_blank(cell) or (len(cell) < 16 and dialect.number(cell) is not None) for cell in column):
-        return np.array([dialect.number(cell) for cell in column], float)
-    return column
+def _unescaped(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell
 
 
-def write(file: BinaryIO, path: Path, cloud: PointCloud) -> None:
+def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
     suffix, columns = path.suffix.lower(), fields.flattened(all_fields(cloud).items())
-    for name, values in columns.items():
-        if values.dtype.kind not in "biuf" and any("\n" in cell or "\r" in cell for cell in values.astype(str)):
-            raise ValueError(f"the field {name!r} holds line breaks; .npz can keep them")
-    text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+    delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix, " ")
+    text = io.TextIOWrapper(file, "utf-8", newline="")
     try:
-        writer = csv.writer(text, delimiter={".csv": ",", ".tsv": "\t"}.get(suffix, " "), lineterminator="\n")
+        writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
         implied = [*fields.AXES, *(PTS_COLUMNS.get(len(columns), []) if suffix == ".pts" else [])]
-        if suffix in (".csv", ".tsv", ".txt"):
-            writer.writerow(columns)
-        elif list(columns) != implied or not len(cloud):
-            # These formats have no header. CloudCompare reads one in this form, and others take it for a comment.
-            text.write("//")
-            writer.writerow(columns)
+        is_headless = suffix in (".xyz", ".asc", ".pts")
+        if not is_headless or list(columns) != implied or not len(cloud):
+            # Where a format has no header, CloudCompare reads one in this form, and others take it for a comment.
+            text.write("//" * is_headless)
+            writer.writerow(_spelled(np.array(list(columns)), delimiter))
         if suffix == ".pts":
             writer.writerow([len(cloud)])
-        for start in range(0, len(cloud), _CHUNK_LINES):
-            chunk = [
-                _spelled(values[start : start + _CHUNK_LINES], writer.dialect.delimiter) for values in columns.values()
-            ]
+        for start in range(0, len(cloud), _CHUNK_ROWS):
+            chunk = [_spelled(values[start : start + _CHUNK_ROWS], delimiter) for values in columns.values()]
             writer.writerows(zip(*chunk, strict=True))
     finally:
         text.detach()
@@ -146,5 +165,9 @@ def _spelled(values: np.ndarray, delimiter: str) -> list[object]:
     """Floats get the fewest digits that read back the same."""
     if values.dtype.kind in "biu" or values.dtype == np.float64:
         return list((values.astype(np.uint8) if values.dtype == bool else values).tolist())
-    cells = values.astype(str)
-    return list((np.where(cells == "", "NA", cells) if delimiter == " " else cells).tolist())
+    cells = values.astype(str).tolist()
+    if values.dtype.kind == "f":
+        return list(cells)
+    if broken := next(filter(re.compile("[\r\n\t\0]" if delimiter == " " else "[\r\0]").search, cells), None):
+        raise ValueError(f"this kind of text cannot hold the control characters in {broken[:40]!r}; .npz can")
+    return ["'" + cell if _FORMULA.match(cell) else cell or "NA" * (delimiter == " ") for cell in cells]

@@ -1,84 +1,109 @@
-"""How a text file separates its cells and spells its numbers."""
+"""How a text file separates its cells and spells its numbers. Python's `csv` does the splitting."""
 
 import csv
+import itertools
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from spconv_gs.io.options import Options
+import numpy as np
 
+from spconv_gs.io.cloud import Options
+
+Row = tuple[int, str, list[str]]  # the number of its first line, its text, and its cells
 # A space stands for any run of white space. Among equally good delimiters, the first wins.
 DELIMITERS = (";", "\t", "|", ",", " ")
 # Not a spreadsheet's error, such as #N/A or #DIV/0!, in the first cell.
 COMMENT = re.compile(r"\s*(//|#(?!N/A|[A-Z/0]+[!?]))")
-_BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-"}
+COUNT = re.compile(r'\s*"?(\d+)"?[\s,;]*')
+EMPTY = re.compile(r'[\s,;|"\x1a]*')
+BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-"}
+HEAD_ROWS = 500
 _GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}([,'\u2019\s]\d{3})+(\.\d*)?"),
     ",": re.compile(r"[-+]?[1-9]\d{0,2}([.'\u2019\s]\d{3})+(,\d*)?"),
 }
 
 
-def is_blank(cell: str) -> bool:
-    return cell.lower() in _BLANKS
-
-
 class Dialect(NamedTuple):
     delimiter: str
-    decimal: str
+    decimal: str = "."
     # Whether the other mark may group thousands.
     groups: bool = True
 
+    def _reader(self, lines: Iterable[str], strict: bool = False) -> Any:
+        if self.delimiter == " ":
+            lines = (line.replace("\t", " ").rstrip() + "\n" for line in lines)
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=strict)
+
     def cells(self, line: str) -> list[str]:
-        if '"' not in line:
-            cells = line.split(None if self.delimiter == " " else self.delimiter)
-        else:
-            line = " ".join(line.split()) if self.delimiter == " " else line
+        try:
+            return [cell.strip() for cell in next(self._reader([line]))]
+        except csv.Error as error:
+            raise ValueError(f"the line {line[:40]!r} cannot be split: {error}") from error
+
+    def rows(self, lines: Iterable[str]) -> Iterator[Row]:
+        """A row goes on past a line break only inside proper quotes, so a stray quote swallows no points."""
+        lines, again = itertools.tee(lines)
+        reader, number = self._reader(lines, strict=True), 1
+        for text in again:
             try:
-                cells = next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True))
-            except csv.Error as error:
-                raise ValueError(f"the line {line[:40]!r} cannot be split: {error}") from error
-        return [cell.strip() for cell in cells]
+                cells = next(reader)
+            except csv.Error:
+                cells = None
+            if reader.line_num == number and cells is not None:
+                yield number, text, cells
+            else:
+                taken = [text, *itertools.islice(again, reader.line_num - number)]
+                if cells is None or COMMENT.match(text):
+                    yield from ((number + index, line, self.cells(line)) for index, line in enumerate(taken))
+                else:
+                    yield number, "".join(taken), cells
+            number = reader.line_num + 1
+
+    def head(self, lines: Iterable[str]) -> list[Row]:
+        filled = (row for row in self.rows(lines) if not EMPTY.fullmatch(row[1]))
+        return [(n, text, [cell.strip() for cell in cells]) for n, text, cells in itertools.islice(filled, HEAD_ROWS)]
 
     def number(self, cell: str) -> float | None:
         cell = cell.replace("\N{MINUS SIGN}", "-")
         if self.groups and _GROUPED[self.decimal].fullmatch(cell):
             cell = re.sub(rf"[^-\d{self.decimal}]", "", cell)
-        if "_" in cell or ("." if self.decimal == "," else ",") in cell:
-            return None
         try:
-            return float(cell.replace(",", "."))
+            return None if self.is_foreign(cell) else float(cell.replace(",", "."))
         except ValueError:
             return None
 
-    def numeric(self, line: str) -> list[bool]:
-        return [self.number(cell) is not None for cell in self.cells(line)]
+    def is_foreign(self, text: str) -> bool:
+        """Whether it has a mark that `float` would wrongly take."""
+        return "_" in text or ("." if self.decimal == "," else ",") in text
+
+    def is_value(self, cell: str) -> bool:
+        return cell.lower() in BLANKS or self.number(cell) is not None
+
+    def numeric(self, cells: Iterable[str]) -> tuple[bool, ...]:
+        return tuple(self.number(cell) is not None for cell in cells)
 
 
-def sniff(lines: Sequence[str], options: Options) -> Dialect | None:
-    """The dialect that makes points of the most lines, or None if there is no point among them."""
-    if options.decimal not in (None, ".", ","):
-        raise ValueError(f"`decimal` must be '.' or ',', got {options.decimal!r}")
-    if options.delimiter is not None and len(options.delimiter) != 1:
-        raise ValueError(f"`delimiter` must be one character, got {options.delimiter!r}")
-
-    def merit(dialect: Dialect) -> tuple[int, int]:
-        """Lines with three numbers, and then few cells in them that are neither numbers nor blank."""
-        rows = [[dialect.number(cell) is not None for cell in dialect.cells(line) if cell] for line in lines]
-        rows = [row for row in rows if sum(row) >= 3]
-        return len(rows), -sum(row.count(False) for row in rows)
-
-    delimiters, decimals = options.delimiter or DELIMITERS, options.decimal or ".,"
-    merits = {dialect: merit(dialect) for dialect in (Dialect(each, mark) for each in delimiters for mark in decimals)}
+def sniff(lines: Callable[[], Iterable[str]], options: Options, comment: re.Pattern[str]) -> Dialect | None:
+    """The dialect that makes points of the most rows, or None if there is no point among them."""
+    points: dict[Dialect, list[list[str]]] = {}
+    for delimiter in options.delimiter or DELIMITERS:
+        rows = [cells for _, text, cells in Dialect(delimiter).head(lines()) if not comment.match(text)]
+        for dialect in (Dialect(delimiter, mark) for mark in options.decimal or ".,"):
+            points[dialect] = [row for row in rows if len(row) >= 3 and sum(dialect.numeric(row)) >= 3]
+    # Then the one that leaves the fewest words in them.
+    merits = {
+        each: (len(rows), -each.numeric(filter(None, itertools.chain(*rows))).count(False))
+        for each, rows in points.items()
+    }
     best = max(merits, key=merits.__getitem__)
-    if not merits[best][0]:
-        return None
-    rows = [line for line in lines if sum(best.numeric(line)) >= 3]
     # Tabs that only align the columns leave blanks where the position should be.
     spaced = best._replace(delimiter=" ")
-    is_padded = merits.get(spaced) == merits[best] and not all(all(best.cells(row)[:3]) for row in rows)
-    if is_padded and len({len(spaced.cells(row)) for row in rows}) == 1:
+    is_padded = merits.get(spaced) == merits[best] and not all(all(row[:3]) for row in points[best])
+    if is_padded and len(set(map(len, points[spaced]))) == 1:
         best = spaced
-    numbers = [cell for row in rows for cell in best.cells(row) if best.number(cell) is not None]
+    numbers = [cell for row in points[best] for cell in row if best.number(cell) is not None]
     # "1,234" is a number either way. Where every such cell is, its mark is taken as the decimal one.
     if best.decimal == "." and merits.get(best._replace(decimal=",")) == merits[best]:
         commas, dots = ([cell for cell in numbers if mark in cell] for mark in ",.")
@@ -87,4 +112,19 @@ def sniff(lines: Sequence[str], options: Options) -> Dialect | None:
         best = best._replace(decimal="," if commas else ".")
     # Otherwise a first "1,234" further down would pass for thousands.
     ungrouped = best._replace(groups=False)
-    return best if options.decimal or any(ungrouped.number(cell) is None for cell in numbers) else ungrouped
+    return (best if options.decimal or not all(ungrouped.numeric(numbers)) else ungrouped) if numbers else None
+
+
+def check_last_number(rows: Sequence[Sequence[str]], decimal: str) -> None:
+    """For the last rows of a file with no final line break, where only a lack of decimals can show a cut."""
+    digits = np.array([[len(cell.partition(decimal)[2]) for cell in row] for row in rows])
+    earlier, last = digits[:-1, -1], digits[-1, -1]
+    lacking = earlier.min() - last if len(earlier) else 0
+    is_steady = len(earlier) > 10 or (digits[:, :-1] == digits[0, :-1]).all()
+    is_odd = (is_steady and len(set(earlier)) == 1) or (not last and digits[-1].any())
+    is_odd |= len(earlier) > 10 and lacking > 2
+    if lacking > 0 and len(earlier) + lacking > 3 and is_odd:
+        raise ValueError(
+            f"it is cut short: its last value, {rows[-1][-1]!r}, has fewer decimals than those above it. "
+            "If it is whole, end it with a line break"
+        )

@@ -1,5 +1,6 @@
-"""PLY and PCD, with each way in which Open3D alone would misread them."""
+"""PLY and PCD."""
 
+import re
 import struct
 import sys
 
@@ -7,15 +8,15 @@ import numpy as np
 import pytest
 
 from clouds import UTM, WKT, library, read
-from spconv_gs.io import PointCloud, read_points, write_points
+from spconv_gs.io import PointCloud, extras, read_points, write_points
 
 PLY_TYPES = dict(char="i1", uchar="u1", short="i2", ushort="u2", int="i4", uint="u4", float="f4", double="f8")
 ENCODINGS = ["ascii", "binary", "binary_compressed"]
 
 
-@pytest.fixture
-def open3d():
-    return library("open3d")
+@pytest.fixture(autouse=True)
+def libraries():
+    library("ftfy"), library("lzf")
 
 
 def as_text(rows):
@@ -71,8 +72,7 @@ def assert_fields(cloud, rows):
 
 @pytest.mark.parametrize("encoding", ["ascii", "binary_little_endian", "binary_big_endian"])
 @pytest.mark.parametrize("faces", [False, True])
-def test_ply_keeps_every_type_and_name(open3d, tmp_path, encoding, faces):
-    # Open3D has meanings of its own for these names.
+def test_ply_keeps_every_type_and_name(tmp_path, encoding, faces):
     names = ["scalar_Label", "red", "nx", "scale_x", "rot_9", "colors", "f_rest_0", "positions"]
     rows = table("XYZ", **{name: extremes(code) for name, code in zip(names, PLY_TYPES.values(), strict=True)})
     cloud = read(tmp_path / "a.ply", ply(rows, encoding, faces=faces))
@@ -84,7 +84,7 @@ def test_ply_keeps_every_type_and_name(open3d, tmp_path, encoding, faces):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_pcd_keeps_every_type_and_name(open3d, tmp_path, encoding):
+def test_pcd_keeps_every_type_and_name(tmp_path, encoding):
     fields = {f"of_{code}": extremes(code) for code in [*PLY_TYPES.values(), "i8", "u8"]}
     rows = table("XYZ", **fields, normal_x=extremes("f4"), histogram=np.arange(12, dtype="f4").reshape(3, 4))
     cloud = read(tmp_path / "a.pcd", pcd(rows, encoding))
@@ -96,7 +96,7 @@ def test_pcd_keeps_every_type_and_name(open3d, tmp_path, encoding):
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize(("name", "code"), [("rgb", "f4"), ("rgb", "u4"), ("rgba", "u4")])
-def test_packed_colours_and_padding(open3d, tmp_path, encoding, name, code):
+def test_packed_colours_and_padding(tmp_path, encoding, name, code):
     packed, padding = np.array([0x00010203, 0x00FF8000, 0x40000007], "u4").view(code), np.zeros((3, 4), "u1")
     cloud = read(tmp_path / "a.pcd", pcd(table(**{"_": padding, name: packed, "_~": padding}), encoding))
     want = {"red": [1, 255, 0], "green": [2, 128, 0], "blue": [3, 0, 7]} | {"alpha": [0, 0, 64]}
@@ -104,14 +104,14 @@ def test_packed_colours_and_padding(open3d, tmp_path, encoding, name, code):
     assert {key: values.tolist() for key, values in cloud.attributes.items()} == want
 
 
-def test_axes_of_different_types(open3d, tmp_path):
+def test_axes_of_different_types(tmp_path):
     rows = table(types=("f8", "f8", "f4"))
     assert_fields(read(tmp_path / "a.ply", ply(rows)), rows)
-    with pytest.raises(ValueError, match="different types"):
-        read(tmp_path / "a.pcd", pcd(rows))
+    for encoding in ENCODINGS[1:]:
+        assert_fields(read(tmp_path / "a.pcd", pcd(rows, encoding)), rows)
 
 
-def test_text_keeps_its_digits_whatever_its_type_or_line_ends(open3d, tmp_path):
+def test_text_keeps_its_digits_whatever_its_type_or_line_ends(tmp_path):
     for name, content in [
         ("a.ply", ply(table(), "ascii").replace(b"double", b"float")),
         ("a.pcd", pcd(table(), "ascii").replace(b"8 8 8", b"4 4 4")),
@@ -121,11 +121,11 @@ def test_text_keeps_its_digits_whatever_its_type_or_line_ends(open3d, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".ply", ".pcd"])
-def test_open3d_itself_reads_what_is_written(open3d, tmp_path, suffix):
+def test_open3d_itself_reads_what_is_written(tmp_path, suffix):
     colours = np.arange(9, dtype="u1").reshape(3, 3)
     fields = dict(zip(("red", "green", "blue"), colours.T, strict=True)) | {"label": [2, 5, 6]}
     write_points(tmp_path / f"a{suffix}", PointCloud(UTM, fields, WKT * 4))
-    found = open3d.t.io.read_point_cloud(str(tmp_path / f"a{suffix}")).point
+    found = library("open3d").t.io.read_point_cloud(str(tmp_path / f"a{suffix}")).point
     assert np.array_equal(found.positions.numpy(), UTM) and np.array_equal(found.colors.numpy(), colours)
     assert found.label.numpy()[:, 0].tolist() == [2, 5, 6]
 
@@ -141,37 +141,76 @@ def test_open3d_itself_reads_what_is_written(open3d, tmp_path, suffix):
         ],
         *[("a.pcd", pcd(table(), each, 4 * 10**9), "promises 4000000000 .* holds 3") for each in ENCODINGS],
         *[("a.pcd", pcd(table(), each, 2), "2 points, but it holds 3") for each in ENCODINGS],
-        ("a.ply", ply(table(), count=2), "counts 2 points, but it holds 3"),
-        ("a.ply", ply(table(), "ascii", 4, faces=True), "point 4 of 4 is not 3 numbers: '3 0 1 2'"),
-        ("a.pcd", pcd(table(), "ascii").replace(b"290.5", b"290,5"), "point 2 of 3 is not 3 numbers"),
-        ("a.pcd", pcd(table(), "ascii")[:-7], "point 3 of 3 is not 3 numbers"),
+        ("a.ply", ply(table(), count=2), "promises 2 points, but it holds 3"),
+        ("a.ply", ply(table(), "ascii", 4, faces=True), "4 were found at row 4"),
+        ("a.pcd", pcd(table(), "ascii").replace(b"290.5", b"290,5"), "damaged.*'290,5'"),
+        ("a.pcd", pcd(table(), "ascii")[:-7], "cut short.*2 were found at row 3"),
         ("a.pcd", pcd(table(), "binary_compressed")[:-7], "ends inside its compressed points"),
         ("a.pcd", pcd(table()).replace(b"SIZE 8 8 8", b"SIZE 8 8"), "header is damaged"),
+        ("a.ply", ply(table(), faces=True)[:-2], "lacks rows of 'face'"),
+        ("a.ply", ply(table(), "ascii", faces=True)[:-3], "lacks rows of 'face'"),
+        ("a.ply", ply(table(), faces=True).replace(b"face 1", b"face 1000000000000"), "lacks rows"),
+        ("a.ply", ply(table(), count=2, faces=True), "cut short|holds more"),
+        ("a.ply", ply(np.tile(table(), 2), "ascii")[:-4], "last value, '-3', has fewer decimals"),
+        ("a.pcd", pcd(np.tile(table(), 2), "ascii")[:-4], "last value, '-3', has fewer decimals"),
+        ("a.pcd", pcd(table(), "binary_compressed")[:-2] + b"\xff\xff", "compressed"),
         ("a.ply", b"<html>Not found</html>", "no PLY file"),
         ("a.pcd", b"<html>Not found</html>", "header has no end"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value,
 )
-def test_bad_files_are_refused_before_open3d_sees_them(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setitem(sys.modules, "open3d", None)
+def test_bad_files_are_refused(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path / name, content)
 
 
-def test_a_failure_inside_open3d_is_an_error(open3d, tmp_path):
-    with pytest.raises(ValueError, match="cut short or damaged: Open3D cannot decode"):
-        read(tmp_path / "a.ply", ply(table(), faces=True)[:-2])
-    with pytest.raises(ValueError, match="cut short or damaged: Open3D cannot decode"):
-        read(tmp_path / "a.pcd", pcd(table(), "binary_compressed")[:-2] + b"\xff\xff")
+def mesh(encoding, faces):
+    """Faces with a flag, a list on each vertex, and an element before the vertices."""
+    header = f"""ply\nformat {encoding} 1.0\nelement camera 1\nproperty float focal\nelement vertex 3
+property double x\nproperty double y\nproperty double z\nproperty uchar label\nproperty list uchar short views
+element face {len(faces)}\nproperty list uchar int vertex_indices\nproperty uchar flag\nend_header\n"""
+    rows = [("f", [35.5]), *((f"dddBB{n}h", [*UTM[n], 7, n, *range(-n, 0)]) for n in range(3))]
+    rows += [(f"B{len(face)}iB", [len(face), *face, 9]) for face in faces]
+    if encoding == "ascii":
+        return header.encode() + as_text(values for _, values in rows)
+    return header.encode() + b"".join(struct.pack("<>"["big" in encoding] + code, *values) for code, values in rows)
 
 
-def test_open3d_missing_or_unable_to_load(tmp_path, monkeypatch):
-    write_points(tmp_path / "a.ply", PointCloud(UTM))
-    monkeypatch.setitem(sys.modules, "open3d", None)
-    with pytest.raises(ImportError, match=r"Reading PLY needs open3d, which is not installed.*pip install open3d"):
-        read_points(tmp_path / "a.ply")
+@pytest.mark.parametrize("encoding", ["ascii", "binary_little_endian", "binary_big_endian"])
+@pytest.mark.parametrize("faces", [[[0, 1, 2], [2, 1, 0]], [[0, 1, 2], [0, 1, 2, 0], []], [[0, 1, 2, 0], [0, 1, 2]]])
+def test_a_mesh_is_kept_whole_or_not_written(tmp_path, encoding, faces):
+    cloud = read(tmp_path / "a.ply", mesh(encoding, faces))
+    assert np.array_equal(cloud.xyz, UTM) and cloud.labels.tolist() == [7] * 3
+    write_points(tmp_path / "a.ply", cloud.with_labels([8] * 3))
+    header, body = (tmp_path / "a.ply").read_bytes().split(b"end_header\n")
+    want_header, want = mesh("binary_little_endian", faces).split(b"end_header\n")
+    assert sorted(header.splitlines()) == sorted(want_header.splitlines())
+    assert body.replace(struct.pack("<f", 35.5), b"") == re.sub(rb"\x07(?=[\0-\2])", b"\x08", want[4:])
+    with pytest.raises(ValueError, match=r"lose the list 'views' and the element 'camera' and the element 'face'"):
+        write_points(tmp_path / "b.pcd", cloud)
+    write_points(tmp_path / "b.pcd", cloud, lossy=True)
+    assert np.array_equal(read_points(tmp_path / "b.pcd").xyz, UTM)
+
+
+def test_a_viewpoint_is_not_dropped(tmp_path):
+    with pytest.raises(ValueError, match=r"lose the viewpoint.*`lossy=True`"):
+        write_points(tmp_path / "a.ply", read(tmp_path / "a.pcd", pcd(table())))
+    assert not read(tmp_path / "a.pcd", pcd(table()).replace(b"1 2 3 1", b"0 0 0.0 1")).extras
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "binary_little_endian"])
+@pytest.mark.parametrize("before", [b"element vertex", b"end_header"])
+def test_an_element_without_properties_takes_no_time(tmp_path, encoding, before):
+    content = ply(table(), encoding).replace(before, b"element other 1000000000000\n" + before)
+    assert np.array_equal(read(tmp_path / "a.ply", content).xyz, UTM)
+
+
+def test_a_library_that_is_missing_or_unable_to_load(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lzf", None)
+    with pytest.raises(ImportError, match=r"Compressed PCD needs lzf, which is not installed.*install python-neo-lzf"):
+        read(tmp_path / "a.pcd", pcd(table(), "binary_compressed"))
     (tmp_path / "open3d.py").write_text("raise ImportError('libusb-1.0.so.0: cannot open shared object file')")
-    monkeypatch.delitem(sys.modules, "open3d")
+    monkeypatch.delitem(sys.modules, "open3d", raising=False)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ImportError, match=r"apt install libusb-1\.0-0"):
-        read_points(tmp_path / "a.ply")
+        extras.load("open3d", "Viewing")

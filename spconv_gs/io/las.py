@@ -30,9 +30,9 @@ def read(path: Path, options: Options) -> PointCloud:
         header, chunks = _read_chunks(laspy, lazrs, io.BytesIO(path.read_bytes()))
         point_format, descriptors = las_extra_bytes.read(laspy, header)
     except lazrs.LazrsError as error:
-        raise ValueError(f"it is cut short or damaged, or its header promises too many points ({error})") from error
+        raise ValueError(f"it is cut short or is no LAS/LAZ file, or its header promises too much: {error}") from error
     except (laspy.LaspyException, EOFError, ValueError, struct.error, MemoryError, OverflowError) as error:
-        raise ValueError(f"it is cut short, damaged or no LAS/LAZ file: {str(error) or 'too large'}") from error
+        raise ValueError(f"it is cut short or is no LAS/LAZ file, or is damaged: {error}") from error
     array = np.concatenate(chunks).view(point_format.dtype()) if chunks else np.zeros(0, point_format.dtype())
     del chunks
     header.point_format.dimensions[:] = point_format.dimensions
@@ -65,7 +65,7 @@ def _read_chunks(laspy: Any, lazrs: Any, file: io.BytesIO) -> tuple[Any, list[np
     elif len(body) < count * size:
         raise EOFError(f"its header promises {count} points, but it holds {len(body) // size}")
     else:  # Zeros are padding.
-        has_more = np.frombuffer(body[count * size : len(body) // size * size], np.uint8).any()
+        has_more = any(body[count * size : len(body) // size * size])
     if has_more:
         raise EOFError(f"its header counts {count} points, but it holds more")
     # In chunks, so that a false count fails at the end of the data and does not size an allocation.

@@ -21,8 +21,8 @@ def _is_named_nuscenes(path: Path) -> bool:
 def read(path: Path, options: Options) -> PointCloud:
     values = np.fromfile(path, "<f4")
     # Read as five, a KITTI scan has coordinates where the beam's number would be.
-    has_rings = len(values) and len(values) % 5 == 0 and fields.fits(values[4::5], np.uint8)
-    has_rings = has_rings and (len(values) % 4 or not fields.fits(values[::5], np.int32))
+    has_rings = len(values) > 0 and len(values) % 5 == 0 and fields.fits(values[4::5], np.uint8)
+    has_rings = has_rings and (len(values) % 4 > 0 or not fields.fits(values[::5], np.int32))
     names = options.columns or (_NUSCENES if _is_named_nuscenes(path) or has_rings else _KITTI)
     if path.stat().st_size % (4 * len(names)):
         raise ValueError(

@@ -28,9 +28,9 @@ def scans(tmp_path, monkeypatch):
         library("laspy")
         from segmenter import synthetic
 
-        scene = synthetic.scene(0)
-        scene.points = scene.points[(scene.x < 20) & (scene.y < 20)]
-        for name in ("tile.laz", "tiles/train/a.laz", "tiles/val/b.laz"):
+        for seed, name in enumerate(("tile.laz", "tiles/train/a.laz", "tiles/val/b.laz")):
+            scene = synthetic.scene(seed)
+            scene.points = scene.points[(scene.x < 20) & (scene.y < 20)]
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             scene.write(name)
 
@@ -66,7 +66,7 @@ def test_commands_of_the_segmentation_example(page, scans, capsys):
     for command in re.findall(r"examples/segmentation.py (.*)", blocks):
         arguments = shlex.split(command, comments=True)
         segmentation.main(arguments + ["--steps", "2", "--points", "2000"] * (arguments[0] == "train"))
-        assert re.search(r"Saved the model|Wrote 1 labelled", capsys.readouterr().out), command
+        assert re.search(r"Saved the model|Wrote 1 labelled|mIoU", capsys.readouterr().out), command
 
 
 @pages_with("](")

@@ -1,6 +1,5 @@
 """The segmentation example, through its command line."""
 
-import hashlib
 import re
 from pathlib import Path
 from unittest import mock
@@ -9,40 +8,27 @@ import numpy as np
 import pytest
 import torch
 
-laspy = pytest.importorskip("laspy", reason="the example needs laspy")
+import spconv_gs as sg
+from clouds import WKT, library
+from segmenting import laspy, run, small_scene, stored_model, training
 
-import benchmark_predict  # noqa: E402
-import segmentation  # noqa: E402
-import spconv_gs as sg  # noqa: E402
-from clouds import WKT, library  # noqa: E402
-from segmenter import checkpoint, files, synthetic  # noqa: E402
-from segmenter.classes import SCHEMES  # noqa: E402
-from segmenter.features import describe  # noqa: E402
-from segmenter.network import Segmenter  # noqa: E402
-from segmenter.report import Scores  # noqa: E402
-from spconv_gs.io.atomic import replacing  # noqa: E402
-
-
-def run(*arguments):
-    segmentation.main([str(argument) for argument in arguments])
+# isort: split
+import benchmark_predict
+from segmenter import checkpoint
+from segmenter.classes import SCHEMES
+from segmenter.report import Scores
+from spconv_gs.io.atomic import replacing
 
 
 def train(data, out, *options, steps=2):
-    run("train", "--train", data, "--val", data, "--out", out, "--steps", steps, "--points", 4000, *options)
+    """And score the model on the same files."""
+    run(*training(data, out, *options, steps=steps))
+    run("score", out, data, *(options[:2] if "--label-field" in options else ()))
 
 
 @pytest.fixture
 def model(tmp_path):
-    checkpoint.save(Segmenter(SCHEMES["asprs"], 0.5), tmp_path / "model.pt")
-    return tmp_path / "model.pt"
-
-
-def small_scene(path, points=2000, **conversion):
-    las = synthetic.scene(0)
-    las.points = las.points[:points]
-    las = laspy.convert(las, **conversion)
-    las.write(path)
-    return las
+    return stored_model(tmp_path / "model.pt")
 
 
 def test_it_learns_generated_scenes_and_labels_a_copy(tmp_path, capsys):
@@ -50,7 +36,7 @@ def test_it_learns_generated_scenes_and_labels_a_copy(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "SYNTHETIC" in printed and float(re.search(r"mIoU (\S+) over 30000 synthetic", printed)[1]) > 0.75
     assert (tmp_path / "m_val.png").read_bytes().startswith(b"\x89PNG")
-    assert torch.load(tmp_path / "m.pt", weights_only=True)["format_version"] == 1
+    assert torch.load(tmp_path / "m.pt", weights_only=True)["format_version"] == 3
     run("predict", tmp_path / "m.pt", tmp_path / "m_synthetic/val.laz", tmp_path / "out.las")
     before, after = laspy.read(tmp_path / "m_synthetic/val.laz"), laspy.read(tmp_path / "out.las")
     assert (np.array(before.classification) == np.array(after.classification)).mean() > 0.85
@@ -95,8 +81,9 @@ def test_the_semantickitti_layout(tmp_path, capsys):
     assert [path.name for path in (tmp_path / "out").rglob("*.*")] == ["000000.label"]
     assert len(codes) == 3000 and codes[0] == 0 and codes[1:].all()
     with pytest.raises(SystemExit, match="would replace the labels"):
-        run("predict", tmp_path / "m.pt", root / "sequences/00/velodyne", root / "sequences/00/labels")
+        run("predict", tmp_path / "m.pt", root / "sequences/00/velodyne", root / "sequences/00/labels", "--overwrite")
     (root / "sequences/00/labels/000000.label").write_bytes(bytes(40))
+    (tmp_path / "m.pt").unlink()
     with pytest.raises(SystemExit, match=r"holds 10 labels but .* holds 3000 points"):
         train(root, tmp_path / "m.pt", "--classes", "semantickitti")
     with pytest.raises(SystemExit, match="not `asprs` codes; pass --classes semantickitti"):
@@ -121,9 +108,9 @@ def test_a_folder_of_ones_own_formats_and_classes(tmp_path, capsys):
         train(scans, tmp_path / "m.pt")
     train(scans, tmp_path / "m.pt", "--classes", "auto", steps=25)
     printed = capsys.readouterr()
-    assert "notes.txt" in printed.err and "mIoU 1.0000 over 4498 validation points" in printed.out
+    assert "notes.txt" in printed.err and "mIoU 1.0000 over 4498 labelled points" in printed.out
     for _ in range(2):  # The second time, the outputs are not taken for inputs.
-        run("predict", tmp_path / "m.pt", scans, out)
+        run("predict", tmp_path / "m.pt", scans, out, "--overwrite")
     assert {path.name for path in out.rglob("*.*")} == {"a.csv", "a.csv.prj", "b.npz", "c.laz"}
     for name in ("a.csv", "deep/b.npz", "c.laz"):
         before, after = sg.io.read_points(scans / name), sg.io.read_points(out / name)
@@ -155,28 +142,6 @@ def test_columns_and_named_classes(tmp_path, capsys):
     ]
 
 
-@pytest.mark.parametrize(("size", "message"), [(500, "too large.*voxel"), (0.02, "too small.*neighbour"), (0.5, None)])
-def test_a_wrong_voxel_size_gets_a_warning(tmp_path, capsys, size, message):
-    small_scene(tmp_path / "a.las", 30_000)
-    run(
-        "train",
-        "--train",
-        tmp_path / "a.las",
-        "--out",
-        tmp_path / "m.pt",
-        "--steps",
-        1,
-        "--points",
-        400,
-        "--voxel-size",
-        size,
-    )
-    run("predict", tmp_path / "m.pt", tmp_path / "a.las", tmp_path / "b.las")
-    found = re.findall("warning: (.*)", capsys.readouterr().err)
-    assert len(found) == (2 if message else 0)
-    assert all(re.search(f"{message}.*train with --voxel-size 0.[456]$", each) for each in found)
-
-
 def test_painting_keeps_the_earlier_colours(tmp_path, model):
     las = small_scene(tmp_path / "a.las", point_format_id=7)
     las.red = np.arange(2000)
@@ -205,7 +170,7 @@ def test_show(tmp_path, model, monkeypatch):
     assert np.allclose(points.points, las.xyz - las.xyz[0]) and len(points.colors) == 2000 and window.run.called
     window.create_window.return_value = False
     with pytest.raises(SystemExit, match="cannot open a window"):
-        run(*arguments)
+        run(*arguments, "--overwrite")
 
 
 def test_the_benchmark_of_predict(tmp_path, model, capsys):
@@ -219,7 +184,7 @@ def test_the_benchmark_of_predict(tmp_path, model, capsys):
 def test_one_seed_gives_one_model(tmp_path):
     small_scene(tmp_path / "a.las")
     for name in ("m.pt", "n.pt"):
-        train(tmp_path / "a.las", tmp_path / name)
+        run(*training(tmp_path / "a.las", tmp_path / name))
     first, second = (checkpoint.load(tmp_path / name).state_dict().values() for name in ("m.pt", "n.pt"))
     assert all(map(torch.equal, first, second))
 
@@ -227,7 +192,7 @@ def test_one_seed_gives_one_model(tmp_path):
 def test_a_tiny_cloud_trains(tmp_path, capsys):
     small_scene(tmp_path / "a.las", 1)
     train(tmp_path / "a.las", tmp_path / "m.pt")
-    assert "over 1 validation points" in capsys.readouterr().out
+    assert "over 1 labelled points" in capsys.readouterr().out
 
 
 def test_iou_counts_points_and_leaves_ignored_ones_out():
@@ -250,10 +215,6 @@ def test_other_bad_input(tmp_path, model):
     las = small_scene(tmp_path / "a.las")
     with pytest.raises(SystemExit, match="missing does not exist"):
         train(tmp_path / "missing", tmp_path / "m.pt")
-    with pytest.raises(SystemExit, match="would replace the labels"):
-        run("predict", model, tmp_path / "a.las", tmp_path / "a.las")
-    with pytest.raises(SystemExit, match="is one of the input files"):
-        train(tmp_path / "a.las", tmp_path / "a.las")
     with pytest.raises(SystemExit, match=r"must end in \.las, \.laz, \.ply"):
         run("predict", model, tmp_path / "a.las", tmp_path / "a.obj")
     las.classification[:] = 1
@@ -275,7 +236,7 @@ def test_bad_models_are_refused_and_run_no_code(tmp_path, model):
     for content, message in [
         (Touch(tmp_path / "ran"), "holds more than tensors"),
         (stored["state_dict"], "was not written by"),
-        (stored | {"format_version": 3}, "format version 3, and this release reads up to 2"),
+        (stored | {"format_version": 4}, "format version 4, and this release reads up to 3"),
         (stored | {"voxel_size": -1.0}, "its voxel size is -1"),
         (stored | {"state_dict": {}}, "is incomplete"),
     ]:
@@ -283,34 +244,6 @@ def test_bad_models_are_refused_and_run_no_code(tmp_path, model):
         with pytest.raises(ValueError, match=message):
             checkpoint.load(model)
     assert not (tmp_path / "ran").exists()
-
-
-def test_format_version_1_still_means_the_same():
-    model = Segmenter(SCHEMES["asprs"], 0.5)
-    layout = repr([(name, tuple(value.shape)) for name, value in model.state_dict().items()])
-    assert hashlib.sha256(layout.encode()).hexdigest()[:12] == "2ad95ae6fb54"
-    for index, parameter in enumerate(model.parameters()):
-        parameter.data = torch.arange(index, index + parameter.numel()).view_as(parameter).sin() * 0.3
-    steps = np.arange(400.0)
-    xyz = np.stack([np.sin(steps) * 5, np.cos(steps * 0.7) * 5, steps % 7 * 0.31], 1)
-    cloud = files.Cloud(xyz, steps % 50, 1 + steps % 2, 1 + steps % 3, None)
-    logits = model.eval()(*describe(cloud, 0.5)[:2])
-    assert logits.std(0).tolist() == pytest.approx([0.30667, 0.28058, 0.20302], rel=1e-3)
-
-
-def test_a_version_1_file_opens_whole_and_is_saved_as_it_was(tmp_path):
-    weights = Segmenter(SCHEMES["semantickitti"], 0.1).state_dict()
-    plain = {
-        "format": "spconv_gs segmentation model",
-        "format_version": 1,
-        "classes": "semantickitti",
-        "voxel_size": 0.2,
-    }
-    torch.save(plain | {"state_dict": weights}, tmp_path / "old.pt")
-    checkpoint.save(checkpoint.load(tmp_path / "old.pt"), tmp_path / "new.pt")
-    again = torch.load(tmp_path / "new.pt", weights_only=True)
-    torch.testing.assert_close(again.pop("state_dict"), weights, rtol=0, atol=0)
-    assert again == plain
 
 
 def test_a_failed_write_leaves_the_earlier_file(tmp_path):
@@ -327,4 +260,4 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path):
 )
 def test_real_files(data, tmp_path, capsys, folder, classes, points):
     train(data / folder, tmp_path / "m.pt", "--classes", classes)
-    assert f"over {points} validation points" in capsys.readouterr().out
+    assert f"over {points} labelled points" in capsys.readouterr().out

@@ -20,6 +20,7 @@ from segmenter.classes import SCHEMES
 from segmenter.features import describe
 from segmenter.network import REACH, Segmenter
 from segmenter.survey import Surveyed
+from segmenter.units import Units
 
 SCRIPT = ROOT / "examples/segmentation.py"
 
@@ -45,18 +46,19 @@ def far_sighted():
 def test_blocks_give_the_labels_of_a_whole_cloud(monkeypatch):
     model, cloud = far_sighted(), files.Cloud.of(hills(40_000, 200, 110))
     cloud.xyz[::1000] = np.nan
+    cloud.xyz[1::100, 2] -= 5
     xyz, described, finite = describe(cloud, 0.5)
-    assert torch.equal(describe(cloud, 0.5, 3000)[1], described)
+    assert all(map(torch.equal, describe(cloud, 0.5, 3000), (xyz, described)))
     xyz, described = xyz.to(DEVICE), described.to(DEVICE)
     model.head[-1].bias -= model(xyz, described).mean(0)
     whole, sizes = model(xyz, described).argmax(1).cpu().numpy(), []
     assert np.bincount(whole).min() > 4000
     model.stem.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0].features)))
-    labels = prediction.predict(model, cloud, 15_000)
+    labels, _ = prediction.predict(model, cloud, 15_000)
     assert (labels[~finite] == -1).all() and (labels[finite] == whole).mean() >= 0.9999
     assert len(sizes) > 3 and max(sizes) <= 15_000
     monkeypatch.setattr(prediction, "REACH", 1)
-    assert (prediction.predict(model, cloud, 15_000)[finite] == whole).mean() < 0.999
+    assert (prediction.predict(model, cloud, 15_000)[0][finite] == whole).mean() < 0.999
 
 
 def test_the_halo_holds_all_that_the_network_sees():
@@ -88,12 +90,14 @@ def test_a_large_tile_is_read_once_and_cropped(tmp_path, monkeypatch):
     sg.io.write_points(tmp_path / "a.npz", hills(50_000, 200, 200))
     model, reads, read = Segmenter(SCHEMES["asprs"], 0.5), [], files.read
     monkeypatch.setattr(files, "read", lambda path, **options: reads.append(path) or read(path, **options))
-    sources = [Surveyed(tmp_path / "a.npz", 50_000, {2: 50_000})]
+    sources = [Surveyed(tmp_path / "a.npz", 50_000, {2: 50_000}, {}, Units(), "")]
     # Few enough steps that the crops are kept, and then so many that the tile is.
-    few, many = (list(crops.batches(model, sources, {}, range(steps), 2000, 0)) for steps in (3, 30))
+    few, many = (list(crops.batches(model, sources, files.Reader(), range(steps), 2000, 0)) for steps in (3, 30))
     assert len(reads) == 2 and all(torch.equal(a.xyz, b.xyz) for a, b in zip(few[2], many[2], strict=True))
     assert all(len(crop.xyz) == 500 and np.ptp(crop.xyz[:, 0].numpy()) < 50 for batch in many for crop in batch)
-    assert not torch.equal(next(crops.batches(model, sources, {}, range(1), 2000, 0, 1))[0].xyz, few[0][0].xyz)
+    assert not torch.equal(
+        next(crops.batches(model, sources, files.Reader(), range(1), 2000, 0, 1))[0].xyz, few[0][0].xyz
+    )
 
 
 def training(folder, out, device="cpu", steps=50):
@@ -136,7 +140,8 @@ def test_training_under_torchrun(tmp_path, device, ranks):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1"]
-    arguments = *training(tmp_path, "m.pt", device, steps=25), "--val", tmp_path / "a.npz"
+    sg.io.write_points(tmp_path / "b.npz", hills(3999, 20, 20))
+    arguments = *training(tmp_path, "m.pt", device, steps=25), "--val", tmp_path / "b.npz"
     # The kernels have tests of their own, and this network's would take a minute to compile.
     variables = {"SPCONV_GS_BACKEND": "reference", "NCCL_SOCKET_IFNAME": "lo"} if device == "cuda" else {}
     printed = finish(*launch, "--master-port", port, SCRIPT, *arguments, log=tmp_path / "log", **variables)

@@ -11,6 +11,8 @@ from matplotlib.colors import to_rgba_array
 IGNORED = -1
 AUTO = "auto"
 OWN_VOXEL_SIZE = 0.5
+# Low and high noise, among the ASPRS codes.
+NOISE = (7, 18)
 _MOST_CLASSES = 256
 _LARGEST_CODE = 2**32 - 2
 
@@ -27,6 +29,10 @@ class Scheme(NamedTuple):
     voxel_size: float
     classes: tuple[Class, ...]
 
+    @property
+    def codes(self) -> set[int]:
+        return {code for entry in self.classes for code in entry.codes}
+
     def decode(self, codes: np.ndarray) -> np.ndarray:
         labels = np.full(len(codes), IGNORED, np.int64)
         for label, entry in enumerate(self.classes):
@@ -39,8 +45,7 @@ class Scheme(NamedTuple):
 
     def encode(self, labels: np.ndarray) -> np.ndarray:
         """An ignored point gets the lowest code that is no class: 0, unless that is one."""
-        used = {code for entry in self.classes for code in entry.codes}
-        codes = [*(entry.codes[0] for entry in self.classes), min(set(range(len(used) + 1)) - used)]
+        codes = [*(entry.codes[0] for entry in self.classes), min(set(range(len(self.codes) + 1)) - self.codes)]
         return np.array(codes, np.min_scalar_type(max(codes)))[labels]
 
 

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class Crop(NamedTuple):
 class _Tile:
     def __init__(self, cloud: files.Cloud, model: Segmenter) -> None:
         assert cloud.codes is not None
-        xyz, described, finite = features.describe(cloud, model.voxel_size)
+        xyz, described, finite = features.describe(cloud, model.voxel_size, chosen=model.chosen)
         self._points = Crop(xyz, described, torch.from_numpy(model.scheme.decode(cloud.codes[finite])))
         self._labelled = (self._points.labels != IGNORED).nonzero()[:, 0]
         self._tree = KDTree(xyz[:, :2].numpy(), leafsize=256, balanced_tree=False, compact_nodes=False)
@@ -46,7 +46,7 @@ class _Tile:
 
 
 def batches(
-    model: Segmenter, sources: Sequence[Surveyed], options: dict[str, Any], steps: range, points: int, *seed: int
+    model: Segmenter, sources: Sequence[Surveyed], reader: files.Reader, steps: range, points: int, *seed: int
 ) -> Iterator[list[Crop]]:
     """The crops of each step. A file is drawn as often as its labelled points deserve."""
     weights = np.array([source.labelled(model.scheme) for source in sources], float)
@@ -61,7 +61,7 @@ def batches(
         for plan in plans:
             for index, key in plan:
                 if key not in cut and index not in tiles:
-                    tiles[index] = _Tile(files.read(sources[index].path, labelled=True, **options), model)
+                    tiles[index] = _Tile(files.read(sources[index].path, labelled=True, reader=reader), model)
                     # Whichever is smaller stays in memory: the tile, or its crops.
                     if len(wanted[index]) * size < sources[index].points:
                         cut |= {each: tiles[index].crop(size, each) for each in wanted[index]}

@@ -1,84 +1,124 @@
-"""Finding clouds, and reading what the network needs of them."""
+"""Reading what the network needs of a cloud."""
 
-import os
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import spconv_gs as sg
+from segmenter import units
+from segmenter.classes import NOISE, Scheme
+from segmenter.folders import find  # noqa: F401
+from segmenter.units import Units
 
-# Files of these kinds are often something else: notes, poses or an index.
-_GENERAL = (".txt", ".csv", ".tsv", ".asc", ".npy", ".npz")
-_NEVER_CLOUDS = (".", "readme", "licen")
+COLOURS = ("red", "green", "blue")
+_COLOUR_ARRAYS = ("rgb", "rgba", "color", "colors", "colour", "colours")
 
 
 class Cloud(NamedTuple):
+    # In metres. A point that stays out of the network is not finite.
     xyz: np.ndarray
     intensity: np.ndarray
     # Which of its pulse's returns each point is, and how many there were.
     return_number: np.ndarray
     returns: np.ndarray
     codes: np.ndarray | None
+    # The other fields that were chosen as features, with a channel for each of a field's values.
+    channels: Mapping[str, np.ndarray] = MappingProxyType({})
+    units: Units = Units()
 
     @classmethod
     def of(cls, points: sg.io.PointCloud, labelled: bool = False) -> "Cloud":
         def field(name: str, default: int) -> np.ndarray:
-            # A LAS file holds what did not fit a standard field under the first of these names.
-            values = points.attributes.get(f"source_{name}", points.attributes.get(name))
+            values = _numbers(points, name)
             if values is None:
                 return np.full(len(points), default, np.uint8)
-            if values.dtype.kind not in "biuf" or values.size != len(points):
+            if values.shape[1] != 1:
                 raise ValueError(f"its field {name!r} must hold one number a point")
-            return values.reshape(-1)
+            return values[:, 0]
 
-        intensity = field("intensity", 0)
-        # Some scanners count from -2048, or in negative decibels.
-        if (intensity < 0).any():
-            intensity = intensity.astype(np.float64) - intensity[np.isfinite(intensity)].min(initial=0)
-        returns = field("return_number", 1), field("number_of_returns", 1)
-        return cls(points.xyz, intensity, *returns, points.labels if labelled else None)
+        usual = field("intensity", 0), field("return_number", 1), field("number_of_returns", 1)
+        return cls(points.xyz, *usual, points.labels if labelled else None)
 
 
-class Found(NamedTuple):
-    path: Path
-    is_named: bool = True
-    # It lies among files that are surely clouds, and is of a kind that may be something else.
-    is_doubtful: bool = False
+class Reader(NamedTuple):
+    """How the files of one command are read."""
+
+    # For `read_points`.
+    options: Mapping[str, Any] = MappingProxyType({})
+    units: str | None = None
+    z_units: str | None = None
+    # None while the classes are still to be found in the files.
+    scheme: Scheme | None = None
+    fields: tuple[str, ...] = ()
+
+    def points(self, path: Path) -> sg.io.PointCloud:
+        return sg.io.read_points(path, **self.options)
+
+    def cloud(self, path: Path, points: sg.io.PointCloud, labelled: bool) -> Cloud:
+        with naming(path):
+            left_out, found = self.left_out(points), units.of_file(path, points.crs, self.units, self.z_units)
+            xyz = found.to_metres(np.where(left_out[:, None], np.nan, points.xyz) if left_out.any() else points.xyz)
+            channels = dict(pair for name in self.fields for pair in _channels(points, name))
+            return Cloud.of(points, labelled)._replace(xyz=xyz, channels=channels, units=found)
+
+    def left_out(self, points: sg.io.PointCloud) -> np.ndarray:
+        """The points that are withheld or classed as noise. A code that is one of the model's classes is no noise."""
+        noise = [code for code in NOISE if self.scheme is None or code not in self.scheme.codes]
+        asprs_field = points.label_field if self.scheme and self.scheme.name == "asprs" else None
+        marks = {"withheld": [1], "withheld_flag": [1], "classification": noise, asprs_field or "classification": noise}
+        marked = np.zeros(len(points), bool)
+        for name, codes in marks.items():
+            if (values := points.attributes.get(name)) is not None and values.size == len(points):
+                marked |= np.isin(values.reshape(-1), ["True", "true"] if values.dtype.kind in "OU" else codes)
+        return marked
 
 
-def read(path: Path, labelled: bool = False, **options: Any) -> Cloud:
-    return Cloud.of(sg.io.read_points(path, **options), labelled)
+def read(path: Path, labelled: bool = False, reader: Reader | None = None) -> Cloud:
+    reader = reader or Reader()
+    return reader.cloud(path, reader.points(path), labelled)
 
 
-def find(paths: Sequence[Path], outside: Path | None = None) -> list[Found]:
-    """The files named, and the clouds anywhere under the folders named, but for those in the subfolder `outside`."""
-    found: list[Found] = []
-    for path in paths:
-        if not path.exists():
-            raise ValueError(f"{path} does not exist")
-        if not path.is_dir():
-            found.append(Found(path))
-            continue
-        inside = sorted(_clouds_under(path, outside and outside.resolve()))
-        if any(each.parent.name == "velodyne" for each in inside):  # KITTI's text files are poses and calibrations.
-            inside = [each for each in inside if each.suffix.lower() != ".txt"]
-        if not inside:
-            raise ValueError(f"{path} holds no point clouds: no file ends in {', '.join(sg.io.SUFFIXES)}")
-        general = [each.suffix.lower() in _GENERAL for each in inside]
-        found += [Found(each, False, kind and not all(general)) for each, kind in zip(inside, general, strict=True)]
-    return found
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Puts the file's name before an error's cause."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
 
 
-def _clouds_under(folder: Path, outside: Path | None) -> Iterator[Path]:
-    # Data sets are often assembled from links.
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
-        subfolders[:] = [name for name in subfolders if name[0] != "." and Path(parent, name).resolve() != outside]
-        # SemanticKITTI keeps other .bin files beside its scans.
-        has_scans = Path(parent) == folder or Path(parent).name == "velodyne"
-        for name in names:
-            lower = name.lower()
-            is_other_bin = lower.endswith(".bin") and not has_scans and not lower.endswith(".pcd.bin")
-            if lower.endswith(sg.io.SUFFIXES) and not (is_other_bin or lower.startswith(_NEVER_CLOUDS)):
-                yield Path(parent, name)
+def _numbers(points: sg.io.PointCloud, name: str) -> np.ndarray | None:
+    """[points, values]"""
+    # A LAS file holds what did not fit a standard field under the first of these names.
+    values = points.attributes.get(f"source_{name}", points.attributes.get(name))
+    if values is None:
+        return None
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"its field {name!r} must hold numbers")
+    return values.reshape(len(points), int(np.prod(values.shape[1:])))
+
+
+def _channels(points: sg.io.PointCloud, name: str) -> list[tuple[str, np.ndarray]]:
+    values = _colours(points) if name in COLOURS else _numbers(points, name)
+    if values is None:
+        raise ValueError(f"the feature {name!r} is not among its fields {list(points.attributes)}")
+    if name in (*COLOURS, "nir"):
+        # Nothing in a file says whether colours run to 1, 255 or 65535: even LAS files often hold 8 bits.
+        brightest = values.max(initial=0, where=np.isfinite(values))
+        if len(values) and not brightest:
+            raise ValueError(f"the feature {name!r} was never filled in: it is 0 for every point")
+        white = np.float32(65535 if brightest > 255 else 255 if brightest > 1 else 1)
+        return [(name, values[:, COLOURS.index(name) if name in COLOURS else 0] / white)]
+    return [(name if values.shape[1] == 1 else f"{name}[{index}]", each) for index, each in enumerate(values.T)]
+
+
+def _colours(points: sg.io.PointCloud) -> np.ndarray | None:
+    for names in (COLOURS, *((name,) for name in _COLOUR_ARRAYS)):
+        found = [values for name in names if (values := _numbers(points, name)) is not None]
+        if sum(values.shape[1] for values in found) >= len(COLOURS):
+            return np.hstack(found)[:, : len(COLOURS)]
+    return None

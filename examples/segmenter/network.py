@@ -24,11 +24,13 @@ def _smooth(in_channels: int, channels: int) -> nn.Module:
 
 class Segmenter(nn.Module):
     width = _WIDTHS[0]
+    # Whether the voxel size is known to be in metres.
+    has_unit = True
 
-    def __init__(self, scheme: Scheme, voxel_size: float) -> None:
+    def __init__(self, scheme: Scheme, voxel_size: float, chosen: features.Chosen | None = None) -> None:
         super().__init__()
-        self.scheme, self.voxel_size = scheme, voxel_size
-        width, channels = self.width, features.CHANNELS + 2
+        self.scheme, self.voxel_size, self.chosen = scheme, voxel_size, chosen or features.Chosen()
+        width, channels = self.width, features.FIXED_CHANNELS + len(self.chosen.scales) + 2
         self.stem = _smooth(channels, width)
         self.down, self.up, self.merge = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         for fine, coarse in itertools.pairwise(_WIDTHS):

@@ -1,23 +1,29 @@
 """Naming and writing the labelled copies."""
 
-import tempfile
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 import spconv_gs as sg
-from segmenter.files import Found, find
+from segmenter import folders, overwriting
+from segmenter.files import Reader
+from segmenter.folders import Found
+from segmenter.units import LAS
 
-_LAS = (".las", ".laz")
-_COLOURS = ("red", "green", "blue")
 SUFFIXES = (*(suffix for suffix in sg.io.SUFFIXES if suffix != ".bin"), ".label")
 
 
-def plan(source: Path, target: Path, suffix: str | None, paints: bool) -> list[tuple[Found, Path]]:
+def plan(source: Path, target: Path, suffix: str | None) -> list[tuple[Found, Path]]:
     """Each input with its output; a folder is mirrored, with scans' labels under `predictions`."""
-    inputs, sources = find([source], outside=target), dict[Path, Path]()
-    protected = {each.resolve() for found in inputs for each in (found.path, _label_path(found.path))}
-    jobs = []
+    inputs, jobs, sources = folders.find([source]), [], dict[Hashable, Path]()
+    if _is_below(target.resolve(), source):
+        outside = [found for found in inputs if not _is_below(found.path, target)]
+        inputs, inside = outside, [found.path for found in set(inputs) - set(outside)]
+        if not inputs:
+            raise ValueError(f"{source} holds no point clouds outside the output folder {target}")
+        folders.mention(sorted(inside), "in the output folder")
     for found in inputs:
         path, out = found.path, target
         if source.is_dir() or target.is_dir():
@@ -26,48 +32,85 @@ def plan(source: Path, target: Path, suffix: str | None, paints: bool) -> list[t
             out = out.parent.with_name("predictions") / out.name if out.parent.name == "velodyne" else out
         if out.suffix.lower() not in ([suffix] if suffix else SUFFIXES):
             raise ValueError(f"the output for {path} must end in {suffix or ', '.join(SUFFIXES)}, got {out}")
-        if paints and out.suffix.lower() in (*_LAS, ".label"):
-            raise ValueError(
-                f"--paint is not for {out.suffix} files, which viewers colour by class; write .ply or .pcd"
-            )
-        if out.resolve() in protected:
-            raise ValueError(f"writing {out} would replace the labels of the input; choose another output")
-        if (other := sources.setdefault(out, path)) != path:
+        if (other := sources.setdefault(overwriting.identity(out), path)) != path:
             raise ValueError(f"{other} and {path} would both be written to {out}")
         jobs.append((found, out))
-    check_writable(jobs[0][1])
     return jobs
 
 
+def _is_below(path: Path, folder: Path) -> bool:
+    return folder.resolve() in (path.parent.resolve(), *path.parent.resolve().parents)
+
+
+def touched(target: Path) -> list[Path]:
+    return [target] if target.suffix.lower() == ".label" else [target, overwriting.prj_of(target)]
+
+
+def surveys_in_the_way(
+    jobs: Sequence[tuple[Found, Path]], folder: Path, field: str | None, reader: Reader
+) -> list[Path]:
+    """Clouds under the input folder that lie where an output is to go, and are no earlier output of the same cloud."""
+    nested = [(found.path, out) for found, out in jobs if out.is_file() and _is_below(out, folder)]
+    return [
+        out for path, out in nested if out.suffix.lower() != ".label" and not _is_output_of(path, out, field, reader)
+    ]
+
+
+def _is_output_of(source: Path, target: Path, field: str | None, reader: Reader) -> bool:
+    try:
+        points, earlier = reader.points(source), sg.io.read_points(target)
+    except ValueError:
+        return False
+    kept_labels = any(name == field or name.startswith("original_") for name in earlier.attributes)
+    return (
+        len(points) == len(earlier)
+        and np.allclose(points.xyz, earlier.xyz, rtol=0, atol=1e-3, equal_nan=True)
+        and (kept_labels or points.label_field is None or _is_unused(points, points.label_field, source))
+    )
+
+
+def label_field(points: sg.io.PointCloud, target: Path) -> str:
+    """The field from which the labels of the copy will be read."""
+    if target.suffix.lower() in LAS and "classification" in points.attributes:
+        return _own_name(points, "classification")
+    return sg.io.PointCloud(points.xyz, points.attributes).label_field or points.label_field or "label"
+
+
+def _own_name(points: sg.io.PointCloud, name: str) -> str:
+    """As the file spells it, if it has such a field."""
+    return next((each for each, values in points.attributes.items() if values is points.attributes.get(name)), name)
+
+
+def with_kept(
+    codes: np.ndarray, points: sg.io.PointCloud, field: str, left_out: np.ndarray, keep: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """`codes` with the input's own where a point is left out or has one of `keep`, and which points those are."""
+    own = field if field in points.attributes else points.label_field
+    if own is None or not (keep or left_out.any()):
+        return codes, np.zeros(len(codes), bool)
+    earlier = np.asarray(sg.io.PointCloud(points.xyz, points.attributes, label_field=own).labels)
+    kept = (left_out | np.isin(earlier, keep)) & (earlier >= 0)
+    merged = np.where(kept, earlier, codes)
+    return merged.astype(np.min_scalar_type(merged.max(initial=0))), kept
+
+
 def write(
-    points: sg.io.PointCloud, source: Path, target: Path, codes: np.ndarray, field: str | None, paint: np.ndarray | None
+    points: sg.io.PointCloud, source: Path, target: Path, field: str, codes: np.ndarray, more: Mapping[str, np.ndarray]
 ) -> None:
-    """A copy with the codes in `field`, and with the colours `paint` [points, 3] if given."""
+    """A copy with the codes in `field`, and with `more` fields. Whatever they replace stays under another name."""
     if target.suffix.lower() == ".label":
         sg.io.write_points(target, sg.io.PointCloud(points.xyz, {"label": codes}))
         return
-    field = field or ("classification" if source.suffix.lower() in _LAS else points.label_field or "label")
-    points = _keeping(points, field).with_labels(codes, field)
-    if paint is not None:
-        for name, values in zip(_COLOURS, paint.T, strict=True):
-            points = _keeping(points, name).with_attributes({name: values})
-    sg.io.write_points(target, points)
+    more = {_own_name(points, name): values for name, values in more.items()}
+    for name in (field, *more):
+        if name in list(points.attributes) and not _is_unused(points, name, source):
+            names = (f"original_{name}" + f"_{number}" * (number > 1) for number in itertools.count(1))
+            free = next(each for each in names if each not in points.attributes)
+            points = points.with_attributes({free: points.attributes[name]})
+    sg.io.write_points(target, points.with_labels(codes, field).with_attributes(more))
 
 
-def _keeping(points: sg.io.PointCloud, field: str) -> sg.io.PointCloud:
-    """With a copy of a field that is about to be replaced, unless it tells no two points apart."""
-    if field not in list(points.attributes) or f"original_{field}" in points.attributes:
-        return points
-    earlier = points.attributes[field]
-    return points.with_attributes({f"original_{field}": earlier}) if (earlier != earlier[:1]).any() else points
-
-
-def check_writable(path: Path) -> None:
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder; give a file name")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=path.parent).close()
-
-
-def _label_path(scan: Path) -> Path:
-    return scan.absolute().parent.parent / "labels" / (scan.stem + ".label")
+def _is_unused(points: sg.io.PointCloud, field: str, source: Path) -> bool:
+    """A LAS file has these whether or not anyone filled them in."""
+    is_standard = field in ("classification", "red", "green", "blue")
+    return source.suffix.lower() in LAS and is_standard and not points.attributes[field].any()

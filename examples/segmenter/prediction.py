@@ -17,26 +17,27 @@ _POINTS_PER_VOXEL = 2
 
 
 @torch.no_grad()
-def predict(model: Segmenter, cloud: Cloud, block_voxels: int = BLOCK_VOXELS) -> np.ndarray:
-    """A class for each point of the cloud; a non-finite point is ignored.
+def predict(model: Segmenter, cloud: Cloud, block_voxels: int = BLOCK_VOXELS) -> tuple[np.ndarray, np.ndarray]:
+    """A class for each point of the cloud, and its probability. A non-finite point is ignored, and gets 0.
 
     A block's halo holds all that the network can see from its core, so the blocks leave no seams.
     """
     model.eval()
     block_points = block_voxels * _POINTS_PER_VOXEL
-    xyz, described, finite = features.describe(cloud, model.voxel_size, block_points)
-    labels = np.full(len(finite), IGNORED)
+    xyz, described, finite = features.describe(cloud, model.voxel_size, block_points, model.chosen)
+    labels, confidence = np.full(len(finite), IGNORED), np.zeros(len(finite), np.float32)
     if not len(xyz):
-        return labels
+        return labels, confidence
     coords, means, inverse = _voxelize(model, xyz, described, block_points)
     context = _run_network(model, coords, means, block_voxels)
-    found = torch.empty(len(xyz), dtype=torch.int64)
+    found, probabilities = torch.empty(len(xyz), dtype=torch.int64), torch.empty(len(xyz))
     for start in range(0, len(xyz), block_points):
         part = slice(start, start + block_points)
         own = model.point_features(xyz[part].to(model.device), described[part].to(model.device))
-        found[part] = model.classify(context[inverse[part]].to(model.device), own).argmax(1).cpu()
-    labels[finite] = found.numpy()
-    return labels
+        logits = model.classify(context[inverse[part]].to(model.device), own)
+        found[part], probabilities[part] = logits.argmax(1).cpu(), logits.softmax(1).amax(1).cpu()
+    labels[finite], confidence[finite] = found.numpy(), probabilities.numpy()
+    return labels, confidence
 
 
 def _voxelize(model: Segmenter, xyz: Tensor, described: Tensor, budget: int) -> tuple[Tensor, Tensor, Tensor]:

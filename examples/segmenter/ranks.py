@@ -1,6 +1,7 @@
 """The processes that torchrun starts, or the one that runs alone."""
 
 import contextlib
+import datetime
 import os
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
@@ -27,13 +28,15 @@ class Ranks(NamedTuple):
         return cls(device, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
     @contextlib.contextmanager
-    def joined(self) -> Iterator[None]:
+    def joined(self, in_step: bool = True) -> Iterator[None]:
+        """Ranks that do not work in step pass no tensors, and may wait for each other as long as a survey takes."""
         if not _is_launched():
             yield
             return
         # NCCL needs a GPU for each rank.
         has_own_gpu = self.device.type == "cuda" and int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()
-        dist.init_process_group("nccl" if has_own_gpu else "gloo")
+        patience = None if in_step else datetime.timedelta(days=7)
+        dist.init_process_group("nccl" if has_own_gpu and in_step else "gloo", timeout=patience)
         yield
         # Not after an error: that would wait for the other ranks, which torchrun stops once this one has exited.
         dist.destroy_process_group()

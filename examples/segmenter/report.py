@@ -1,18 +1,20 @@
 """Scores over points, and a picture of prediction beside truth."""
 
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from tqdm import tqdm
 
-from segmenter import files, prediction
+from segmenter import files, prediction, viewer
 from segmenter.classes import IGNORED, Scheme
 from segmenter.network import Segmenter
-from segmenter.viewer import View
+from segmenter.survey import Surveyed
 from spconv_gs.io.atomic import replacing
 
 _DRAWN_POINTS = 400_000
@@ -39,26 +41,36 @@ class Scores(NamedTuple):
         return "\n".join([*rows, f"mIoU {np.nanmean(self.iou()):.4f} over {self.confusion.sum()} {over}"])
 
 
-def evaluate(
-    model: Segmenter, paths: Sequence[Path], options: dict[str, Any], block_voxels: int, picture: Path, synthetic: bool
-) -> tuple[Scores, View]:
-    """Score every cloud, and draw the first that has labels."""
-    classes = len(model.scheme.classes)
-    confusion = np.zeros((classes, classes), np.int64)
-    for path in tqdm(paths, desc="validate", unit="file"):
-        cloud = files.read(path, labelled=True, **options)
+def check_scorable(clouds: Sequence[Surveyed], scheme: Scheme) -> None:
+    if not any(each.labelled(scheme) for each in clouds):
+        raise ValueError(f"no validation point has one of the `{scheme.name}` classes, so there is no score")
+
+
+def present(
+    model: Segmenter, clouds: Sequence[Surveyed], reader: files.Reader, args: Namespace, picture: Path | None, kind: str
+) -> None:
+    """Print the scores over all the clouds, and draw or show the first."""
+    scheme, classes = model.scheme, len(model.scheme.classes)
+    confusion, view = np.zeros((classes, classes), np.int64), None
+    for index, path in enumerate(tqdm([each.path for each in clouds if each.labelled(scheme)], "score", unit="file")):
+        cloud = files.read(path, labelled=True, reader=reader)
         assert cloud.codes is not None
-        truth, predicted = model.scheme.decode(cloud.codes), prediction.predict(model, cloud, block_voxels)
-        counts = Scores.of(truth, predicted, classes).confusion
-        if counts.any() and not confusion.any():
-            _draw(cloud.xyz, predicted, truth, model.scheme, path.name + " (synthetic)" * synthetic, picture)
-            view = View.of(path.name, cloud.xyz, predicted, model.scheme)
-        confusion += counts
-    if not confusion.any():
-        raise ValueError(f"no validation point has one of the `{model.scheme.name}` classes, so there is no score")
-    return Scores(confusion), view
+        with files.naming(path):
+            truth, predicted = scheme.decode(cloud.codes), prediction.predict(model, cloud, args.block_voxels)[0]
+        confusion += Scores.of(truth, predicted, classes).confusion
+        if index == 0 and picture:
+            _draw(cloud.xyz, predicted, truth, scheme, f"{path.name}: {kind} points", picture)
+        if index == 0 and args.show:
+            view = viewer.View.of(path.name, cloud.xyz, predicted, scheme)
+    print(Scores(confusion).table(scheme, f"{kind} points"))
+    if picture:
+        print(f"Saved prediction beside truth to {picture}")
+    if view:
+        viewer.show(view)
 
 
+# The names of files and classes are text, whatever dollar signs they hold.
+@rc_context({"text.parse_math": False, "text.usetex": False})
 def _draw(xyz: np.ndarray, predicted: np.ndarray, truth: np.ndarray, scheme: Scheme, title: str, path: Path) -> None:
     shown = np.flatnonzero(predicted != IGNORED)
     shown = shown[:: -(-len(shown) // _DRAWN_POINTS)]
@@ -77,8 +89,21 @@ def _draw(xyz: np.ndarray, predicted: np.ndarray, truth: np.ndarray, scheme: Sch
     for panel, name in zip(panels, ("Prediction", "Truth", "Mistakes, as predicted"), strict=True):
         panel.set(title=name, aspect="equal", xmargin=0.01, ymargin=0.01)
     names = [*(entry.name for entry in scheme.classes), "ignored"]
-    key = [Patch(color=colour, label=name) for name, colour in zip(names, colours, strict=True)]
-    figure.legend(handles=key, loc="outside lower center", ncols=10, frameon=False)
-    figure.suptitle(f"{title}, from above")
+    key = figure.legend(
+        [Patch(color=colour) for colour in colours],
+        [""] * len(names),
+        loc="outside lower center",
+        ncols=10,
+        frameon=False,
+    )
+    # Afterwards, since a legend may drop a name that starts with an underscore.
+    for text, name in zip(key.get_texts(), names, strict=True):
+        text.set_text(_printable(name))
+    figure.suptitle(f"{_printable(title)}, from above")
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=110)
+
+
+def _printable(name: str) -> str:
+    """A file name or an argument may hold bytes that are not UTF-8."""
+    return name.encode(errors="replace").decode()

@@ -1,62 +1,79 @@
 """One pass over the labelled files, so that a bad one stops a run at its start."""
 
 import collections
+import hashlib
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 import spconv_gs as sg
-from segmenter import voxel_size
+from segmenter import folders, overwriting
 from segmenter.classes import Scheme
-from segmenter.files import Cloud, Found
+from segmenter.files import Reader
+from segmenter.folders import Found
 from segmenter.ranks import Ranks
-
-_SIZE_CHECKS = 4
+from segmenter.units import Units
+from segmenter.voxel_size import VoxelSize
 
 
 class Surveyed(NamedTuple):
     path: Path
     points: int
-    # Finite points of each label code.
+    # Points of each label code, among those that the network sees.
     counts: dict[int, int]
+    # The count, mean and variance of each channel of the chosen fields.
+    moments: dict[str, tuple[int, float, float]]
+    units: Units
+    # Of its positions and labels.
+    digest: str
 
     def labelled(self, scheme: Scheme) -> int:
-        return sum(self.counts.get(code, 0) for entry in scheme.classes for code in entry.codes)
+        return sum(self.counts.get(code, 0) for code in scheme.codes)
 
 
-def survey(found: Sequence[Found], size: float, options: dict[str, Any], ranks: Ranks) -> list[Surveyed]:
-    """The files that have labels. The ranks share the reading."""
+def survey(found: Sequence[Found], size: VoxelSize, reader: Reader, ranks: Ranks) -> list[Surveyed]:
+    """The files that have labels, each once. The ranks share the reading."""
+    found = list({overwriting.identity(each.path): each for each in found}.values())
     surveyed = {}
     for index in tqdm(range(ranks.rank, len(found), ranks.size), "check", unit="file", delay=1, disable=ranks.rank > 0):
-        path, is_named, is_doubtful = found[index]
+        path, is_named = found[index]
         try:
-            points = sg.io.read_points(path, **options)
+            points = reader.points(path)
         except ValueError as error:
-            if not is_doubtful:
-                raise
-            warnings.warn(f"skipping a file: {error}", stacklevel=1)
-            continue
-        if points.label_field is None:
-            if is_named or len(found) == 1 or path.suffix.lower() == ".bin":
-                raise ValueError(_without_labels(path, points))
+            if folders.passes_over(found[index], error):
+                continue
+            raise
+        if points.label_field is not None:
+            surveyed[index] = _measure(path, points, size, reader)
+        elif is_named or len(found) == 1 or path.suffix.lower() == ".bin":
+            raise ValueError(_without_labels(path, points))
+        else:
             warnings.warn(f"skipping a file: {_without_labels(path, points)}", stacklevel=1)
-            continue
-        try:
-            codes = np.asarray(Cloud.of(points, labelled=True).codes)[np.isfinite(points.xyz).all(1)]
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from error
-        if index % -(-len(found) // _SIZE_CHECKS) == 0:
-            voxel_size.warn_if_wrong(path, points.xyz, size)
-        values, counts = np.unique(codes, return_counts=True)
-        surveyed[index] = Surveyed(path, len(points), dict(zip(values.tolist(), counts.tolist(), strict=True)))
     surveyed = dict(collections.ChainMap(*ranks.gather(surveyed)))
     if found and not surveyed:
         raise ValueError(f"none of the {len(found)} files from {found[0].path} on has labels")
     return [surveyed[index] for index in sorted(surveyed)]
+
+
+def _measure(path: Path, points: sg.io.PointCloud, size: VoxelSize, reader: Reader) -> Surveyed:
+    for name in reader.fields:
+        if points.attributes.get(name) is points.attributes[str(points.label_field)]:
+            raise ValueError(f"{path}: the field {name!r} holds the labels, so it cannot be one of --features")
+    cloud = reader.cloud(path, points, labelled=True)
+    assert cloud.codes is not None
+    size.check(path, cloud)
+    seen, moments = np.isfinite(cloud.xyz).all(1), {}
+    for name, values in cloud.channels.items():
+        known = values[seen & np.isfinite(values)].astype(np.float64)
+        moments[name] = (len(known), float(known.mean()), float(known.var())) if len(known) else (0, 0.0, 0.0)
+    codes, counts = (each.tolist() for each in np.unique(cloud.codes[seen], return_counts=True))
+    digest = hashlib.sha256(points.xyz.data)
+    digest.update(cloud.codes.data)
+    return Surveyed(path, len(points), dict(zip(codes, counts, strict=True)), moments, cloud.units, digest.hexdigest())
 
 
 def _without_labels(path: Path, points: sg.io.PointCloud) -> str:
@@ -65,11 +82,38 @@ def _without_labels(path: Path, points: sg.io.PointCloud) -> str:
     return f"{path} has no labels among its fields {list(points.attributes)}: name them with --label-field or --columns"
 
 
+def apart_from(sources: Sequence[Surveyed], val: Sequence[Surveyed]) -> list[Surveyed]:
+    """Without the validation files and their copies."""
+    held_out = {each.digest for each in val}
+    if not (kept := [each for each in sources if each.digest not in held_out]):
+        raise ValueError(
+            "every training file is also a validation file, or a copy of one, so none is left to train on. Give --val "
+            "other files, or leave it out: `score` scores a model on any files"
+        )
+    return kept
+
+
 def code_counts(surveyed: Sequence[Surveyed]) -> dict[int, int]:
     total: collections.Counter[int] = collections.Counter()
     for each in surveyed:
         total.update(each.counts)
     return dict(sorted(total.items()))
+
+
+def scales(surveyed: Sequence[Surveyed]) -> dict[str, tuple[float, float]]:
+    """The mean and the standard deviation of each channel, over all the files."""
+    first, result = surveyed[0], {}
+    if other := next((each for each in surveyed if each.moments.keys() != first.moments.keys()), None):
+        raise ValueError(
+            f"{other.path} gives the features {list(other.moments)}, and {first.path} {list(first.moments)}"
+        )
+    for name in first.moments:
+        counts, means, variances = np.array([each.moments[name] for each in surveyed]).T
+        if not counts.any():
+            raise ValueError(f"no training point has a value for the feature {name!r}")
+        mean = np.average(means, weights=counts)
+        result[name] = float(mean), float(np.average(variances + (means - mean) ** 2, weights=counts) ** 0.5) or 1.0
+    return result
 
 
 def usable(surveyed: Sequence[Surveyed], scheme: Scheme) -> list[Surveyed]:

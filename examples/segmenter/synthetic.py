@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+import spconv_gs as sg
 from spconv_gs.io import extras
 from spconv_gs.io.atomic import replacing
 
@@ -18,11 +19,25 @@ def paths(folder: Path) -> tuple[list[Path], list[Path]]:
     return [folder / f"train_{index}.laz" for index in range(6)], [folder / "val.laz"]
 
 
-def write_scenes(folder: Path) -> None:
+def missing(folder: Path) -> dict[Path, Any]:
+    """The scenes that the folder does not hold yet. Those of an earlier run serve again."""
     train, val = paths(folder)
-    for seed, path in enumerate(train + val):
+    scenes = {path: scene(seed) for seed, path in enumerate(train + val)}
+    return {path: las for path, las in scenes.items() if not _holds(path, las)}
+
+
+def _holds(path: Path, las: Any) -> bool:
+    try:
+        points = sg.io.read_points(path)
+    except (ValueError, OSError):
+        return False
+    return np.array_equal(points.xyz, las.xyz) and np.array_equal(np.asarray(points.labels), las.classification)
+
+
+def write(scenes: dict[Path, Any]) -> None:
+    for path, las in scenes.items():
         with replacing(path) as file:
-            scene(seed).write(file, do_compress=True)
+            las.write(file, do_compress=True)
 
 
 def scene(seed: int) -> Any:

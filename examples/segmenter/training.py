@@ -10,43 +10,53 @@ from tqdm import tqdm
 
 from segmenter import checkpoint, crops
 from segmenter.classes import IGNORED
+from segmenter.files import Reader
 from segmenter.network import Segmenter
 from segmenter.ranks import Ranks
 from segmenter.survey import Surveyed
 
-_LEARNING_RATE = 0.01
+_LEARNING_RATE, _FINE_TUNING_RATE = 0.01, 0.002
 
 
 class Run(NamedTuple):
     sources: list[Surveyed]
-    read_options: dict[str, Any]
+    reader: Reader
     steps: int
     points: int
     seed: int
-    # Where the run is saved as it goes, how often, and whether it may go on from there.
+    # The digest of the model file that is fine-tuned.
+    start: str | None
+    # Where the run is saved as it goes, and how often.
     saved: Path
     save_every: int
-    resumes: bool
 
     def settings(self) -> dict[str, Any]:
         """What a saved run must share with this one to be the same run."""
-        data = [[each.path.name, each.points, each.counts] for each in self.sources]
-        return {"--train": data, "--steps": self.steps, "--points": self.points, "--seed": self.seed}
+        return {
+            "--train": [[each.path.name, each.points] for each in self.sources],
+            "points or labels": [each.digest for each in self.sources],
+            "--units": sorted({each.units[:2] for each in self.sources if not each.units.are_metres}),
+            "--steps": self.steps,
+            "--points": self.points,
+            "--seed": self.seed,
+            "--init": self.start,
+        }
 
 
-def fit(model: Segmenter, run: Run, ranks: Ranks) -> None:
-    optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, weight_decay=0.05)
-    first = checkpoint.resume(run.saved, model, optimizer, run.settings()) if run.resumes and run.saved.exists() else 0
+def fit(model: Segmenter, run: Run, ranks: Ranks, resumes: bool) -> None:
+    peak_rate = _FINE_TUNING_RATE if run.start else _LEARNING_RATE
+    optimizer = torch.optim.AdamW(model.parameters(), peak_rate, weight_decay=0.05)
+    first = checkpoint.resume(run.saved, model, optimizer, run.settings()) if resumes and run.saved.exists() else 0
     if len(set(ranks.gather(first))) > 1:
         raise ValueError(f"the ranks see different versions of {run.saved}: put --out in a folder that they all share")
     if first:
         ranks.say(f"Resuming after step {first}, from {run.saved}")
     shared = ranks.share(model.train())
     steps = range(first, run.steps)
-    batches = crops.batches(model, run.sources, run.read_options, steps, run.points, run.seed % 2**64, ranks.rank)
+    batches = crops.batches(model, run.sources, run.reader, steps, run.points, run.seed % 2**64, ranks.rank)
     progress = tqdm(steps, "train", run.steps, unit="step", initial=first, mininterval=1, disable=ranks.rank > 0)
     for step, batch in zip(progress, batches, strict=True):
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * _rate(step / run.steps)
+        optimizer.param_groups[0]["lr"] = peak_rate * _rate(step / run.steps)
         loss = loss_of(shared, batch, ranks)
         optimizer.zero_grad()
         loss.backward()

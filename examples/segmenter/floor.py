@@ -1,0 +1,93 @@
+"""Heights above the lowest points nearby, which low noise does not move."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import kernel_maps
+import spconv_gs as sg
+
+# In voxels: from kerbs and shrubs up to the ground beside a large roof. The largest is one column.
+CELLS = (1, 4, 16)
+# In columns: one for the cells around a point, and two for those that tell whether their points are noise.
+REACH = 3
+_LAYERS_PER_VOXEL = 3
+# A layer is noise if it holds, with the two that touch it, at most this share of the points around...
+_NOISE_SHARE = 0.01
+# ...or at most this many points, where there are enough around for so few to stand out...
+_FEW, _POINTS_FOR_EACH = 3, 12
+# ...and if it is among the lowest of them. Points on a steep slope are spread thin too, but have others below.
+_LOWEST_SHARE = 0.1
+# No pulse passes a surface that holds this share of the points around, within this thickness.
+_SURFACE_SHARE, _SURFACE_VOXELS, _BURIED_VOXELS = 0.9, 3, 2
+# Keeps a cell and a layer within one int64.
+_HIGHEST_LAYER = 2**35
+
+
+class _Grid(NamedTuple):
+    # Each point's cell in plan, and the [9, cells] around each cell. An empty one has the number after the last.
+    cells: np.ndarray
+    around: np.ndarray
+
+
+def heights(xyz: np.ndarray, voxel_size: float) -> tuple[np.ndarray, np.ndarray]:
+    """Heights [points, cell sizes] above the lowest point that is no noise, in the 3 x 3 cells around each point.
+
+    And how far to lift each point: noise under a roof or the ground goes up to it, lest that pass for foliage.
+    """
+    z, (small, middle, large) = xyz[:, 2], (_cells(xyz, side * voxel_size) for side in CELLS)
+    layers = np.floor(z * (_LAYERS_PER_VOXEL / voxel_size)).clip(-_HIGHEST_LAYER, _HIGHEST_LAYER).astype(np.int64)
+    layers -= layers.min() - 1
+    # A clump of noise stands out only in large cells, and noise on a slope only in smaller ones.
+    rows = _without_noise(_without_noise(np.arange(len(z)), layers, large), layers, middle)
+    # Sparse ground under trees looks like noise in the smallest cells, so they do not speak for the others.
+    depths = _floor(z, _without_noise(rows, layers, small), small) - z
+    in_surface = _count_around(np.abs(depths) < _SURFACE_VOXELS * voxel_size, small)
+    is_opaque = in_surface > _SURFACE_SHARE * _count_around(slice(None), small)
+    lifts = np.where(is_opaque & (depths > _BURIED_VOXELS * voxel_size), depths, 0)
+    z = z + lifts
+    return np.stack([lifts - depths, z - _floor(z, rows, middle), z - _floor(z, rows, large)], 1).clip(min=0), lifts
+
+
+def _floor(z: np.ndarray, rows: np.ndarray, grid: _Grid) -> np.ndarray:
+    lowest = np.full(grid.around.shape[1] + 1, np.inf)
+    np.minimum.at(lowest, grid.cells[rows], z[rows])
+    return lowest[grid.around].min(0)[grid.cells]
+
+
+def _count_around(chosen: np.ndarray | slice, grid: _Grid) -> np.ndarray:
+    return np.bincount(grid.cells[chosen], minlength=grid.around.shape[1] + 1)[grid.around].sum(0)[grid.cells]
+
+
+def _cells(xyz: np.ndarray, side: float) -> _Grid:
+    plan = torch.from_numpy(xyz[:, :2])
+    x, cells = sg.voxelize(plan, plan[:, :1], side, reduce="first")
+    neighbours = kernel_maps.build(x.coords, 3, submanifold=True)
+    around = np.full((neighbours.num_offsets, len(x.coords)), len(x.coords))
+    for offset in range(neighbours.num_offsets):
+        in_rows, out_rows = neighbours.pairs(offset)
+        around[offset, out_rows.numpy()] = in_rows.numpy()
+    return _Grid(cells.numpy(), around)
+
+
+def _without_noise(rows: np.ndarray, all_layers: np.ndarray, grid: _Grid) -> np.ndarray:
+    """Each cell gives up its layers from the bottom, until one is no noise."""
+    cells, layers, around = grid.cells[rows], all_layers[rows], grid.around
+    count, depth = around.shape[1], layers.max(initial=0) + 3
+    keys = np.sort(cells * depth + layers)
+    starts = keys.searchsorted(np.arange(count + 2) * depth)
+    counts = np.diff(starts)[around]
+    # At a cloud's edge some cells are empty, and a clump there is no less noise.
+    totals, full_totals = counts.sum(0), counts.max(0) * len(around)
+    most_near = np.maximum(np.minimum(totals / _POINTS_FOR_EACH, _FEW), full_totals * _NOISE_SHARE)
+    most_so_far = np.maximum(totals * _LOWEST_SHARE, _FEW + 1)
+    first, pending, next_keys = np.zeros(count, np.int64), np.arange(count), starts[:count]
+    while len(pending := pending[(has_more := next_keys < starts[pending + 1])]):
+        layer, window = keys[next_keys[has_more]] % depth, around[:, pending]
+        low, high = (keys.searchsorted(window * depth + layer + step).sum(0) for step in (-1, 2))
+        is_noise = (high - low <= most_near[pending]) & (high - starts[window].sum(0) <= most_so_far[pending])
+        pending = pending[is_noise]
+        first[pending] = layer[is_noise] + 1
+        next_keys = keys.searchsorted(pending * depth + first[pending])
+    return rows[layers >= first[cells]]

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 
-from spconv_gs.io import label_files
+from spconv_gs.io import companions
 
 
 def identity(path: Path) -> Hashable:
@@ -24,7 +24,7 @@ def with_companions(clouds: Iterable[Path]) -> list[Path]:
         each
         for path in clouds
         for each in (path, prj_of(path), path.with_suffix(".prj"), path.with_suffix(".labels"))
-        + (label_files.of_scan(path),) * (path.suffix.lower() == ".bin")
+        + (companions.of_scan(path),) * (path.suffix.lower() == ".bin")
     ]
 
 

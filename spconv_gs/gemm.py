@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_maps.segments import sum_rows
 from spconv_gs import backends
 from spconv_gs.backends.base import Gemm
+from spconv_gs.ops.function import Function, check_allocated, outer_tangents, product_rule, save
+from spconv_gs.ops.profiling import recorded
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INDEX_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -46,7 +49,7 @@ def gs_gemm(
         _check_indices(sources, targets, B.shape[1], columns, scatter is None)
     elif len(sources) > columns:
         raise IndexError(f"without gather or scatter, C needs B's {len(sources)} columns, and it has {columns}")
-    return _GsGemm.apply(A, B, C, sources, targets, float(alpha), 0.0 if C is None else float(beta))
+    return _GsGemm.call(A, B, C, sources, targets, float(alpha), 0.0 if C is None else float(beta))
 
 
 def _check_matrices(A: Tensor, B: Tensor, C: Tensor | None) -> None:
@@ -104,21 +107,35 @@ def _padded(matrix: Tensor, rows: int, columns: int, copy: bool = False) -> Tens
     return padded
 
 
-class _GsGemm(torch.autograd.Function):
+class _GsGemm(Function):
     @staticmethod
     def forward(
-        ctx: Any, A: Tensor, B: Tensor, C: Tensor | None, gather: Tensor, scatter: Tensor, alpha: float, beta: float
+        A: Tensor, B: Tensor, C: Tensor | None, gather: Tensor, scatter: Tensor, alpha: float, beta: float
     ) -> Tensor:
-        ctx.save_for_backward(A, B, gather, scatter)
-        ctx.factors = alpha, beta
+        check_allocated(A, B, C)
         backend, rows = backends.for_gemm(A.device, A.dtype), A.shape[0]
         m, k = (max(-(-size // 8), 1) * 8 for size in A.shape)
         d_columns = A.new_zeros(B.shape[1], m) if C is None else _padded(C.T, C.shape[1], m, copy=True)
         if rows and len(gather):
             indices = gather.int().contiguous(), scatter.int().contiguous()
-            backend.gs_gemm(Gemm(_padded(A, m, k), _padded(B.T, B.shape[1], k), d_columns, *indices, alpha, beta))
+            with recorded("gs_gemm", lambda: (*A.shape, len(gather))):
+                backend.gs_gemm(Gemm(_padded(A, m, k), _padded(B.T, B.shape[1], k), d_columns, *indices, alpha, beta))
         # Detached, as autograd forbids editing a view in place once a custom function has returned it.
         return d_columns[:, :rows].contiguous().T.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        A, B, _, gather, scatter, *ctx.factors = inputs
+        ctx.size = output.shape
+        save(ctx, A, B, gather, scatter)
+
+    @staticmethod
+    def jvp(ctx: Any, of_a: Tensor, of_b: Tensor, of_c: Tensor | None, *_: Any) -> Tensor:
+        (A, B, *indices), (alpha, beta) = ctx.saved_tensors, ctx.factors
+        zeros = A.new_zeros(ctx.size)
+        of_product = product_rule(lambda *pair: _GsGemm.call(*pair, zeros, *indices, alpha, 0.0), (A, B), (of_a, of_b))
+        with outer_tangents():
+            return of_product if of_c is None else of_product + _scaled_columns(of_c, indices[1], beta)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -130,11 +147,15 @@ class _GsGemm(torch.autograd.Function):
             if needs_a:
                 of_a = _scaled_product(chosen.T, B.T[gather], alpha)
             if needs_b:
-                # Unlike index_add, it adds a repeated column in a fixed order.
-                of_b = B.new_zeros(B.T.shape).index_put((gather,), _scaled_product(chosen, A, alpha), accumulate=True).T
+                of_b = sum_rows(_scaled_product(chosen, A, alpha), gather, B.shape[1]).to(B.dtype).T
         if needs_c:
-            of_c = gradient.T.index_copy(0, scatter, chosen * beta if beta else torch.zeros_like(chosen)).T
+            of_c = _scaled_columns(gradient, scatter, beta)
         return of_a, of_b, of_c, None, None, None, None
+
+
+def _scaled_columns(matrix: Tensor, columns: Tensor, factor: float) -> Tensor:
+    chosen = matrix.T[columns]
+    return matrix.T.index_copy(0, columns, chosen * factor if factor else torch.zeros_like(chosen)).T
 
 
 def _scaled_product(left: Tensor, right: Tensor, alpha: float) -> Tensor:

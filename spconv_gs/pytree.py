@@ -1,5 +1,6 @@
-"""Lets torch.export, and whatever else walks nested arguments, see a sparse tensor as features and coordinates."""
+"""Lets torch.export, FSDP and whatever else walks nested arguments find the tensors inside a sparse tensor."""
 
+import dataclasses
 import json
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,17 @@ class Bounds:
 
     def __repr__(self) -> str:
         return f"(shape={self.shape}, batch_size={self.batch_size})"
+
+
+def pass_for_a_dataclass(kind: type[Any], rest: str) -> None:
+    """FSDP, DDP and Lightning look inside dataclasses alone, to cast features and to hook their gradients.
+
+    They then assign the fields to a copy, or give them to the constructor. `rest` names a field that they cannot look
+    into, which carries all but the features, so that maps and ancestry survive.
+    """
+    model = dataclasses.make_dataclass(kind.__name__, [rest, "features"], repr=False, eq=False)
+    for name in ("__dataclass_fields__", "__dataclass_params__"):
+        setattr(kind, name, getattr(model, name))
 
 
 def register(

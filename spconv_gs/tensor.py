@@ -1,7 +1,8 @@
 """Features on a grid of voxels."""
 
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -10,15 +11,16 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from kernel_maps.box import MAX_COORDINATE
 from kernel_maps.geometry import MAX_DIMENSIONS, PerAxis, Shape, per_axis
 from kernel_maps.segments import sum_rows
-from spconv_gs import pytree
-from spconv_gs.grid import Grid, traced_sizes, union
+from spconv_gs import ancestry, pytree, serialization
+from spconv_gs.conversions import Conversions
+from spconv_gs.grid import Grid, traced_sizes
 from spconv_gs.operators import grids as operators
 from spconv_gs.ops.dense import densified
 
 _CHECKS_TAKE_NO_MESSAGE = torch.__version__ < "2.11"
 
 
-class SparseTensor:
+class SparseTensor(Conversions):
     """`features` [rows, channels] at `coords` [rows, 1 + D], whose column 0 is the sample.
 
     Without `shape` the grid is unbounded and coordinates may be negative. `batch_size` defaults to the
@@ -28,9 +30,15 @@ class SparseTensor:
     __slots__ = ("_features", "_grid")
 
     def __init__(
-        self, features: Tensor, coords: Tensor, shape: PerAxis | None = None, batch_size: int | None = None
+        self,
+        features: Tensor,
+        coords: Tensor | None = None,
+        shape: PerAxis | None = None,
+        batch_size: int | None = None,
+        *,
+        _grid: Grid | None = None,
     ) -> None:
-        self._grid = Grid.of(coords, shape, batch_size)
+        self._grid: Grid = Grid.of(coords, shape, batch_size) if _grid is None else _grid  # type: ignore[arg-type]
         self._features = checked_features(features, self._grid)
 
     @classmethod
@@ -49,6 +57,12 @@ class SparseTensor:
     def features(self) -> Tensor:
         return self._features
 
+    @features.setter
+    def features(self, features: Tensor) -> None:
+        """The voxels follow them to another device."""
+        grid = self._grid.to(features.device) if isinstance(features, Tensor) else self._grid
+        self._features, self._grid = checked_features(features, grid), grid
+
     @property
     def coords(self) -> Tensor:
         return self._grid.shown_coords()
@@ -56,7 +70,11 @@ class SparseTensor:
     @property
     def shape(self) -> Shape | None:
         """The size of the grid along each axis, or None if it is unbounded."""
-        return self._grid.shape
+        shape = self._grid.shape
+        # Lightning's summary of a model lists the `shape` of whatever has one, and would fail on None.
+        if shape is None and not is_compiling() and sys._getframe(1).f_code.co_name == "parse_batch_shape":
+            return ("?",) * self._grid.ndim  # type: ignore[return-value]
+        return shape
 
     @property
     def batch_size(self) -> int:
@@ -65,10 +83,6 @@ class SparseTensor:
     @property
     def device(self) -> torch.device:
         return self._grid.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._features.dtype
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features on the same voxels, sharing their maps."""
@@ -90,25 +104,27 @@ class SparseTensor:
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to`. A dtype applies to the features alone."""
         features = self._features.to(*args, **kwargs)
-        if features.device == self.device:
-            return on_grid(features, self._grid)
-        # Coordinates on the CPU are read at once, so that copy has to block.
-        non_blocking = kwargs.get("non_blocking", False) and features.device.type != "cpu"
-        return on_grid(features, self._grid.moved(lambda coords: coords.to(features.device, non_blocking=non_blocking)))
+        return on_grid(features, self._grid.to(features.device, kwargs.get("non_blocking", False)))
 
     def pin_memory(self) -> "SparseTensor":
         """The hook behind `DataLoader(pin_memory=True)`."""
         return on_grid(self._features.pin_memory(), self._grid.pinned())
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
-        """Row by row on the same voxels. Otherwise on their union, this tensor's sites first."""
+        """Row by row on the same voxels. Otherwise on their union, this tensor's sites first.
+
+        An inverse layer leads back to the inputs of both.
+        """
         if not isinstance(other, SparseTensor):
             return NotImplemented
-        self._grid.check_alike(other._grid, "adding")
+        grid = self._grid
+        grid.check_alike(other._grid, "adding")
         check_channels(other, "adding to this tensor", self._features.shape[1])
-        if self._grid.has_voxels_of(other._grid):
-            return on_grid(self._features + other._features, self._grid)
-        grid, row_of = union(self._grid, other._grid)
+        if grid is other._grid:
+            return on_grid(self._features + other._features, grid)
+        if grid.has_voxels_of(other._grid):
+            return on_grid(self._features + other._features, ancestry.shared(grid, other._grid))
+        grid, row_of = ancestry.union(grid, other._grid)
         features = torch.cat([self._features, other._features])
         return on_grid(sum_rows(features, row_of, grid.rows).to(features.dtype), grid)
 
@@ -137,6 +153,11 @@ class SparseTensor:
         if is_compiling():
             return operators.same_rows(self._features, self._grid.coords, grid.coords, user)
         raise operators.differing_voxels(user, grid.rows, self._grid.rows)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if type(self) is not SparseTensor:
+            return super().__reduce_ex__(protocol)
+        return serialization.reduced("SparseTensor", self._features, self._grid)
 
     def __repr__(self) -> str:
         rows, channels = self._features.shape
@@ -168,7 +189,9 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
     for tensor in tensors:
         check_sparse(tensor, "cat")
     grid = tensors[0]._grid
-    return on_grid(torch.cat([tensor._rows_on(grid, "cat") for tensor in tensors], 1), grid)
+    features = torch.cat([tensor._rows_on(grid, "cat") for tensor in tensors], 1)
+    others = [tensor._grid for tensor in tensors if tensor._grid is not grid]
+    return on_grid(features, ancestry.with_ancestry_of([grid, *others]) if others else grid)
 
 
 def checked_features(features: Tensor, grid: Grid) -> Tensor:
@@ -192,10 +215,12 @@ def checked_features(features: Tensor, grid: Grid) -> Tensor:
     return features
 
 
+serialization.READERS["SparseTensor"] = lambda features, grid: SparseTensor(features, _grid=grid)
+pytree.pass_for_a_dataclass(SparseTensor, "_grid")
 pytree.register(
     SparseTensor,
     "spconv_gs.SparseTensor",
-    lambda x: (x.features, x.coords, x.shape, x._grid.given_batch_size),
+    lambda x: (x.features, x.coords, x._grid.shape, x._grid.given_batch_size),
     SparseTensor.with_features,
     "coords",
 )

@@ -153,18 +153,15 @@ def test_convolutions_join_the_step(dtype):
         with torch.autocast(DEVICE.type, torch.float16, enabled=bool(dtype)):
             y = down(x)
             out = head(up(middle(y, y))).features
-        leaves, loss = (
-            [x.features, *net.parameters()],
-            out.square().sum(),
-        )
+        # An NPU keeps torch's own Linear.
+        assert net is plain or (out.grad_fn.step.route is None) == (DEVICE.type == "npu")
+        leaves, loss = [x.features, *net.parameters()], out.square().sum()
         (first,) = torch.autograd.grad(loss, x.features, create_graph=True)
         second = [] if dtype else torch.autograd.grad(first.square().sum(), leaves, retain_graph=True)
         kept = torch.autograd.grad(loss, leaves, retain_graph=True)
         last = torch.autograd.grad(loss, leaves)
         assert all(map(torch.equal, kept, last))
         results.append([out, first, *second, *last, *middle.buffers()])
-    # An NPU keeps torch's own Linear.
-    assert (results[0][0].grad_fn.step.route is None) == (DEVICE.type == "npu")
     for got, want in zip(*results, strict=True):
         assert_close(got, want, 0.05 if dtype else 1e-4)
 

@@ -35,9 +35,13 @@ def conv(
 
     `inverse` undoes the layer that made `x`. `onto` chooses the outputs, as coordinates or as a tensor's voxels.
     """
-    check_sparse(x, "a sparse convolution")
+    if type(x) is not SparseTensor:
+        check_sparse(x, "a sparse convolution")
     target = None if onto is None else _target(x, onto, geometry)
-    return on_grid(*conv_on_grid(x._features, x._grid, weight, bias, geometry, groups, inverse, target))
+    if is_compiling():
+        return on_grid(*conv_on_grid(x._features, x._grid, weight, bias, geometry, groups, inverse, target))
+    features, route, grid = routed(x._features, x._grid, weight, bias, geometry, groups, inverse, target)
+    return on_grid(convolve(features, weight, bias, route), grid)
 
 
 def conv_on_grid(
@@ -70,8 +74,8 @@ def routed(
 ) -> tuple[Tensor, Route, Grid]:
     """All of an eager convolution but the product: the features in the dtype to compute in, and the output's grid."""
     operands = _operands(features, grid, weight, bias, geometry, groups)
-    dtype, autocast_dtype = operands[4], operands[-1]
-    precision = fp32_precision() if (autocast_dtype or dtype) is torch.float32 else "ieee"
+    dtype = operands[4]
+    precision = fp32_precision() if (operands[-1] or dtype) is torch.float32 else "ieee"
     backend, plan, computed = _plan(backends.requested(), precision, operands)
     if target is not None:
         source, end = (target, grid) if inverse else (grid, target)

@@ -30,8 +30,8 @@ def pool(x: SparseTensor, geometry: Geometry, reduction: Reduction, every_tie: b
     backend = backends.choose(x.device, x.dtype)
     tables, grid = x._grid.convolved(geometry, backend)
     if reduction == "max":
-        return on_grid(MaxPool.apply(x.features, backend, tables, every_tie), grid)
-    return on_grid(SumPool.apply(x.features, backend, tables, False, reduction == "mean"), grid)
+        return on_grid(MaxPool(backend, tables, every_tie)(x.features), grid)
+    return on_grid(SumPool(backend, tables, False, reduction == "mean")(x.features), grid)
 
 
 def unpool(x: SparseTensor, geometry: Geometry) -> SparseTensor:
@@ -42,7 +42,7 @@ def unpool(x: SparseTensor, geometry: Geometry) -> SparseTensor:
         return on_grid(operators.sum_pool(x.features, inputs, outputs, encode(geometry), True, "mean"), grid)
     backend = backends.choose(x.device, x.dtype)
     tables, grid = x._grid.inverted(geometry, backend)
-    return on_grid(SumPool.apply(x.features, backend, tables, True, True), grid)
+    return on_grid(SumPool(backend, tables, True, True)(x.features), grid)
 
 
 def global_pool(x: SparseTensor, reduction: Reduction) -> Tensor:

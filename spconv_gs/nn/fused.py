@@ -6,15 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn.modules import module as torch_module
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from kernel_maps.geometry import Geometry
-from spconv_gs import backends
+from spconv_gs import ancestry, backends
 from spconv_gs.backends.base import Activation, Norm, NormProblem, Running
 from spconv_gs.functional.conv import routed
 from spconv_gs.nn import conv, rowwise
 from spconv_gs.nn.conv import parameters_of
-from spconv_gs.nn.norm import BatchNorm, across_ranks
+from spconv_gs.nn.norm import BatchNorm, batch_norm
 from spconv_gs.ops.conv import Route
+from spconv_gs.ops.function import transformed
 from spconv_gs.ops.norm import Step, norm_step
 from spconv_gs.tensor import SparseTensor, on_grid
 
@@ -34,6 +37,9 @@ _CONVOLUTIONS = {
     for kind in ("SubMConv", "Conv", "InverseConv", "ConvTranspose")
     for axes in range(1, 5)
 }
+_OWN_FORWARDS = {
+    kind: kind.forward for kind in (*_ACTIVATIONS, *_CONVOLUTIONS, rowwise.Linear, BatchNorm, nn.BatchNorm1d)
+}
 
 
 class FusedBlock(nn.Sequential):
@@ -41,8 +47,8 @@ class FusedBlock(nn.Sequential):
 
     It is built as `torch.nn.Sequential` is, and has its state dict. The activation may be left out. Everything
     after the layer runs as one step, forward and backward, where the back end has kernels for it and the norm is a
-    plain batch norm with no hooks. A native convolution or `Linear` without a bias joins that step. Otherwise the
-    children run one by one.
+    plain batch norm with no hooks and its own `forward`. A native convolution or `Linear` without a bias joins that
+    step. Otherwise the children run one by one.
     """
 
     def __init__(self, *modules: Any) -> None:
@@ -53,16 +59,20 @@ class FusedBlock(nn.Sequential):
     def forward(self, x: Any, residual: Any = None) -> Any:
         modules: Any = self._modules.values()
         layer, norm, *rest = modules
-        activation, eager = rest[0] if rest else None, not is_compiling()
-        if eager and type(x) is SparseTensor and (fused := _with_convolution(x, residual, layer, norm, activation)):
+        activation, plain = rest[0] if rest else None, not (is_compiling() or transformed() or _all_hooked())
+        if plain and type(x) is SparseTensor and (fused := _with_convolution(x, residual, layer, norm, activation)):
             return fused
         y = layer(x)
         features = y.features
         added = None if residual is None else _on_same_voxels(y, residual)
-        step = eager and _step(features.shape, features, added, norm, activation, None)
+        if type(residual) is SparseTensor and residual._grid is not y._grid:
+            y = on_grid(features, ancestry.shared(y._grid, residual._grid))
+        step = plain and _step(features.shape, features, added, norm, activation, None)
         if step:
             return y._with_features(norm_step(features, None, *step))
         y = _apply(norm, y)
+        if plain and features.is_cpu and _ends_in_place(y.features, added, norm, activation):
+            return y
         y = y if added is None else y._with_features(y.features + added)
         return y if activation is None else _apply(activation, y)
 
@@ -72,7 +82,7 @@ def _with_convolution(
 ) -> SparseTensor | None:
     """The whole block as one step, if its layer is a plain native convolution or `Linear`."""
     inverse = _CONVOLUTIONS.get(type(layer))
-    if (inverse is None and type(layer) is not rowwise.Linear) or _hooked(layer):
+    if (inverse is None and type(layer) is not rowwise.Linear) or _intercepted(layer):
         return None
     weight, bias = parameters_of(layer)
     if bias is not None:
@@ -111,9 +121,17 @@ def _on_same_voxels(y: Any, residual: Any) -> Tensor:
 def _apply(module: nn.Module, y: Any) -> Any:
     if _takes_sparse(module):
         return module(y)
-    return y._with_features(
-        across_ranks(module, y.features) if type(module) is nn.SyncBatchNorm else module(y.features)
-    )
+    return y._with_features(batch_norm(module, y.features) if isinstance(module, _BatchNorm) else module(y.features))
+
+
+def _ends_in_place(normed: Tensor, residual: Tensor | None, norm: nn.Module, activation: nn.Module | None) -> bool:
+    """Adds the residual and applies a ReLU, if no one else has seen the norm's result. New tensors slow a CPU."""
+    if _plain_norm(norm) is None or _ACTIVATIONS.get(type(activation)) != "relu" or _intercepted(activation):
+        return False
+    if residual is not None and residual.dtype is not normed.dtype:
+        return False
+    (normed if residual is None else normed.add_(residual)).relu_()
+    return True
 
 
 def _takes_sparse(module: nn.Module) -> bool:
@@ -129,16 +147,15 @@ def _step(
     size: tuple[int, ...], like: Tensor, residual: Tensor | None, norm: Any, module: Any, route: Route | None
 ) -> Any:
     """`NormStep`'s arguments after the first two, or None if the children must run one by one."""
-    bn = norm._modules["bn"] if type(norm) is BatchNorm and not _hooked(norm) else norm
-    (rows, channels), dtype = size, like.dtype
-    if type(bn) is not nn.BatchNorm1d or _hooked(bn) or rows < 2 or channels != bn.num_features:
+    bn, (rows, channels), dtype = _plain_norm(norm), size, like.dtype
+    if bn is None or rows < 2 or channels != bn.num_features:
         return None
     if residual is not None and residual.dtype is not dtype:
         return None
     name, slope = None, 0.0
     if module is not None:
         name = _ACTIVATIONS.get(type(module))
-        if name is None or _hooked(module) or (name == "gelu" and module.approximate != "none"):
+        if name is None or _intercepted(module) or (name == "gelu" and module.approximate != "none"):
             return None
         slope = module.negative_slope if name == "leaky_relu" else slope
     (weight, bias), buffers, training = parameters_of(bn), bn._buffers, bn.training
@@ -151,8 +168,31 @@ def _step(
     return kernels and (weight, bias, residual, Step(kernels, float(bn.eps), running, route))
 
 
-def _hooked(module: nn.Module) -> Any:
-    return module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+def _plain_norm(norm: Any) -> Any:
+    bn = norm._modules["bn"] if type(norm) is BatchNorm and not _intercepted(norm) else norm
+    return bn if type(bn) is nn.BatchNorm1d and not _intercepted(bn) else None
+
+
+def _intercepted(module: Any) -> Any:
+    """Whether a call to it would run anything but its class's own `forward`, as Accelerate and FSDP arrange."""
+    kind, state = type(module), module.__dict__
+    return (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or kind.forward is not _OWN_FORWARDS[kind]
+        or ("forward" in state and state["forward"] != kind.forward.__get__(module))
+    )
+
+
+def _all_hooked() -> Any:
+    return (
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
 
 
 @functools.cache

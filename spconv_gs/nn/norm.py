@@ -3,18 +3,24 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import SyncBatchNorm
 
 from kernel_maps.segments import accumulator_dtype
 from spconv_gs.functional.pool import samples_of
+from spconv_gs.ops.batch_norm import AccurateStatistics
 from spconv_gs.tensor import SparseTensor, check_channels, on_grid
+
+_OF_THE_CHILD = frozenset(
+    ("weight", "bias", "running_mean", "running_var", "num_batches_tracked", *nn.BatchNorm1d.__constants__)
+)
 
 
 class BatchNorm(nn.Module):
     """Normalises each channel over all voxels of the batch, with the arguments of `torch.nn.BatchNorm1d`.
 
-    That plain layer is its child `bn`, where `convert_sync_batchnorm` can replace it.
+    That plain layer is its child `bn`, where `convert_sync_batchnorm` can replace it. Its settings, parameters and
+    statistics can be read and assigned here too.
     """
 
     def __init__(self, num_features: int, *args: Any, **kwargs: Any) -> None:
@@ -22,14 +28,31 @@ class BatchNorm(nn.Module):
         self.bn = nn.BatchNorm1d(num_features, *args, **kwargs)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        bn = self.bn
-        check_channels(x, "BatchNorm", bn.num_features)
-        return on_grid(across_ranks(bn, x._features) if type(bn) is SyncBatchNorm else bn(x._features), x._grid)
+        bn = self._modules["bn"]
+        check_channels(x, "BatchNorm", bn.num_features)  # type: ignore[arg-type,union-attr]
+        return on_grid(batch_norm(bn, x._features), x._grid)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.bn, name) if name in _OF_THE_CHILD else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OF_THE_CHILD:
+            setattr(self.bn, name, value)
+        else:
+            super().__setattr__(name, value)
 
 
-def across_ranks(bn: nn.Module, features: torch.Tensor) -> torch.Tensor:
+def batch_norm(bn: Any, features: Tensor) -> Tensor:
+    """Calls torch's layer on rows, around two faults of its own."""
+    if features.is_cpu and (bn.training or getattr(bn, "running_mean", None) is None):
+        with AccurateStatistics():
+            return _with_empty_ranks(bn, features)
+    return _with_empty_ranks(bn, features)
+
+
+def _with_empty_ranks(bn: nn.Module, features: Tensor) -> Tensor:
     """A rank with no rows sends its statistics in the dtype of its input, where the others send at least float32."""
-    if features.shape[0] or not bn.training:
+    if not isinstance(bn, SyncBatchNorm) or features.shape[0] or not bn.training:
         return bn(features)
     return bn(features.to(accumulator_dtype(features.dtype))).to(features.dtype)
 
@@ -39,9 +62,9 @@ class GroupNorm(nn.GroupNorm):
 
     def forward(self, x: Any) -> Any:
         check_channels(x, type(self).__name__, self.num_channels)
-        samples, size = samples_of(x, type(self).__name__), self.num_channels // self.num_groups
+        samples, size = samples_of(x, type(self).__name__).occupied, self.num_channels // self.num_groups
 
-        def group_mean(values: torch.Tensor) -> torch.Tensor:
+        def group_mean(values: Tensor) -> Tensor:
             means = samples.mean(values).unflatten(1, (self.num_groups, size))
             return means.mean(2, keepdim=True).expand_as(means).flatten(1)
 
@@ -53,7 +76,21 @@ class GroupNorm(nn.GroupNorm):
 
 
 class InstanceNorm(GroupNorm):
-    """Normalises each channel over the voxels of one sample."""
+    """Normalises each channel over the voxels of one sample. It keeps no running statistics."""
 
-    def __init__(self, num_features: int, eps: float = 1e-5, *, affine: bool = False, **placement: Any) -> None:
-        super().__init__(num_features, num_features, eps, affine, **placement)
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        if track_running_stats:
+            raise ValueError(
+                "InstanceNorm keeps no running statistics: leave track_running_stats out, or use BatchNorm"
+            )
+        super().__init__(num_features, num_features, eps, affine, device, dtype, **options)

@@ -33,7 +33,7 @@ class Entry:
 
     def samples(self, batch_size: int, dtype: torch.dtype) -> Samples:
         self.sites(dtype).box.check(None, batch_size)
-        if self._samples is None or len(self._samples.counts) != batch_size:
+        if self._samples is None or self._samples.batch_size != batch_size:
             self._samples = Samples(self.coords[:, 0], batch_size)
         return self._samples
 

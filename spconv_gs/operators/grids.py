@@ -1,5 +1,6 @@
 """Operators that make and compare grids."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from kernel_maps.box import Box
 from kernel_maps.segments import group_by_first_appearance
 from kernel_maps.sites import check_layout, owned_coords
+from spconv_gs.edits import refuse_edits_of_shown
 from spconv_gs.operators.cache import Entry, decode, entry_of, file_under, operator
 from spconv_gs.ops.dense import densified
 
@@ -31,6 +33,8 @@ def _unknown_rows() -> Any:
 def grid(coords: Tensor, shape: list[int] | None, batch_size: int | None, owned: bool) -> Tensor:
     """The engine's copy of `coords`. `owned` says that they are already one, whose maps may be kept."""
     bounds = None if shape is None else tuple(shape)
+    if owned:
+        refuse_edits_of_shown(coords)
     entry = entry_of(coords, bounds, batch_size) if owned else Entry(owned_coords(coords), bounds, batch_size)
     if not owned and coords.device.type == "cpu":
         Box.around(coords).check(bounds, batch_size)
@@ -109,6 +113,40 @@ def union(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 def _(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     coords = first.new_empty(_unknown_rows(), first.shape[1], dtype=torch.promote_types(first.dtype, second.dtype))
     return coords, first.new_empty(first.shape[0] + second.shape[0], dtype=torch.int64)
+
+
+def enclosing(parts: list[Tensor]) -> Tensor:
+    """The part that has the sites of all, or else those sites in ascending order. The parts' order has no effect."""
+    coords = torch.cat(parts)
+    box = Box.around(coords).check()
+    keys = box.keys(coords)
+    sites, keyed = keys.unique(), zip(parts, keys.split(list(map(len, parts))), strict=True)
+    whole = [(part, its_keys) for part, its_keys in keyed if len(its_keys.unique()) == len(sites)]
+    return functools.reduce(_preferred, whole)[0] if whole else box.coords(sites).to(coords.dtype)
+
+
+def _preferred(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Of coordinates and their keys, the longer, or else the one that is lower where they first differ."""
+    if len(first[1]) != len(second[1]):
+        return max(first, second, key=lambda pair: len(pair[1]))
+    steps = first[1] - second[1]
+    return second if bool((steps[steps != 0][:1] > 0).any()) else first
+
+
+@operator
+def enclose(parts: list[Tensor]) -> Tensor:
+    coords = enclosing(parts)
+    _check_level(len(coords))
+    return coords.to(_widest(parts), copy=True)
+
+
+@enclose.register_fake
+def _(parts: list[Tensor]) -> Tensor:
+    return parts[0].new_empty(_unknown_rows(), parts[0].shape[1], dtype=_widest(parts))
+
+
+def _widest(parts: list[Tensor]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, [part.dtype for part in parts])
 
 
 def differing_voxels(user: str, rows: int, other_rows: int) -> ValueError:

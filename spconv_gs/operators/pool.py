@@ -43,8 +43,12 @@ sum_pool.register_autograd(
 
 @operator
 def max_pool(features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], every_tie: bool) -> Tensor:
+    return _max_pool(features, inputs, outputs, geometry, every_tie).peaks(features)[0]
+
+
+def _max_pool(features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], every_tie: bool) -> pool.MaxPool:
     tables = map_between(inputs, outputs, geometry, features.dtype)
-    return pool.window_peaks(features, backends.choose(features.device, features.dtype), tables, every_tie)[0]
+    return pool.MaxPool(backends.choose(features.device, features.dtype), tables, every_tie)
 
 
 @max_pool.register_fake
@@ -56,10 +60,8 @@ def _(features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], ev
 def max_pool_gradient(
     gradient: Tensor, features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], every_tie: bool
 ) -> Tensor:
-    tables = map_between(inputs, outputs, geometry, features.dtype)
-    backend = backends.choose(features.device, features.dtype)
-    _, marks = pool.window_peaks(features, backend, tables, every_tie)
-    return backend.max_pool_gradient(gradient, tables.gather(True).table, *marks)
+    layer = _max_pool(features, inputs, outputs, geometry, every_tie)
+    return layer.routed(gradient, *layer.marks(features, *layer.peaks(features)))
 
 
 @max_pool_gradient.register_fake
@@ -67,15 +69,32 @@ def _(gradient: Tensor, features: Tensor, *window: Any) -> Tensor:
     return gradient.new_empty(features.shape)
 
 
+@operator
+def max_pool_tangent(
+    tangent: Tensor, features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], every_tie: bool
+) -> Tensor:
+    """The adjoint of the gradient, for a second derivative."""
+    layer = _max_pool(features, inputs, outputs, geometry, every_tie)
+    return layer.chosen(tangent, *layer.marks(features, *layer.peaks(features)))
+
+
+@max_pool_tangent.register_fake
+def _(tangent: Tensor, features: Tensor, inputs: Tensor, outputs: Tensor, *options: Any) -> Tensor:
+    return tangent.new_empty(outputs.shape[0], features.shape[1])
+
+
 def _save_max(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.options = inputs[3:]
+    ctx.save_for_backward(*inputs[-5:-2])
+    ctx.options, ctx.others = inputs[-2:], [None] * (len(inputs) - 1)
 
 
-max_pool.register_autograd(
-    lambda ctx, gradient: (max_pool_gradient(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 4),
-    setup_context=_save_max,
-)
+def _backward_by(adjoint: Any) -> Any:
+    return lambda ctx, gradient: (adjoint(gradient, *ctx.saved_tensors, *ctx.options), *ctx.others)
+
+
+max_pool.register_autograd(_backward_by(max_pool_gradient), setup_context=_save_max)
+max_pool_gradient.register_autograd(_backward_by(max_pool_tangent), setup_context=_save_max)
+max_pool_tangent.register_autograd(_backward_by(max_pool_gradient), setup_context=_save_max)
 
 
 @operator
@@ -108,6 +127,11 @@ class TracedSamples:
 
     def __init__(self, coords: Tensor, batch_size: int) -> None:
         self._grid = coords, batch_size
+
+    @property
+    def occupied(self) -> "TracedSamples":
+        """A graph has a row for every sample."""
+        return self
 
     def sum(self, values: Tensor) -> Tensor:
         return reduce_samples(values.to(accumulator_dtype(values.dtype)), *self._grid, "sum")

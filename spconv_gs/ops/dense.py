@@ -13,5 +13,5 @@ def densified(features: Tensor, coords: Tensor, batch_size: int, shape: Shape) -
     keys, site_of_row = whole.keys(coords).unique(return_inverse=True)
     sums = sum_rows(features, site_of_row, len(keys)).to(features.dtype)
     dense = sums.new_zeros(batch_size, sums.shape[1], whole.pitches[0])
-    dense[keys // whole.pitches[0], :, keys % whole.pitches[0]] = sums
+    dense.mT[keys // whole.pitches[0], keys % whole.pitches[0]] = sums
     return dense.view(batch_size, sums.shape[1], *shape)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from spconv_gs.backends.base import Norm, NormProblem, NormTerms, Running
-from spconv_gs.ops.conv import Route, adjoint, convolve, finished, weight_gradient
+from spconv_gs.ops.batch_norm import norm_gradients
+from spconv_gs.ops.conv import Route, adjoint, convolve, finished, rounded_to, weight_gradient
+from spconv_gs.ops.function import check_allocated, graph_is_kept, transformed
 
 
 class Step(NamedTuple):
@@ -29,9 +31,10 @@ class NormStep(torch.autograd.Function):
         step: Step,
     ) -> Tensor:
         kernels, eps, running, route = step
+        check_allocated(features, weight, bias, residual)
         x, rounded = features, None
         if route is not None:
-            rounded = conv_weight.to(features.dtype)
+            rounded = rounded_to(features.dtype, conv_weight)
             x = finished(features, rounded, route, None)
         out, mean, variance = kernels.forward(x, weight, bias, residual, running, eps)
         kept = (None, None) if residual is None else kernels.problem.kept(residual, out)
@@ -42,17 +45,19 @@ class NormStep(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *saved, features, conv_weight, rounded = ctx.saved_tensors
-        kernels, eps, _, route = ctx.step
+        (kernels, eps, _, route), last = ctx.step, not graph_is_kept()
+        if last:
+            ctx.step = None  # The maps go with the saved tensors.
         needs_features, needs_conv_weight, needs_weight, needs_bias, needs_residual, _ = ctx.needs_input_grad
-        if torch.is_grad_enabled():
+        check_allocated(saved[0], saved[3], saved[4])
+        if torch.is_grad_enabled() or transformed():
             x, rounded = saved[0] if route is None else convolve(features, conv_weight, None, route), conv_weight
             found = _differentiable_gradients(
                 gradient, x, NormTerms(*saved[1:5]), saved[5], saved[6], kernels.problem, eps
             )
         else:
             # No one else has the convolution's output, so its gradient can take its place.
-            overwrite = route is not None and not torch._C._autograd._get_current_graph_task_keep_graph()
-            found = kernels.backward([gradient, *saved], eps, needs_residual, overwrite)
+            found = kernels.backward([gradient, *saved], eps, needs_residual, last and route is not None)
         of_x, of_weight, of_bias, of_residual = found
         return (
             (of_x if route is None else convolve(of_x, rounded, None, adjoint(route))) if needs_features else None,
@@ -64,12 +69,8 @@ class NormStep(torch.autograd.Function):
         )
 
 
-_apply_directly = super(torch.autograd.Function, NormStep).apply
-
-
-def norm_step(*arguments: Any) -> Tensor:
-    """`NormStep.apply`, past the Python wrapper that only torch.func needs."""
-    return (NormStep.apply if torch._C._are_functorch_transforms_active() else _apply_directly)(*arguments)
+# Past the Python wrapper that only torch.func needs, under which this step never runs.
+norm_step = super(torch.autograd.Function, NormStep).apply
 
 
 def _differentiable_gradients(
@@ -85,12 +86,11 @@ def _differentiable_gradients(
     x, inner = x.float(), gradient.float()
     variance, mean = torch.var_mean(x, 0, correction=0) if step.batch_statistics else (terms.variance, terms.mean)
     inverse = (variance.float() + eps).rsqrt()
-    standard, gain = (x - mean) * inverse, 1.0 if terms.weight is None else terms.weight
+    centred, gain = x - mean, 1.0 if terms.weight is None else terms.weight
     if out is not None:
         inner = inner * (out > 0)
     elif step.activation is not None:
-        y = sum((term for term in (terms.bias, residual) if term is not None), standard * gain)
-        (inner,) = torch.autograd.grad(step.activation(y), y, inner, create_graph=True)
-    of_weight, of_bias = (inner * standard).sum(0), inner.sum(0)
-    centred = inner - (of_bias + standard * of_weight) / len(x) if step.batch_statistics else inner
-    return (centred * inverse * gain).to(gradient.dtype), of_weight, of_bias, inner
+        y = sum((term for term in (terms.bias, residual) if term is not None), centred * inverse * gain)
+        (inner,) = torch.func.vjp(step.activation, y)[1](inner)
+    of_x, of_weight, of_bias = norm_gradients(inner, centred, gain, inverse, step.batch_statistics)
+    return of_x.to(gradient.dtype), of_weight, of_bias, inner

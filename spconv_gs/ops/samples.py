@@ -4,89 +4,121 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from kernel_maps.segments import accumulator_dtype
+from spconv_gs.ops.function import Function, LinearMap, outer_tangents, save
 
-_RUN = 256
+_RUN = 64
 
 
-class Samples:
-    """A sample is reduced in runs of rows and then over its runs, as one long segment would leave a GPU idle."""
+class Groups:
+    """Rows in groups, none of them empty.
 
-    def __init__(self, sample_of_row: Tensor, batch_size: int) -> None:
-        self._index = sample_of_row.long()
-        self._order = self._index.argsort(stable=True)
-        self.counts = self._index.bincount(minlength=batch_size)
-        self._runs = (self.counts + _RUN - 1) // _RUN
-        sample_of_run = torch.repeat_interleave(self._runs)
-        before = (
-            torch.arange(len(sample_of_run), device=self._index.device)
-            - (self._runs.cumsum(0) - self._runs)[sample_of_run]
-        )
-        self._run_lengths = (self.counts[sample_of_run] - before * _RUN).clamp(max=_RUN)
+    A group is reduced in runs of rows, then in runs of those runs, and so on. One long segment would leave a GPU idle,
+    and its sum would drift.
+    """
+
+    def __init__(self, group_of_row: Tensor, order: Tensor, counts: Tensor) -> None:
+        self._index, self._order, self._counts = group_of_row, order, counts
+        self._stages: list[Tensor] = []
+        longest = len(order)
+        while longest > _RUN:
+            runs = (counts + _RUN - 1) // _RUN
+            group_of_run = torch.repeat_interleave(runs)
+            before = torch.arange(len(group_of_run), device=order.device) - (runs.cumsum(0) - runs)[group_of_run]
+            self._stages.append((counts[group_of_run] - before * _RUN).clamp(max=_RUN))
+            counts, longest = runs, -(-longest // _RUN)
+        self._stages.append(counts)
 
     def sum(self, values: Tensor) -> Tensor:
-        """[batch, channels], in at least fp32."""
-        return _Sum.apply(values.to(accumulator_dtype(values.dtype)), self)
+        """[groups, channels], in at least fp32."""
+        return LinearMap.call(values, self._sum, self._spread)
 
     def mean(self, values: Tensor) -> Tensor:
-        return self.sum(values) / self.counts.clamp(min=1)[:, None]
+        return self.sum(values) / self._counts[:, None].clone()  # They may date from inference mode.
 
     def max(self, values: Tensor) -> Tensor:
-        """Zero for an empty sample. Ties share the gradient, as in `torch.amax`."""
-        return _Max.apply(values, self)
+        """Ties share the gradient, as in `torch.amax`."""
+        return _Max.call(values, self)
 
     def spread(self, values: Tensor) -> Tensor:
-        """Each row's copy of its sample's entry in `values`."""
-        return _Spread.apply(values, self)
+        """Each row's copy of its group's entry in `values`."""
+        return LinearMap.call(values, self._spread, self._sum)
+
+    def _sum(self, values: Tensor) -> Tensor:
+        return self._reduce(values.to(accumulator_dtype(values.dtype)), "sum")
+
+    def _spread(self, values: Tensor) -> Tensor:
+        return values.index_select(0, self._index)
 
     def _reduce(self, values: Tensor, reduction: str) -> Tensor:
         if not values.numel():
-            return values.new_zeros(len(self.counts), values.shape[1])
+            return values.new_zeros(len(self._counts), values.shape[1])
         values = values.index_select(0, self._order)
-        for lengths in (self._run_lengths, self._runs):
+        for lengths in self._stages:
             values = torch.segment_reduce(values, reduction, lengths=lengths, unsafe=True)
         return values
 
 
-class _Sum(torch.autograd.Function):
+class Samples:
+    """As `Groups`, with a row of zeros for each empty sample. Those cost nothing but that row."""
+
+    def __init__(self, sample_of_row: Tensor, batch_size: int) -> None:
+        ordered, order = sample_of_row.long().sort(stable=True)
+        self._numbers, ranks, counts = ordered.unique_consecutive(return_inverse=True, return_counts=True)
+        self.batch_size = batch_size
+        self.occupied = Groups(torch.empty_like(order).scatter_(0, order, ranks), order, counts)
+
+    def sum(self, values: Tensor) -> Tensor:
+        return self._for_all(self.occupied.sum(values))
+
+    def mean(self, values: Tensor) -> Tensor:
+        return self._for_all(self.occupied.mean(values))
+
+    def max(self, values: Tensor) -> Tensor:
+        return self._for_all(self.occupied.max(values))
+
+    def spread(self, values: Tensor) -> Tensor:
+        full = len(self._numbers) == self.batch_size
+        return self.occupied.spread(values if full else LinearMap.call(values, self._take, self._place))
+
+    def _for_all(self, values: Tensor) -> Tensor:
+        return values if len(self._numbers) == self.batch_size else LinearMap.call(values, self._place, self._take)
+
+    def _place(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.batch_size, values.shape[1]).index_copy_(0, self._numbers, values)
+
+    def _take(self, values: Tensor) -> Tensor:
+        return values.index_select(0, self._numbers)
+
+
+class _Max(Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, samples: Samples) -> Tensor:
-        ctx.samples = samples
-        return samples._reduce(values, "sum")
+    def forward(values: Tensor, groups: Groups) -> Tensor:
+        return groups._reduce(values, "max")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        values, ctx.groups = inputs
+        save(ctx, values, output)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.samples.spread(gradient), None
-
-
-class _Spread(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, samples: Samples) -> Tensor:
-        ctx.samples = samples
-        return values.index_select(0, samples._index)
+        return tie_shares(ctx.groups, gradient, *ctx.saved_tensors), None
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.samples.sum(gradient), None
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        with outer_tangents():
+            ties, counts = _ties(ctx.groups, *ctx.saved_tensors)
+            return (ctx.groups.sum(torch.where(ties, tangent, 0)) / counts).to(tangent.dtype)
 
 
-class _Max(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, samples: Samples) -> Tensor:
-        peaks = samples._reduce(values, "max").masked_fill_(samples.counts[:, None] == 0, 0)
-        ctx.samples = samples
-        ctx.save_for_backward(values, peaks)
-        return peaks
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return tie_shares(ctx.samples, gradient, *ctx.saved_tensors), None
+def tie_shares(groups: Any, gradient: Tensor, values: Tensor, peaks: Tensor) -> Tensor:
+    """The gradient of each group's maximum."""
+    ties, counts = _ties(groups, values, peaks)
+    return torch.where(ties, groups.spread(gradient / counts), 0)
 
 
-def tie_shares(samples: Any, gradient: Tensor, values: Tensor, peaks: Tensor) -> Tensor:
-    """The gradient of each sample's maximum."""
-    ties = (values == samples.spread(peaks)) | values.isnan()
-    return torch.where(ties, samples.spread(gradient / samples.sum(ties.to(values.dtype))), 0)
+def _ties(groups: Any, values: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+    ties = (values == groups.spread(peaks.detach())) | values.isnan()
+    return ties, groups.sum(ties.to(values.dtype)).clamp(min=1)

@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, SupportsIndex
 
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from kernel_maps.geometry import Geometry
-from spconv_gs import pytree
+from spconv_gs import pytree, serialization
+from spconv_gs.ancestry import common_parent
 from spconv_gs.compat.core import ConvAlgo
 from spconv_gs.compat.pytorch.voxels import IndiceData, IndiceDict, Voxels, sizes_of
+from spconv_gs.conversions import Conversions
 from spconv_gs.grid import Grid
+from spconv_gs.operators.cache import encode
 from spconv_gs.tensor import SparseTensor, checked_features, on_grid
 
 __all__ = ["SparseConvTensor"]
@@ -31,7 +36,14 @@ class _Carried:
         tensor._carried = {**tensor._carried, self._name: value}
 
 
-class SparseConvTensor:
+class _Opaque:
+    """Keeps a tensor from what walks containers."""
+
+    def __init__(self, tensor: "SparseConvTensor") -> None:
+        self.tensor = tensor
+
+
+class SparseConvTensor(Conversions):
     """Every attribute may be assigned, and indices edited in place; they are checked when a layer uses them."""
 
     # Every layer makes a new tensor, and slots make that cheap.
@@ -50,9 +62,9 @@ class SparseConvTensor:
     def __init__(
         self,
         features: Tensor,
-        indices: Tensor,
-        spatial_shape: Any,
-        batch_size: int,
+        indices: Any = None,
+        spatial_shape: Any = None,
+        batch_size: Any = None,
         grid: Any = None,
         voxel_num: Any = None,
         indice_dict: dict[Hashable, IndiceData] | None = None,
@@ -60,10 +72,17 @@ class SparseConvTensor:
         permanent_thrust_allocator: bool = False,
         enable_timer: bool = False,
         force_algo: ConvAlgo | None = None,
+        *,
+        _rest: _Opaque | None = None,
     ) -> None:
+        if _rest is not None:
+            self._rest, self._features = _rest, features
+            return
+        if spatial_shape is None:
+            raise TypeError("SparseConvTensor takes features, indices, spatial_shape and batch_size")
         self._features = features
         self.spatial_shape = sizes_of(spatial_shape)
-        self.batch_size = batch_size
+        self.batch_size: int = batch_size
         known = getattr(indice_dict, "voxels", None)
         self._voxels: Voxels = known if known is not None and known.holds(indices) else _new_voxels(indices)
         if indices.shape[1] != len(self.spatial_shape) + 1:
@@ -98,6 +117,20 @@ class SparseConvTensor:
         if not self._voxels.holds(indices):
             self._voxels = _new_voxels(indices)
             self.indice_dict = _keys(self._voxels, self.indice_dict)
+
+    @property
+    def device(self) -> torch.device:
+        return self._features.device
+
+    def to(self, *args: Any, **kwargs: Any) -> "SparseConvTensor":
+        """As `Tensor.to`. A dtype applies to the features alone."""
+        other = SparseConvTensor(self._features.to(*args, **kwargs), _rest=self._rest)
+        if (device := other.device) != self.device:
+            non_blocking = kwargs.get("non_blocking", False) and device.type != "cpu"
+            other.indices = self.indices.to(device, non_blocking=non_blocking)
+            for key, (_, grid, geometry) in self.indice_dict.items():
+                other.indice_dict[key] = _way_back(grid.to(device, non_blocking), geometry)
+        return other
 
     @property
     def spatial_size(self) -> int:
@@ -136,7 +169,13 @@ class SparseConvTensor:
     def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
         if not isinstance(other, SparseConvTensor):
             return self.replace_feature(self._features + other)
-        return self._from_native(self._native() + other._native())
+        mine, theirs = self._native(), other._native()
+        if mine._grid is theirs._grid and self._voxels is other._voxels:
+            return self.replace_feature((mine + theirs)._features)
+        total = self._from_native(mine + theirs)
+        if total._voxels is not self._voxels:
+            total._take_keys_of(other)
+        return total
 
     __radd__ = __add__
 
@@ -148,6 +187,40 @@ class SparseConvTensor:
 
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
+
+    def __copy__(self) -> "SparseConvTensor":
+        other = object.__new__(type(self))
+        other._rest = self._rest
+        return other
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if type(self) is not SparseConvTensor:
+            return super().__reduce_ex__(protocol)
+        keys = {key: (data.grid, encode(data.geometry)) for key, data in self.indice_dict.items()}
+        carried = self._carried | {"force_algo": getattr(self.force_algo, "value", None)}
+        bounds = sizes_of(self.spatial_shape), self.batch_size and int(self.batch_size)
+        return serialization.reduced(
+            "SparseConvTensor", self._features, self.indices, *bounds, keys, carried, vars(self)
+        )
+
+    @property
+    def _rest(self) -> _Opaque:
+        return _Opaque(self)
+
+    @_rest.setter
+    def _rest(self, rest: _Opaque) -> None:
+        for name in _FIELDS:
+            setattr(self, name, getattr(rest.tensor, name))
+        self.spatial_shape = sizes_of(self.spatial_shape)
+        if not is_dynamo_compiling():
+            vars(self).update(vars(rest.tensor))
+
+    def _take_keys_of(self, other: "SparseConvTensor") -> None:
+        """So that an inverse layer on a union leads back to the inputs of both terms."""
+        for key, theirs in other.indice_dict.items():
+            mine = self.indice_dict.setdefault(key, theirs)
+            if mine is not theirs and not mine.is_subm and mine.geometry == theirs.geometry:
+                self.indice_dict[key] = _way_back(common_parent([mine.grid, theirs.grid]), mine.geometry)
 
     @classmethod
     def _assembled(
@@ -176,14 +249,15 @@ class SparseConvTensor:
         return self._moved(x.features, x._grid, Voxels(None, x._grid))
 
     def _moved(self, features: Tensor, grid: Grid, voxels: Voxels) -> "SparseConvTensor":
-        other = self.replace_feature(features)
-        other._voxels, other.indice_dict = voxels, _keys(voxels, self.indice_dict)
+        other = object.__new__(SparseConvTensor)
+        other._features, other._voxels, other._carried = features, voxels, self._carried
         other.spatial_shape, other.batch_size = list(grid.shape or ()), grid.batch_size
+        other.indice_dict = _keys(voxels, self.indice_dict)
         return other
 
     def _resampled(self, y: SparseTensor, source: Grid, geometry: Geometry, key: Hashable) -> "SparseConvTensor":
         """The output `y` of a layer that took this tensor, on `source`, to other voxels."""
-        other = self._moved(y.features, y._grid, Voxels(None, y._grid))
+        other = self._moved(y._features, y._grid, Voxels(None, y._grid))
         if key is not None:
             other.indice_dict[key] = IndiceData(self._voxels, source, geometry)
         return other
@@ -210,6 +284,30 @@ def _keys(voxels: Voxels, entries: dict[Hashable, IndiceData]) -> IndiceDict:
     return keys
 
 
+def _way_back(grid: Grid, geometry: Geometry) -> IndiceData:
+    return IndiceData(Voxels(None, grid), grid, geometry)
+
+
+def _stored_tensor(
+    features: Tensor,
+    indices: Tensor,
+    shape: list[int],
+    batch_size: int,
+    keys: dict[Hashable, Any],
+    carried: dict[str, Any],
+    added: dict[str, Any],
+) -> SparseConvTensor:
+    x = SparseConvTensor(features, indices, shape, batch_size)
+    for key, (grid, numbers) in keys.items():
+        x.indice_dict[key] = _way_back(grid, serialization.stored_geometry(numbers))
+    algorithm = carried["force_algo"]
+    x._carried = carried | {"force_algo": None if algorithm is None else ConvAlgo(algorithm)}
+    vars(x).update(added)
+    return x
+
+
+serialization.READERS["SparseConvTensor"] = _stored_tensor
+pytree.pass_for_a_dataclass(SparseConvTensor, "_rest")
 pytree.register(
     SparseConvTensor,
     "spconv_gs.compat.SparseConvTensor",

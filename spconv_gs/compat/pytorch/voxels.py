@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from kernel_maps.geometry import Geometry
-from spconv_gs.grid import Grid, WatchedTensor, traced_sizes
+from spconv_gs.edits import Watch, copy_for_users
+from spconv_gs.grid import Grid, traced_sizes
 
 
 def sizes_of(shape: Any) -> list[int]:
@@ -18,47 +19,55 @@ def sizes_of(shape: Any) -> list[int]:
 class Voxels:
     """Indices and their grid, shared by the tensors that share those indices. Each is made from the other on demand."""
 
-    __slots__ = ("_batch_size", "_grid", "_shape", "_watched")
+    __slots__ = ("_batch_size", "_grid", "_indices", "_shape", "_watch")
 
     def __init__(self, indices: Tensor | None, grid: Grid | None = None) -> None:
-        self._watched = None if indices is None else WatchedTensor(indices, copy=False)
+        self._indices = indices
+        # Indices that were shown inside a compiled graph have none, and count as edited.
+        self._watch: Watch | None = None
         self._grid = grid
         self._shape = None if grid is None else list(grid.shape or ())
         self._batch_size = None if grid is None else grid.batch_size
 
     @property
     def indices(self) -> Tensor:
-        if self._watched is None:
+        if self._indices is None:
             assert self._grid is not None and self._shape is not None
             coords = self._grid.coords
             narrow = coords.dtype != torch.int32 and (is_compiling() or max(self._shape) <= 2**31)
-            self._watched = WatchedTensor(coords.int() if narrow else coords, copy=True)
-        return self._watched.tensor
+            shown = coords.int() if narrow else coords
+            if is_dynamo_compiling():
+                self._indices = shown.clone()
+            else:
+                self._indices = copy_for_users(shown)
+                self._watch = Watch(self._indices, coords)
+        return self._indices
 
     def holds(self, indices: Tensor) -> bool:
-        return self._watched is not None and self._watched.tensor is indices
+        return self._indices is not None and self._indices is indices
 
     def describes(self, grid: Grid) -> bool:
-        if is_dynamo_compiling():
-            return self._watched is None and self._grid is grid
-        return self._grid is grid and not (self._watched is not None and self._watched.edited)
+        if self._grid is not grid or self._indices is None:
+            return self._grid is grid
+        return not (is_dynamo_compiling() or self._watch is None or self._watch.edited)
 
     def grid(self, shape: Any, batch_size: Any) -> Grid:
         """The grid of the indices as they are now."""
-        grid, watched = self._grid, self._watched
+        grid, indices = self._grid, self._indices
         if type(shape) is not list:
             shape = sizes_of(shape)
-        if watched is not None and is_dynamo_compiling():
+        if indices is not None and is_dynamo_compiling():
             # Dynamo cannot see edits in place, so indices that the program holds are read afresh.
-            return Grid.of(watched.tensor, shape, batch_size)
+            return Grid.of(indices, shape, batch_size)
         if (
             grid is None
             or shape != self._shape
             or batch_size != self._batch_size
-            or (watched is not None and watched.edited)
+            or (indices is not None and (self._watch is None or self._watch.edited))
         ):
             grid = self._grid = Grid.of(self.indices, shape, batch_size)
-            self._watched, self._shape, self._batch_size = WatchedTensor(self.indices, False), shape[:], grid.batch_size
+            self._watch = None if is_dynamo_compiling() else Watch(self.indices, grid.coords)
+            self._shape, self._batch_size = shape[:], grid.batch_size
         return grid
 
     def __reduce__(self) -> tuple[Any, ...]:

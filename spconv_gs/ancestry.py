@@ -1,0 +1,129 @@
+"""The layers that made a grid, and the grid of a sum, whose ancestry does not depend on the order of its terms."""
+
+import functools
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from kernel_maps.geometry import Geometry
+from spconv_gs.operators import grids as operators
+
+if TYPE_CHECKING:
+    from spconv_gs.grid import Grid
+
+# Joining parents costs read-backs, so it waits for an inverse layer. But a running sum must not keep them all alive.
+_MOST_ORIGINS = 4
+
+
+class Origin(NamedTuple):
+    """A layer that made a grid, or one term of it."""
+
+    parent: "Grid"
+    geometry: Geometry
+
+
+def way_back(grid: "Grid", geometry: Geometry) -> Origin:
+    """What an inverse layer undoes."""
+    regular = [origin for origin in grid.origins if origin.geometry.kind == "regular"]
+    if not regular:
+        source = "a transposed convolution" if grid.origins else "given coordinates"
+        raise ValueError(
+            f"an inverse layer undoes a regular convolution or pool, but this tensor's grid comes from {source}. "
+            "Use ConvTranspose to generate new sites"
+        )
+    window = tuple(geometry)[:5]  # Torch 2.7 cannot trace a named slice.
+    undone = [origin for origin in regular if tuple(origin.geometry)[:5] == window]
+    if not undone:
+        made_by = " or ".join(str(origin.geometry) for origin in regular)
+        raise ValueError(f"the inverse layer has {geometry}, but the layer that it would undo had {made_by}")
+    if len(undone) == 1:
+        return undone[0]
+    return Origin(common_parent([origin.parent for origin in undone]), undone[0].geometry)
+
+
+def common_parent(parents: Sequence["Grid"]) -> "Grid":
+    """One that has the sites of all the others, or else the sites of all in ascending order."""
+    first, origins = parents[0], _merged(parents)
+    if all(parent.shares_level(first) for parent in parents):
+        return first.descending_from(origins)
+    parts, batch_size = [parent.coords for parent in parents], _batch_size(parents)
+    coords = (operators.enclose if is_compiling() else operators.enclosing)(parts)
+    shapes: list[Any] = [parent.shape for parent in parents]
+    shape = None
+    if all(sizes is not None for sizes in shapes):
+        shape = tuple(functools.reduce(torch.sym_max, sizes) for sizes in zip(*shapes, strict=True))
+    for parent, part in zip(parents, parts, strict=True):
+        if not is_compiling() and part is coords and parent.shape == shape:
+            return parent.descending_from(origins, batch_size)
+    return first.of(coords, shape, batch_size, *origins)
+
+
+def with_ancestry_of(grids: Sequence["Grid"]) -> "Grid":
+    """The first of some grids that have the same voxels, with the ways back of all."""
+    return grids[0].descending_from(_merged(grids))
+
+
+def shared(first: "Grid", second: "Grid") -> "Grid":
+    """The grid of a sum on the same voxels, with the wider of their bounds."""
+    if is_compiling() or (first.shape, first.given_batch_size) == (second.shape, second.given_batch_size):
+        return with_ancestry_of((first, second))
+    wider = max(first, second, key=lambda grid: grid.shape or ())
+    return wider.descending_from(_merged((first, second)), _batch_size((first, second)))
+
+
+def union(first: "Grid", second: "Grid") -> tuple["Grid", Tensor]:
+    """The sites of both grids, and the row there of each of their rows."""
+    if first.shape != second.shape:
+        raise ValueError(f"a union needs grids of one shape, got {first.shape} and {second.shape}")
+    for one in first.origins or (None,):
+        for other in second.origins or (None,):
+            _check_voxel_sizes(_descent(first, one), _descent(second, other))
+    coords, row_of = (operators.union if is_compiling() else operators.united)(first.coords, second.coords)
+    return first.of(coords, first.shape, _batch_size((first, second)), *_merged((first, second))), row_of
+
+
+def _batch_size(grids: Sequence["Grid"]) -> int:
+    return functools.reduce(torch.sym_max, [grid.batch_size for grid in grids])
+
+
+def _merged(grids: Sequence["Grid"]) -> tuple[Origin, ...]:
+    """Every regular layer among their origins. A transposed one tells only the size of the voxels, so one will do."""
+    origins: list[Origin] = []
+    for grid in grids:
+        origins += [origin for origin in grid.origins if not any(same_origin(origin, known) for known in origins)]
+    regular = [origin for origin in origins if origin.geometry.kind == "regular"]
+    if len(regular) <= _MOST_ORIGINS:
+        return tuple(regular or origins[:1])
+    parents: dict[Geometry, list[Grid]] = {}
+    for parent, geometry in regular:
+        parents.setdefault(geometry, []).append(parent)
+    return tuple(Origin(common_parent(some), geometry) for geometry, some in parents.items())
+
+
+def same_origin(first: Origin, second: Origin) -> bool:
+    return first.parent is second.parent and first.geometry == second.geometry
+
+
+_Descent = tuple["Grid", list[int], list[int]]
+
+
+def _descent(grid: "Grid", origin: Origin | None) -> _Descent:
+    """The grid that `origin` leads back to, and the products of the strides that made the voxels finer and coarser."""
+    products = {"transposed": [1] * grid.ndim, "regular": [1] * grid.ndim}
+    while origin is not None:
+        grid, geometry = origin
+        products[geometry.kind] = [a * b for a, b in zip(products[geometry.kind], geometry.stride, strict=True)]
+        origin = grid.origins[0] if grid.origins else None
+    return grid, products["transposed"], products["regular"]
+
+
+def _check_voxel_sizes(first: _Descent, second: _Descent) -> None:
+    (first_root, first_finer, first_coarser), (second_root, second_finer, second_coarser) = first, second
+    axes = list(zip(first_coarser, first_finer, second_coarser, second_finer, strict=True))
+    if first_root.shares_level(second_root) and any(a * d != b * c for a, b, c, d in axes):
+        sizes = " and ".join(" x ".join(str(Fraction(*axis[at : at + 2])) for axis in axes) for at in (0, 2))
+        raise ValueError(f"a union needs voxels of one size, but strides have made them {sizes}")

@@ -8,11 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from spconv_gs.indices import row_indices, rows_of
+from spconv_gs.indices import look_like_indices, row_indices, rows_of
 from spconv_gs.tensor import SparseTensor, check_sparse
-
-# With fewer voxels, labels could pass for indices by chance.
-_UNMISTAKABLE_ROWS = 32
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -24,39 +21,32 @@ def collate(samples: Sequence[Any]) -> Any:
     """
     if not samples:
         raise ValueError("collate needs at least one sample")
-    voxels: list[list[int]] = []
-    unmarked: list[list[Tensor]] = []
-    batch = _collate(samples, voxels, unmarked)
-    for counts, parts in itertools.product(voxels, unmarked):
-        if _are_indices(parts, counts):
-            raise ValueError(
-                f"a field holds each point's row among its sample's voxels ({counts[0]} in sample 0) but is not "
-                "marked so: every sample would read the rows of sample 0. Pass sg.row_indices(field, len(x.features))"
-            )
+    fields: list[Sequence[Any]] = []
+    batch = _collate(samples, fields)
+    _check_marks(fields)
     return batch
 
 
-def _collate(samples: Sequence[Any], voxels: list[list[int]], unmarked: list[list[Tensor]]) -> Any:
-    """Notes the sizes of each sparse field in `voxels`, and each field of plain integers in `unmarked`."""
+def _collate(samples: Sequence[Any], fields: list[Sequence[Any]]) -> Any:
+    """Adds each field of tensors, sparse or not, to `fields`."""
     first = samples[0]
     if isinstance(first, SparseTensor):
-        joined = _join(samples)
-        voxels.append([len(sample.features) for sample in samples])
-        return joined
+        fields.append(samples)
+        return _join(samples)
     if isinstance(first, Mapping):
         _check_equal("keys", [set(sample) for sample in samples])
-        return {key: _collate([sample[key] for sample in samples], voxels, unmarked) for key in first}
+        return {key: _collate([sample[key] for sample in samples], fields) for key in first}
     if isinstance(first, tuple | list):
         _check_equal("lengths", [len(sample) for sample in samples])
-        fields = [_collate(field, voxels, unmarked) for field in zip(*samples, strict=True)]
-        return type(first)(*fields) if hasattr(first, "_fields") else type(first)(fields)
+        joined = [_collate(field, fields) for field in zip(*samples, strict=True)]
+        return type(first)(*joined) if hasattr(first, "_fields") else type(first)(joined)
     if any(rows_of(sample) is not None for sample in samples):
+        fields.append(samples)
         return _join_indices(samples)
     if not getattr(first, "ndim", 0):
         return default_collate(list(samples))
     parts = [torch.as_tensor(sample) for sample in samples]
-    if parts[0].ndim == 1 and parts[0].dtype in (torch.int32, torch.int64):
-        unmarked.append(parts)
+    fields.append(parts)
     return torch.cat(parts)
 
 
@@ -73,16 +63,18 @@ def _join_indices(samples: Sequence[Tensor]) -> Tensor:
     return row_indices(torch.cat(parts), start)
 
 
-def _are_indices(parts: list[Tensor], counts: list[int]) -> bool:
-    """Whether in every sample the values name each of its voxels and no other, and some voxel more than once."""
-    return (
-        max(counts) >= _UNMISTAKABLE_ROWS
-        and sum(map(len, parts)) > sum(counts)
-        and all(
-            not len(part) or (part.max() == count - 1 and part.min() == 0 and len(part.unique()) == count)
-            for part, count in zip(parts, counts, strict=True)
-        )
-    )
+def _check_marks(fields: list[Sequence[Any]]) -> None:
+    clouds = [[x.features for x in field] for field in fields if isinstance(field[0], SparseTensor)]
+    plain = [field for field in fields if isinstance(field[0], Tensor) and rows_of(field[0]) is None]
+    integers = [field for field in plain if field[0].ndim == 1 and field[0].dtype in (torch.int32, torch.int64)]
+    some_are_marked = len(clouds) + len(plain) < len(fields)
+    for features, field in itertools.product(clouds, integers):
+        if look_like_indices(field, features, some_are_marked):
+            raise ValueError(
+                "a field seems to hold rows of its sample's voxels, as a copy of the indices from voxelize does, and "
+                "unshifted they would all read sample 0. Pass sg.row_indices(field, len(x.features)), "
+                "or field[:, None] if it holds something else"
+            )
 
 
 def _join(tensors: Sequence[SparseTensor]) -> SparseTensor:

@@ -1,43 +1,19 @@
-"""Indices that know how many rows they point into, so that `collate` can shift them."""
+"""Marks on plain tensors that tell `collate` which ones hold row indices.
 
-from collections.abc import Callable
+A tensor subclass could pass its mark on to copies, but `torch.compile` fails on one as an argument.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# What keeps the values of its first argument, or some of them.
-_MOVES = {"clone", "contiguous", "cpu", "cuda", "detach", "int", "long", "pin_memory", "to", "type"}
-_SELECTIONS = {"__getitem__", "flip", "gather", "index_select", "masked_select", "narrow", "take"}
-_RESHAPES = {"flatten", "reshape", "squeeze", "unsqueeze", "view"}
-_KEEPS_VALUES = _MOVES | _SELECTIONS | _RESHAPES
-# Pickles store this name.
-_ATTRIBUTE = "spconv_gs_rows"
-
-
-class RowIndices(Tensor):
-    """Copies and selections of it are such indices too. Whatever else is computed from it is a plain tensor."""
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **(kwargs or {}))
-        # A compiled graph has no use for the mark.
-        if torch.compiler.is_compiling() or type(result) is not Tensor or result.is_floating_point():
-            return result
-        rows = rows_of(args[0]) if args and getattr(func, "__name__", "") in _KEEPS_VALUES else None
-        return result if rows is None or result.dtype is torch.bool else row_indices(result, rows)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """As a plain tensor, which loads with `weights_only` and without this package. `collate` still knows it."""
-        plain = self.as_subclass(Tensor)
-        vars(plain).update(vars(self))
-        return plain.__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
+# Pickles store these two names.
+_ROWS = "spconv_gs_rows"
+_VOXELIZED = "spconv_gs_voxelized"
+# From so many voxels on, labels hardly come near their number. Less doubt is needed where indices are missing.
+_MANY_ROWS, _SOME_ROWS = 1024, 32
 
 
 def row_indices(indices: Any, rows: int) -> Tensor:
@@ -45,14 +21,33 @@ def row_indices(indices: Any, rows: int) -> Tensor:
 
     `collate` then shifts each sample's indices past the rows of the samples before it. Negative ones stay as they are.
     """
-    indices = torch.as_tensor(indices)
-    if indices.is_floating_point() or indices.dtype is torch.bool:
-        raise TypeError(f"row indices must be integers, got {indices.dtype}")
-    marked = indices.as_subclass(RowIndices)
-    setattr(marked, _ATTRIBUTE, int(rows))
+    marked = torch.as_tensor(indices).detach()
+    if marked.is_floating_point() or marked.dtype is torch.bool:
+        raise TypeError(f"row indices must be integers, got {marked.dtype}")
+    setattr(marked, _ROWS, int(rows))
     return marked
 
 
 def rows_of(values: object) -> int | None:
-    """How many rows they point into, if they are marked as indices."""
-    return getattr(values, _ATTRIBUTE, None)
+    """How many rows they point into, if they are marked as indices or are a view of such."""
+    return getattr(values, _ROWS, getattr(getattr(values, "_base", None), _ROWS, None))
+
+
+def voxelized(features: Tensor) -> Tensor:
+    """Mark features as having come with indices."""
+    setattr(features, _VOXELIZED, True)
+    return features
+
+
+def look_like_indices(parts: Sequence[Tensor], features: list[Tensor], others_are_marked: bool) -> bool:
+    """Whether each sample's unmarked integers seem to point into its features, as a copy of marked indices would."""
+    samples = [(part, len(rows)) for part, rows in zip(parts, features, strict=True) if len(part)]
+    if len(samples) < 2 or not all(0.75 * rows <= int(part.max()) + 1 <= rows for part, rows in samples):
+        return False
+    missing = not others_are_marked and all(hasattr(rows, _VOXELIZED) for rows in features)
+    # One value for each voxel is more likely a label.
+    per_voxel = all(len(part) == rows for part, rows in samples)
+    if not per_voxel and max(rows for _, rows in samples) >= (_SOME_ROWS if missing else _MANY_ROWS):
+        return True
+    names_every_voxel = all(part.min() == 0 and len(part.unique()) == rows for part, rows in samples)
+    return names_every_voxel and (missing or not (per_voxel or others_are_marked))

@@ -15,15 +15,16 @@ import warnings
 from tqdm import tqdm
 
 from segmenter import arguments, viewer
-from segmenter.commands import predict, score, train
+from segmenter.commands import predict, score, shared, train
 from segmenter.ranks import Ranks
 
 _COMMANDS = {"train": train.run, "predict": predict.run, "score": score.run}
 
 
 def _with_flags(message: object) -> str:
-    """`read_points` names its options as Python does."""
-    return re.sub(r"`(columns|delimiter|decimal)`", r"--\1", str(message))
+    """`read_points` and `write_points` name their options as Python does."""
+    option = rf"`({'|'.join(shared.READ_OPTIONS)}|lossy)(?:=True|=\"(\w+)\")?`"
+    return re.sub(option, lambda found: f"--{found[1].replace('_', '-')} {found[2] or ''}".strip(), str(message))
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -44,6 +44,7 @@ def test_predict_replaces_a_file_only_when_told(tmp_path, model, in_the_way):
     (out / in_the_way).chmod(0o444)
     refused_with_no_trace(tmp_path, "is read-only", *command, "--overwrite")
     (out / in_the_way).chmod(0o644)
+    (out / "b.csv").touch()
     run(*command, "--overwrite")
     assert len(sg.io.read_points(out / "b.csv").labels) == len(cloud) and (out / in_the_way).read_text() != "mine"
 
@@ -114,6 +115,17 @@ def test_the_labels_of_a_copy_are_the_prediction(tmp_path, model, source, target
     assert {(1,), (9,)} <= {
         tuple(set(after.attributes[name])) for name in after.attributes if "cl" in name or "la" in name
     }
+
+
+def test_what_the_files_library_leaves_open_has_a_flag(tmp_path, model):
+    np.savez(tmp_path / "a.npz", xyz=sg.io.read_points(SCENE).xyz, pose=np.eye(4))
+    (tmp_path / "b.csv").write_text("x,y,z\n1,2,3\n,,\n4,5,6\n")
+    run("predict", model, tmp_path / "a.npz", tmp_path / "copy.npz")
+    assert np.array_equal(np.load(tmp_path / "copy.npz")["pose"], np.eye(4))
+    refused("would lose .*pose.* pass --lossy$", "predict", model, tmp_path / "a.npz", tmp_path / "a.las")
+    run("predict", model, tmp_path / "a.npz", tmp_path / "a.las", "--lossy")
+    run("predict", model, tmp_path / "b.csv", tmp_path / "b.npz", "--ambiguous-rows", "skip")
+    assert [len(sg.io.read_points(tmp_path / name)) for name in ("a.las", "b.npz")] == [1200, 2]
 
 
 def test_names_in_the_picture_are_text(tmp_path):

@@ -232,6 +232,8 @@ def test_score_and_confidence(tmp_path, model, scene, capsys):
     after = predicted(model, tmp_path, scene.with_attributes({"Confidence": truth / 8}), "--confidence", suffix=".laz")
     assert after.attributes["confidence"] == pytest.approx(probabilities.max(1), abs=0.01)
     assert np.array_equal(after.attributes["original_confidence"], truth / 8)
+    run("score", model, tmp_path / "out.laz")
+    assert "--label-field original_classification" in capsys.readouterr().err
     refused("no room for --confidence", "predict", model, SCENE, tmp_path / "a.label", "--confidence")
 
 

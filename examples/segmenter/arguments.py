@@ -64,6 +64,7 @@ def _add_predicting(command: argparse.ArgumentParser) -> None:
     add("--keep", type=_codes, default=(), metavar="CODES", help="such as 9,17: points with these codes keep them")
     add("--confidence", action="store_true", help="add a field with the probability of each point's class")
     add("--paint", action="store_true", help="colour the points by class, for any PLY or PCD viewer")
+    add("--lossy", action="store_true", help="leave out what the output's format cannot hold, such as a mesh's faces")
 
 
 def _add_shared(command: argparse.ArgumentParser) -> None:
@@ -81,6 +82,8 @@ def _add_shared(command: argparse.ArgumentParser) -> None:
     add("--columns", metavar="NAMES", help="such as x,y,z,intensity,label")
     add("--delimiter", type=lambda text: text.replace("\\t", "\t"), metavar="CHARACTER")
     add("--decimal", choices=".,", metavar="MARK", help="a point or a comma")
+    add("--encoding", metavar="NAME", help="of text, such as cp1251")
+    add("--ambiguous-rows", choices=("keep", "skip"), help="rows of text that may or may not be points")
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:

@@ -13,8 +13,8 @@ from segmenter import units
 from segmenter.classes import NOISE, Scheme
 from segmenter.folders import find  # noqa: F401
 from segmenter.units import Units
+from spconv_gs.io.fields import COLOURS
 
-COLOURS = ("red", "green", "blue")
 _COLOUR_ARRAYS = ("rgb", "rgba", "color", "colors", "colour", "colours")
 
 

@@ -1,4 +1,4 @@
-"""Naming and writing the labelled copies."""
+"""Naming and making the labelled copies."""
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,6 +11,7 @@ from segmenter import folders, overwriting
 from segmenter.files import Reader
 from segmenter.folders import Found
 from segmenter.units import LAS
+from spconv_gs.io.fields import COLOURS
 
 SUFFIXES = (*(suffix for suffix in sg.io.SUFFIXES if suffix != ".bin"), ".label")
 
@@ -43,7 +44,8 @@ def _is_below(path: Path, folder: Path) -> bool:
 
 
 def touched(target: Path) -> list[Path]:
-    return [target] if target.suffix.lower() == ".label" else [target, overwriting.prj_of(target)]
+    holds_crs = target.suffix.lower() in (*LAS, ".ply", ".pcd", ".npz", ".label")
+    return [target] if holds_crs else [target, overwriting.prj_of(target)]
 
 
 def surveys_in_the_way(
@@ -94,23 +96,20 @@ def with_kept(
     return merged.astype(np.min_scalar_type(merged.max(initial=0))), kept
 
 
-def write(
-    points: sg.io.PointCloud, source: Path, target: Path, field: str, codes: np.ndarray, more: Mapping[str, np.ndarray]
-) -> None:
-    """A copy with the codes in `field`, and with `more` fields. Whatever they replace stays under another name."""
-    if target.suffix.lower() == ".label":
-        sg.io.write_points(target, sg.io.PointCloud(points.xyz, {"label": codes}))
-        return
+def labelled_copy(
+    points: sg.io.PointCloud, source: Path, field: str, codes: np.ndarray, more: Mapping[str, np.ndarray]
+) -> sg.io.PointCloud:
+    """With the codes in `field`, and with `more` fields. Whatever they replace stays under another name."""
     more = {_own_name(points, name): values for name, values in more.items()}
     for name in (field, *more):
         if name in list(points.attributes) and not _is_unused(points, name, source):
             names = (f"original_{name}" + f"_{number}" * (number > 1) for number in itertools.count(1))
             free = next(each for each in names if each not in points.attributes)
             points = points.with_attributes({free: points.attributes[name]})
-    sg.io.write_points(target, points.with_labels(codes, field).with_attributes(more))
+    return points.with_labels(codes, field).with_attributes(more)
 
 
 def _is_unused(points: sg.io.PointCloud, field: str, source: Path) -> bool:
     """A LAS file has these whether or not anyone filled them in."""
-    is_standard = field in ("classification", "red", "green", "blue")
+    is_standard = field in ("classification", *COLOURS)
     return source.suffix.lower() in LAS and is_standard and not points.attributes[field].any()

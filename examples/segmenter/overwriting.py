@@ -1,12 +1,12 @@
 """Refusing, before any work, to replace files."""
 
 import os
-import stat
 import tempfile
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 
 from spconv_gs.io import companions
+from spconv_gs.io.atomic import check_replaceable
 
 
 def identity(path: Path) -> Hashable:
@@ -40,10 +40,7 @@ def check(targets: Sequence[Path], inputs: Iterable[Path], overwrite: bool) -> N
                 f"{path} is one of the input files, and writing it would replace the labels, points or weights in it; "
                 "choose another output"
             )
-        if path.is_dir():
-            raise ValueError(f"{path} is a folder; give a file name")
-        if path.exists() and not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
-            raise ValueError(f"{path} is read-only, so not even --overwrite replaces it; choose another output")
+        check_replaceable(path)
     if not overwrite and (existing := [path for path in targets if os.path.lexists(path)]):
         more = f", as do {len(existing) - 1} more of the files to be written" * (len(existing) > 1)
         raise ValueError(f"{existing[0]} exists{more}: choose another output, or pass --overwrite")

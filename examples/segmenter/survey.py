@@ -63,6 +63,12 @@ def _measure(path: Path, points: sg.io.PointCloud, size: VoxelSize, reader: Read
     for name in reader.fields:
         if points.attributes.get(name) is points.attributes[str(points.label_field)]:
             raise ValueError(f"{path}: the field {name!r} holds the labels, so it cannot be one of --features")
+    if (earlier := f"original_{points.label_field}") in points.attributes:
+        warnings.warn(
+            f"some files are outputs of `predict`, whose labels are a model's own unless they were corrected since: "
+            f"--label-field {earlier} takes those from before",
+            stacklevel=1,
+        )
     cloud = reader.cloud(path, points, labelled=True)
     assert cloud.codes is not None
     size.check(path, cloud)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spconv_gs.io import extras
+from spconv_gs.io.crs import parse
 
 LENGTHS = {"m": 1.0, "km": 1000.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048, "us-ft": 1200 / 3937, "in": 0.0254}
 DEGREES = "deg"
@@ -65,7 +66,7 @@ def of_file(path: Path, crs: str | None, across_flag: str | None, up_flag: str |
         else:
             across = axis.unit_conversion_factor
     are_angles = system.is_geographic if across else across_flag == DEGREES
-    keys = _geotiff_units(path) if path.suffix.lower() in LAS else {}
+    keys = _geotiff_units(path) if path.suffix.lower() in LAS and (crs is None or are_angles) else {}
     across, up = across if are_angles else keys.get(_ACROSS_KEY, across), keys.get(_UP_KEY, up)
     across = _stated_or_given(across, across_flag, "--units")
     up = _stated_or_given(up, up_flag, "--z-units") or (None if are_angles else across)
@@ -82,13 +83,9 @@ def _stated_or_given(stated: float | None, given: str | None, flag: str) -> floa
 def _parse(crs: str | None, across_flag: str | None) -> Any:
     if crs is None:
         return None
-    pyproj = extras.load("pyproj", "Reading a reference system's units")
-    try:
-        return pyproj.CRS.from_user_input(crs)
-    except pyproj.exceptions.CRSError as error:
-        if across_flag:
-            return None
-        raise ValueError(f"its reference system {crs[:60]!r} cannot be read: give its units with --units") from error
+    if (system := parse(crs)) is None and not across_flag:
+        raise ValueError(f"its reference system {crs[:60]!r} cannot be read: give its units with --units")
+    return system
 
 
 def _needs_reprojecting(system: Any) -> bool:
@@ -100,7 +97,7 @@ def _needs_reprojecting(system: Any) -> bool:
 
 
 def _geotiff_units(path: Path) -> dict[int, float]:
-    """Metres in a unit, by key. They also serve a system that has no EPSG code, and overrule one that has."""
+    """Metres in a unit, by key, for the keys that `read_points` cannot make part of a reference system."""
     with extras.load("laspy", "LAS or LAZ").open(path, read_evlrs=False) as reader:
         records = reader.header.vlrs
     if reader.header.global_encoding.wkt or not (directories := records.get("GeoKeyDirectoryVlr")):

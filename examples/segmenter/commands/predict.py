@@ -93,7 +93,11 @@ def _label(
     more = {"confidence": confidence} if args.confidence else {}
     if args.paint:
         more |= zip(files.COLOURS, (model.scheme.colours() * 255).round().astype(np.uint8)[labels].T, strict=True)
+    if target.suffix.lower() == ".label":
+        copy = sg.io.PointCloud(points.xyz, {"label": codes})
+    else:
+        copy = outputs.labelled_copy(points, source, field, codes, more)
     # One may have appeared since the start.
     overwriting.check(outputs.touched(target), [], args.overwrite)
-    outputs.write(points, source, target, field, codes, more)
+    sg.io.write_points(target, copy, lossy=args.lossy)
     return labels

@@ -12,6 +12,8 @@ from segmenter.network import Segmenter
 from segmenter.units import Units
 from segmenter.voxel_size import VoxelSize
 
+READ_OPTIONS = ("columns", "delimiter", "decimal", "encoding", "ambiguous_rows", "label_field")
+
 
 def load_model(path: Path, args: Namespace) -> tuple[Segmenter, VoxelSize]:
     model = checkpoint.load(path)
@@ -21,7 +23,7 @@ def load_model(path: Path, args: Namespace) -> tuple[Segmenter, VoxelSize]:
 
 
 def reader(args: Namespace, scheme: Scheme | None, names: tuple[str, ...]) -> Reader:
-    options = {name: getattr(args, name, None) for name in ("columns", "delimiter", "decimal", "label_field")}
+    options = {name: getattr(args, name, None) for name in READ_OPTIONS}
     return Reader(options, args.units or args.model_units, args.z_units, scheme, features.other_fields(names))
 
 

@@ -14,6 +14,7 @@ from kernel_maps.segments import accumulator_dtype, group_by_first_appearance, s
 from spconv_gs import backends
 from spconv_gs.grid import Grid
 from spconv_gs.indices import row_indices, voxelized
+from spconv_gs.ops.function import untransformed, unwrapped_coords
 from spconv_gs.tensor import SparseTensor, check_sparse
 
 # With so many floats to a voxel's side, rounding to them moves at most 1 point in 32 into the next voxel.
@@ -34,9 +35,10 @@ def voxelize(
     has the precision of `points`, and at least float32. Points whose dtype is too coarse for the voxels are refused.
     """
     _check_rows(points, batch, features=(features, 2))
-    coords = _coords(_in_voxels(points.detach(), voxel_size), batch)
-    box = Box.around(coords).check()
-    first, inverse = group_by_first_appearance(box.keys(coords))
+    with untransformed():
+        coords = _coords(_in_voxels(unwrapped_coords(points).detach(), voxel_size), batch)
+        box = Box.around(coords).check()
+        first, inverse = group_by_first_appearance(box.keys(coords))
     if reduce == "mean":
         if not features.is_floating_point():
             raise TypeError(f"cannot average {features.dtype} features: convert them, or pass reduce='first'")
@@ -80,10 +82,12 @@ def devoxelize(
     x._grid.check_alike(corners, "devoxelize")
     geometry = Geometry.of("regular", corners.ndim, 2 if mode == "trilinear" else 1)
     backend = backends.choose(x.device, x.dtype if x.dtype.is_floating_point else torch.float32)
-    table, _, twins = corners.map_from(x._grid, geometry, backend).gather(False)
+    with untransformed():
+        table, _, twins = corners.map_from(x._grid, geometry, backend).gather(False)
+        rows = table.entries[:, : table.rows].long() + 1
     features = x.features if twins is None else sum_rows(x.features, twins.stand_ins.long(), twins.rows_with_sums)
     # Absent corners read a row of zeros, so that a NaN elsewhere cannot reach them.
-    features, rows = torch.nn.functional.pad(features, (0, 0, 1, 0)), table.entries[:, : table.rows].long() + 1
+    features = torch.nn.functional.pad(features, (0, 0, 1, 0))
     if mode == "nearest":
         return take_rows(features, rows[0]).to(x.dtype)
     weights = position.new_ones(1, len(position))
@@ -99,7 +103,9 @@ def devoxelize(
 
 def _coords(position: Tensor, batch: Tensor | None) -> Tensor:
     cells = position.floor().long()
-    return torch.cat([cells.new_zeros(len(cells), 1) if batch is None else batch.long()[:, None], cells], 1)
+    return torch.cat(
+        [cells.new_zeros(len(cells), 1) if batch is None else unwrapped_coords(batch).long()[:, None], cells], 1
+    )
 
 
 def _check_rows(points: Tensor, batch: Tensor | None, **others: tuple[Tensor, int]) -> None:
@@ -144,7 +150,8 @@ def _in_voxels(points: Tensor, voxel_size: float | Sequence[float]) -> Tensor:
 
 def check_resolution(points: Tensor, sizes: Sequence[float], advice: str) -> None:
     """Refuse finite points whose floats lie too far apart to tell voxels of these `sizes` apart."""
-    reaches = points.detach().abs().amax(0).tolist() if len(points) else []
+    with untransformed():
+        reaches = unwrapped_coords(points).detach().abs().amax(0).tolist() if len(points) else []
     for axis, (reach, size) in enumerate(zip(reaches, sizes, strict=False)):
         step = math.ldexp(torch.finfo(points.dtype).eps, math.frexp(reach)[1] - 1) if reach else 0
         if step * _LEAST_STEPS > size:

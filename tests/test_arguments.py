@@ -120,3 +120,13 @@ def test_the_view_has_torchs_fans():
     layer = sg.nn.SubMConv3d(16, 64, 3)
     nn.init.kaiming_normal_(layer.torch_weight, mode="fan_out")
     assert layer.weight.std().item() == pytest.approx(0.034, rel=0.02)
+
+
+def test_norms_take_a_momentum():
+    dense = torch.randn(2, 3, 5) + 2
+    agree(sg.nn.InstanceNorm(3, 0.5, 0.3, True), nn.InstanceNorm1d(3, 0.5, 0.3, True), dense)
+    ours, theirs = sg.nn.BatchNorm(3, 0.5, 0.3), nn.BatchNorm1d(3, 0.5, 0.3)
+    for momentum in (0.3, 0.9):
+        ours.momentum = theirs.momentum = momentum
+        agree(ours, theirs, dense)
+        assert_close(ours.running_mean, theirs.running_mean, 1e-6)

@@ -150,3 +150,23 @@ def test_a_million_points_in_one_voxel(dtype):
         assert_close(
             torch.autograd.grad(read, x.features, tenth)[0], tenth[:1].double() * 10**6, torch.finfo(dtype).eps
         )
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max", "first"])
+@pytest.mark.parametrize("mode", ["nearest", "trilinear"])
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_under_torch_func(reduce, mode):
+    def there_and_back(features, points):
+        x, inverse = sg.voxelize(points * 2, features, 1.0, torch.arange(30, device=DEVICE) % 2, reduce=reduce)
+        return (sg.devoxelize(x, points, 0.5, x.coords[inverse, 0], mode=mode) * x.features[inverse]).sum()
+
+    inputs = torch.randn(30, 2, device=DEVICE), torch.rand(30, 2, device=DEVICE)
+    leaves = [each.clone().requires_grad_() for each in inputs]
+    want = torch.autograd.grad(there_and_back(*leaves), leaves, materialize_grads=True)
+    torch.testing.assert_close(torch.func.grad(there_and_back, (0, 1))(*inputs), want)
+    slope = torch.func.jvp(there_and_back, inputs, inputs)[1]
+    torch.testing.assert_close(
+        slope, sum((a * b).sum() for a, b in zip(want, inputs, strict=True)), rtol=1e-4, atol=1e-4
+    )
+    both = torch.func.vmap(there_and_back, (0, None))(torch.stack([inputs[0], inputs[0] * 2]), inputs[1])
+    torch.testing.assert_close(both, there_and_back(*inputs) * both.new_tensor([1, 4]))

@@ -8,6 +8,10 @@ from torch import nn
 
 from spconv_gs.compat.pytorch.core import SparseConvTensor
 from spconv_gs.nn import FusedBlock
+from spconv_gs.nn.norm import batch_norm
+from spconv_gs.ops.batch_norm import AccurateStatistics
+
+_MAY_NORMALISE = (nn.modules.batchnorm._BatchNorm, nn.Sequential)
 
 
 class SparseModule(nn.Module):
@@ -44,7 +48,9 @@ class SparseSequential(SparseModule):
     def forward(self, input: Any) -> Any:
         for module in self:
             if isinstance(input, SparseConvTensor) and not is_spconv_module(module):
-                input = input.replace_feature(module(input.features))
+                features = input.features
+                on_a_cpu = features.is_cpu and isinstance(module, _MAY_NORMALISE)
+                input = input.replace_feature(batch_norm(module, features) if on_a_cpu else module(features))
             else:
                 input = module(input)
         return input
@@ -60,7 +66,11 @@ class _OnFeatures(nn.Module):
 
 
 class SparseBatchNorm(_OnFeatures, nn.BatchNorm1d):
-    pass
+    def forward(self, input: Any) -> Any:
+        if not getattr(input, "features", input).is_cpu:
+            return super().forward(input)
+        with AccurateStatistics():
+            return super().forward(input)
 
 
 class SparseSyncBatchNorm(_OnFeatures, nn.SyncBatchNorm):

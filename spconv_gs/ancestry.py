@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from kernel_maps.geometry import Geometry
+from spconv_gs.compiling import is_compiling
 from spconv_gs.operators import grids as operators
 
 if TYPE_CHECKING:

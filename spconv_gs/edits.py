@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
-from torch.compiler import is_compiling
 
+from spconv_gs.compiling import is_compiling
 from spconv_gs.ops.function import untransformed, unwrapped_coords
 
 _is_markable = operator.attrgetter("is_cuda")
@@ -34,7 +34,7 @@ class Watch:
         self.tensor = tensor = unwrapped_coords(tensor)
         self._original: Tensor | None = original
         self._version = None if tensor.is_inference() else tensor._version
-        self._has_values = not (is_compiling() or isinstance(tensor, FakeTensor) or tensor.is_meta)
+        self._has_values = not (isinstance(tensor, FakeTensor) or tensor.is_meta or is_compiling())
         self._mark = _mark(tensor) if self._has_values else None
 
     @property

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from kernel_maps.box import MAX_COORDINATE, Box
 from kernel_maps.geometry import Geometry, PerAxis, Shape, per_axis
@@ -15,6 +15,7 @@ from kernel_maps.sites import Sites, check_layout, owned_coords
 from spconv_gs import edits, serialization
 from spconv_gs.ancestry import Origin, same_origin, way_back
 from spconv_gs.backends.base import Backend
+from spconv_gs.compiling import is_compiling
 from spconv_gs.operators import grids as operators
 from spconv_gs.operators.cache import encode
 from spconv_gs.ops.function import untransformed, unwrapped_coords

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+from spconv_gs.ops.function import transformed
+
 
 class Bounds:
     """What is not a tensor. It also remembers its source, so that a round trip keeps maps and ancestry."""
@@ -30,6 +32,13 @@ class Bounds:
 
     def __repr__(self) -> str:
         return f"(shape={self.shape}, batch_size={self.batch_size})"
+
+
+def _left_by_jvp(coords: Tensor, bounds: Bounds) -> bool:
+    """`torch.func.jvp` gives its result a view of the coordinates, and that result's tangent zeros in their place."""
+    if bounds.coords is None or not transformed() or coords.shape != bounds.coords.shape:
+        return False
+    return not coords.any() or coords.equal(bounds.coords)
 
 
 def pass_for_a_dataclass(kind: type[Any], rest: str) -> None:
@@ -64,7 +73,9 @@ def register(
         features, coords = leaves
         if not (isinstance(features, Tensor) and isinstance(coords, Tensor)):
             return [features, coords]  # Torch also maps trees to other things, such as their dynamic shapes.
-        if coords is bounds.coords:
+        if features.ndim > 2 and coords.ndim > 2:
+            raise ValueError("a sparse tensor cannot be stacked or batched by vmap: take its features, or use collate")
+        if coords is bounds.coords or _left_by_jvp(coords, bounds):
             return with_features(bounds.source, features)
         return kind(features, coords, bounds.shape, bounds.batch_size)
 

@@ -6,12 +6,13 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from kernel_maps.box import MAX_COORDINATE
 from kernel_maps.geometry import MAX_DIMENSIONS, PerAxis, Shape, per_axis
 from kernel_maps.segments import sum_rows
 from spconv_gs import ancestry, pytree, serialization
+from spconv_gs.compiling import is_compiling
 from spconv_gs.conversions import Conversions
 from spconv_gs.grid import Grid, traced_sizes
 from spconv_gs.operators import grids as operators

@@ -183,10 +183,19 @@ def test_maps_built_under_a_transform_serve_later_calls(backend, api):
         assert_close(found, right, 1e-5)
 
 
+def test_a_sparse_tangent_lies_on_its_result_s_voxels():
+    x, layer = sparse(cloud(9), 2), sg.nn.Conv3d(2, 2, 2, 2, bias=False).to(DEVICE)
+    y, change = torch.func.jvp(lambda features: layer(x.with_features(features)), (x.features,), (2 * x.features,))
+    assert torch.equal(change.coords, layer(x).coords) and torch.equal(change.features, 2 * y.features)
+    assert torch.equal(sg.nn.Unpool3d(2)(change).coords, x.coords)
+
+
 def test_what_cannot_be_transformed_is_refused():
     x, layer = sparse(cloud(9), 2), sg.nn.SubMConv3d(2, 2, 3).to(DEVICE)
     with pytest.raises(RuntimeError, match="but not over coordinates"):
         torch.vmap(lambda coords: layer(sg.SparseTensor(x.features, coords)).features)(x.coords[None])
+    with pytest.raises(ValueError, match="cannot be stacked or batched by vmap: take its features"):
+        torch.vmap(lambda features: layer(x.with_features(features)))(x.features[None])
     with pytest.raises(RuntimeError, match="linearize cannot record"):
         torch.func.linearize(lambda features: layer(x.with_features(features)).features, x.features)
     with pytest.raises(RuntimeError, match=r"is_grads_batched.*torch\.func"):

@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -158,11 +160,39 @@ def test_an_exported_program_runs_on_another_cloud_in_a_new_process(api, tmp_pat
     x = scene(api, 333)
     torch.save(x, tmp_path / "x.pt")
     code = (
-        "import torch, spconv_gs.compat; run = torch.export.load('net.pt2').module();"
-        "torch.save(run(torch.load('x.pt', weights_only=False)).features, 'y.pt')"
+        "import torch, spconv_gs; run = torch.export.load('net.pt2').module();"
+        "torch.save(run(torch.load('x.pt')).features, 'y.pt')"
     )
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    # Torch would otherwise fall back on unrestricted unpickling.
+    restricted = os.environ | {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1"}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=restricted, check=True)
     assert_close(torch.load(tmp_path / "y.pt"), net(x).features, 1e-5)
+
+
+def test_an_exported_program_has_second_derivatives_and_refuses_tangents():
+    net, x = nn.Sequential(sg.nn.MaxPool2d(3, 2, 1), sg.nn.GlobalMaxPool()), scene("native", 30)
+    x, results = sg.SparseTensor(x.features, x.coords, batch_size=3), []
+    exported = torch.export.export(net, (x,), strict=False).module()
+    for run in (exported, net):
+        features = x.features.clone().requires_grad_()
+        (first,) = torch.autograd.grad(run(x.with_features(features)).pow(3).sum(), features, create_graph=True)
+        results.append(torch.autograd.grad(first.square().sum(), features)[0])
+    assert_close(*results, 1e-6)
+    with pytest.raises(RuntimeError, match="no forward-mode gradients: use the eager model"):
+        torch.func.jvp(lambda features: exported(x.with_features(features)), (x.features,), (x.features,))
+
+
+def test_other_threads_stay_eager_during_a_trace():
+    lone, found = scene("native", 1), []
+
+    class Net(nn.Module):
+        def forward(self, values):
+            with ThreadPoolExecutor(1) as threads:
+                found.append(threads.submit(sg.nn.MaxPool2d(1), lone).result().features)
+            return values + 1
+
+    torch.export.export(Net(), (torch.ones(1),), strict=False)
+    assert torch.equal(found[0], lone.features)
 
 
 def test_the_stored_form_of_a_geometry():
@@ -200,7 +230,9 @@ def operator_cases():
         "wgrad": (rows(fine), rows(coarse, 6), weight.detach(), fine, coarse, window, 1, False, False),
         "sum_pool": (rows(fine), fine, coarse, window, False, "mean"),
         "max_pool": (rows(fine), fine, coarse, window, False),
-        "max_pool_gradient": (rows(coarse).detach(), rows(fine).detach(), fine, coarse, window, False),
+        "max_pool_gradient": (rows(coarse), rows(fine).detach(), fine, coarse, window, False),
+        "enclose": ([fine, coarse],),
+        "max_pool_tangent": (rows(fine), rows(fine).detach(), fine, coarse, window, True),
         "reduce_samples": (rows(fine), fine, 2, "max"),
         "spread": (rows(range(2)), fine, 2),
     }

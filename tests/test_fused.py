@@ -1,5 +1,6 @@
 """FusedBlock against the same layers run one by one in float64."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -119,6 +120,29 @@ def test_hooks_and_other_norms_run_as_themselves():
     assert_close(block(x).features, want, 1e-6)
     assert seen == [1]
     assert_close(nn.SyncBatchNorm.convert_sync_batchnorm(block).eval()(x).features, want, 1e-6)
+
+
+@pytest.mark.parametrize("child", ["0", "1", "1.bn", "2"])
+@pytest.mark.parametrize("how", ["on the module", "on its class", "hook for all"])
+def test_a_replaced_forward_is_called(child, how, monkeypatch):
+    block = sg.nn.FusedBlock(sg.nn.SubMConv3d(4, 4, 1, bias=False), sg.nn.BatchNorm(4), nn.ReLU()).to(DEVICE)
+    x, module, seen = sparse(cloud(9), 4), block.get_submodule(child), []
+    own = type(module).forward
+
+    def forward(module, x):
+        seen.append(module)
+        return own(module, x)
+
+    with contextlib.ExitStack() as stack:
+        if how == "hook for all":
+            stack.enter_context(nn.modules.module.register_module_forward_hook(lambda each, *_: seen.append(each)))
+        elif how == "on its class":
+            monkeypatch.setattr(type(module), "forward", forward)
+        else:
+            monkeypatch.setattr(module, "forward", forward.__get__(module))
+        block(x)
+    monkeypatch.undo()
+    assert isinstance(block(x).features.grad_fn, NormStep._backward_cls) and seen.count(module) == 1
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.SiLU()], ids=str)

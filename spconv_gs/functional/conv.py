@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends
 from spconv_gs.backends.base import Backend, Plan, Precision
+from spconv_gs.compiling import is_compiling
 from spconv_gs.grid import Grid, refuse_tracing
 from spconv_gs.operators import conv as operators
 from spconv_gs.operators.cache import encode

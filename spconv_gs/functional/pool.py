@@ -3,10 +3,10 @@
 from typing import Literal
 
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends
+from spconv_gs.compiling import is_compiling
 from spconv_gs.functional.conv import check_axes
 from spconv_gs.grid import refuse_tracing
 from spconv_gs.operators import pool as operators

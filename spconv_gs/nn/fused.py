@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import ancestry, backends
 from spconv_gs.backends.base import Activation, Norm, NormProblem, Running
+from spconv_gs.compiling import is_compiling
 from spconv_gs.functional.conv import routed
 from spconv_gs.nn import conv, rowwise
 from spconv_gs.nn.conv import parameters_of
 from spconv_gs.nn.norm import BatchNorm, batch_norm
+from spconv_gs.nn.wrappers import unwrapped
 from spconv_gs.ops.conv import Route
 from spconv_gs.ops.function import transformed
 from spconv_gs.ops.norm import Step, norm_step
@@ -119,9 +120,10 @@ def _on_same_voxels(y: Any, residual: Any) -> Tensor:
 
 
 def _apply(module: nn.Module, y: Any) -> Any:
-    if _takes_sparse(module):
+    inner = unwrapped(module)
+    if _takes_sparse(inner):
         return module(y)
-    return y._with_features(batch_norm(module, y.features) if isinstance(module, _BatchNorm) else module(y.features))
+    return y._with_features(batch_norm(module, y.features) if isinstance(inner, _BatchNorm) else module(y.features))
 
 
 def _ends_in_place(normed: Tensor, residual: Tensor | None, norm: nn.Module, activation: nn.Module | None) -> bool:
@@ -140,7 +142,7 @@ def _takes_sparse(module: nn.Module) -> bool:
     for kind in type(module).__mro__[:-1]:
         if kind.__module__.startswith("spconv_gs."):
             return True
-    return isinstance(module, nn.Sequential) and len(module) > 0 and _takes_sparse(module[0])
+    return isinstance(module, nn.Sequential) and len(module) > 0 and _takes_sparse(unwrapped(module[0]))
 
 
 def _step(

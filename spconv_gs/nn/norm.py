@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import SyncBatchNorm
 
 from kernel_maps.segments import accumulator_dtype
 from spconv_gs.functional.pool import samples_of
@@ -43,18 +42,11 @@ class BatchNorm(nn.Module):
 
 
 def batch_norm(bn: Any, features: Tensor) -> Tensor:
-    """Calls torch's layer on rows, around two faults of its own."""
+    """Calls torch's layer on rows, with statistics that hold on a CPU too."""
     if features.is_cpu and (bn.training or getattr(bn, "running_mean", None) is None):
         with AccurateStatistics():
-            return _with_empty_ranks(bn, features)
-    return _with_empty_ranks(bn, features)
-
-
-def _with_empty_ranks(bn: nn.Module, features: Tensor) -> Tensor:
-    """A rank with no rows sends its statistics in the dtype of its input, where the others send at least float32."""
-    if not isinstance(bn, SyncBatchNorm) or features.shape[0] or not bn.training:
-        return bn(features)
-    return bn(features.to(accumulator_dtype(features.dtype))).to(features.dtype)
+            return bn(features)
+    return bn(features)
 
 
 class GroupNorm(nn.GroupNorm):

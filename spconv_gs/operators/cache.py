@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from kernel_maps.geometry import Geometry, Kind, Shape
 from kernel_maps.map_tables import MapTables
@@ -83,7 +84,14 @@ def decode(numbers: tuple[int, ...]) -> Geometry:
 
 
 def operator(function: Callable[..., Any]) -> Any:
+    @functools.wraps(function)
+    def without_tangents(*arguments: Any) -> Any:
+        # Torch takes no formula for an operator's tangent, and drops it without a word.
+        if forward_ad._current_level >= 0:
+            raise RuntimeError("a compiled or exported sparse model has no forward-mode gradients: use the eager model")
+        return function(*arguments)
+
     # The cache and the read-backs live on the host, which a compiler's own CUDA graphs would skip.
     unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
     options: dict[str, Any] = {} if unsafe is None else {"tags": (unsafe,)}
-    return torch.library.custom_op(f"spconv_gs::{function.__name__}", function, mutates_args=(), **options)
+    return torch.library.custom_op(f"spconv_gs::{function.__name__}", without_tangents, mutates_args=(), **options)

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from kernel_maps.segments import accumulator_dtype
+from spconv_gs.compiling import is_compiling
 from spconv_gs.ops.function import transformed
 
 # Up to these, torch's kernel is accurate, and it is the faster one.

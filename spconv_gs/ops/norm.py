@@ -31,7 +31,7 @@ class NormStep(torch.autograd.Function):
         step: Step,
     ) -> Tensor:
         kernels, eps, running, route = step
-        check_allocated(features, weight, bias, residual)
+        check_allocated(features if route is None else None, weight, bias, residual, *(running or ())[:2])
         x, rounded = features, None
         if route is not None:
             rounded = rounded_to(features.dtype, conv_weight)

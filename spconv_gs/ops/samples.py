@@ -5,30 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_maps.segments import accumulator_dtype
+from kernel_maps.segments import accumulator_dtype, for_long_sums
 from spconv_gs.ops.function import Function, LinearMap, outer_tangents, save
 
-_RUN = 64
+_RUN = 256
 
 
 class Groups:
     """Rows in groups, none of them empty.
 
-    A group is reduced in runs of rows, then in runs of those runs, and so on. One long segment would leave a GPU idle,
-    and its sum would drift.
+    A group is reduced in runs of rows and then over its runs, as one long segment would leave a GPU idle.
     """
 
     def __init__(self, group_of_row: Tensor, order: Tensor, counts: Tensor) -> None:
         self._index, self._order, self._counts = group_of_row, order, counts
-        self._stages: list[Tensor] = []
-        longest = len(order)
-        while longest > _RUN:
-            runs = (counts + _RUN - 1) // _RUN
-            group_of_run = torch.repeat_interleave(runs)
-            before = torch.arange(len(group_of_run), device=order.device) - (runs.cumsum(0) - runs)[group_of_run]
-            self._stages.append((counts[group_of_run] - before * _RUN).clamp(max=_RUN))
-            counts, longest = runs, -(-longest // _RUN)
-        self._stages.append(counts)
+        self._runs = runs = (counts + _RUN - 1) // _RUN
+        group_of_run = torch.repeat_interleave(runs)
+        before = torch.arange(len(group_of_run), device=order.device) - (runs.cumsum(0) - runs)[group_of_run]
+        self._run_lengths = (counts[group_of_run] - before * _RUN).clamp(max=_RUN)
 
     def sum(self, values: Tensor) -> Tensor:
         """[groups, channels], in at least fp32."""
@@ -46,7 +40,7 @@ class Groups:
         return LinearMap.call(values, self._spread, self._sum)
 
     def _sum(self, values: Tensor) -> Tensor:
-        return self._reduce(values.to(accumulator_dtype(values.dtype)), "sum")
+        return self._reduce(values, "sum").to(values.device, accumulator_dtype(values.dtype))
 
     def _spread(self, values: Tensor) -> Tensor:
         return values.index_select(0, self._index)
@@ -55,8 +49,9 @@ class Groups:
         if not values.numel():
             return values.new_zeros(len(self._counts), values.shape[1])
         values = values.index_select(0, self._order)
-        for lengths in self._stages:
-            values = torch.segment_reduce(values, reduction, lengths=lengths, unsafe=True)
+        values = for_long_sums(values) if reduction == "sum" else values
+        for lengths in (self._run_lengths, self._runs):
+            values = torch.segment_reduce(values, reduction, lengths=lengths.to(values.device), unsafe=True)
         return values
 
 

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from kernel_maps.geometry import Geometry
+from spconv_gs.compiling import is_compiling
 from spconv_gs.edits import Watch, copy_for_users
 from spconv_gs.grid import Grid, traced_sizes
 

@@ -67,9 +67,16 @@ def _check_marks(fields: list[Sequence[Any]]) -> None:
     clouds = [[x.features for x in field] for field in fields if isinstance(field[0], SparseTensor)]
     plain = [field for field in fields if isinstance(field[0], Tensor) and rows_of(field[0]) is None]
     integers = [field for field in plain if field[0].ndim == 1 and field[0].dtype in (torch.int32, torch.int64)]
-    some_are_marked = len(clouds) + len(plain) < len(fields)
+    marked = [list(map(rows_of, field)) for field in fields if rows_of(field[0]) is not None]
+    lengths = [list(map(len, field)) for field in (*clouds, *plain)]
+    for rows in marked:
+        if clouds and rows not in lengths:
+            raise ValueError(
+                f"row indices point into {rows} rows, but the samples have {lengths[0]} voxels. "
+                "If they still hold after the voxels changed, pass sg.row_indices(indices, len(x.features))"
+            )
     for features, field in itertools.product(clouds, integers):
-        if look_like_indices(field, features, some_are_marked):
+        if look_like_indices(field, features, bool(marked)):
             raise ValueError(
                 "a field seems to hold rows of its sample's voxels, as a copy of the indices from voxelize does, and "
                 "unshifted they would all read sample 0. Pass sg.row_indices(field, len(x.features)), "

@@ -103,9 +103,8 @@ def devoxelize(
 
 def _coords(position: Tensor, batch: Tensor | None) -> Tensor:
     cells = position.floor().long()
-    return torch.cat(
-        [cells.new_zeros(len(cells), 1) if batch is None else unwrapped_coords(batch).long()[:, None], cells], 1
-    )
+    samples = cells.new_zeros(len(cells)) if batch is None else unwrapped_coords(batch).long()
+    return torch.cat([samples[:, None], cells], 1)
 
 
 def _check_rows(points: Tensor, batch: Tensor | None, **others: tuple[Tensor, int]) -> None:

@@ -75,6 +75,8 @@ def test_marking_indices():
     batch = sg.collate([sample(x, sg.row_indices(i.numpy(), len(x.features)), named) for x, i, named in scans])
     assert torch.equal(batch.x.features[batch.inverse], batch.named)
     assert sg.collate([sg.row_indices([0, -1], 2), sg.row_indices([-1, 2], 3)]).tolist() == [0, -1, -1, 4]
+    with pytest.raises(ValueError, match="If they still hold after the voxels changed"):
+        sg.collate([(x.prune(x.coords[:, 1] > 0), inverse) for x, inverse, _ in scans])
     with pytest.raises(ValueError, match="but not in sample 1"):
         sg.collate([scans[0][1], scans[1][1] + 0])
     with pytest.raises(ValueError, match="sample 0 point into 2 rows, but reach 2"):

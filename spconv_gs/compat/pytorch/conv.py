@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
 
 from kernel_maps.geometry import Geometry, PerAxis, per_axis
 from spconv_gs.compat.core import ConvAlgo
 from spconv_gs.compat.pytorch.core import SparseConvTensor, check_tensor
 from spconv_gs.compat.pytorch.voxels import IndiceData, Voxels
 from spconv_gs.compat.pytorch.windowed import WindowedModule
+from spconv_gs.compiling import is_compiling
 from spconv_gs.functional.conv import conv_on_grid, pointwise, routed
 from spconv_gs.grid import Grid
 from spconv_gs.nn.conv import initialise, parameters_of, weight_shape

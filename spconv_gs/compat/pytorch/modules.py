@@ -9,6 +9,7 @@ from torch import nn
 from spconv_gs.compat.pytorch.core import SparseConvTensor
 from spconv_gs.nn import FusedBlock
 from spconv_gs.nn.norm import batch_norm
+from spconv_gs.nn.wrappers import unwrapped
 from spconv_gs.ops.batch_norm import AccurateStatistics
 
 _MAY_NORMALISE = (nn.modules.batchnorm._BatchNorm, nn.Sequential)
@@ -101,8 +102,14 @@ class RemoveGrid(SparseModule):
         return x
 
 
+_SPARSE = (SparseModule, SparseBatchNorm, SparseReLU, FusedBlock)
+
+
 def is_spconv_module(module: object) -> bool:
-    return isinstance(module, (SparseModule, SparseBatchNorm, SparseReLU, FusedBlock))
+    """Also inside a wrapper, such as FSDP's."""
+    if isinstance(module, _SPARSE):
+        return True
+    return isinstance(module, nn.Module) and bool(module._modules) and isinstance(unwrapped(module), _SPARSE)
 
 
 def is_sparse_conv(module: object) -> bool:

@@ -48,11 +48,11 @@ def test_low_noise_does_not_move_the_floor(slope, is_clump):
     assert np.median(clean, 0) == pytest.approx(slope * np.array([0.75, 3, 11]), abs=0.1 + slope * 1.5)
 
 
-def test_noise_under_a_roof_is_lifted_and_ground_under_a_tree_is_not():
-    rng = np.random.default_rng(0)
-    xy = rng.uniform(0, 10, (4000, 2))
-    xyz = np.r_[np.c_[xy, np.where(xy[:, 0] < 5, 6, rng.uniform(3, 12, 4000))], [[2, 5, 1], [8, 5, 0]]]
-    assert floor.heights(xyz, 0.5)[1].tolist() == [0] * 4000 + [5, 0]
+def test_only_points_deep_below_their_floor_are_lifted():
+    roof = np.c_[np.random.default_rng(0).uniform(0, 7, (2000, 2)), np.full(2000, 6)]
+    # Below the roof, just below it, above it, and beside it with no floor of its own.
+    heights, lifts = floor.heights(np.r_[roof, [[2, 5, 1], [5, 2, 5.2], [5, 5, 30], [12, 5, 0]]], 0.5)
+    assert lifts.tolist() == [0] * 2000 + [5, 0, 0, 0] and heights.max(1).tolist() == [0] * 2002 + [24, 0]
 
 
 def test_noise_on_a_real_tile(data, tmp_path):
@@ -65,8 +65,7 @@ def test_noise_on_a_real_tile(data, tmp_path):
 
     rng, clean = np.random.default_rng(0), iou(cloud.xyz)
     assert clean[0] > 0.85
-    for signs in ([-1], [-1, 1]):
-        heights = rng.uniform(2, 50, 84) * rng.choice(signs, 84)
+    for heights in (np.full(84, -5), -rng.uniform(2, 50, 84), rng.uniform(2, 50, 84) * rng.choice([-1, 1], 84)):
         assert (clean - iou(moved(cloud.xyz, rng.choice(len(cloud.xyz), 84), heights))).max() < 0.01
 
 

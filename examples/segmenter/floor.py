@@ -19,8 +19,7 @@ _NOISE_SHARE = 0.01
 _FEW, _POINTS_FOR_EACH = 3, 12
 # ...and if it is among the lowest of them. Points on a steep slope are spread thin too, but have others below.
 _LOWEST_SHARE = 0.1
-# No pulse passes a surface that holds this share of the points around, within this thickness.
-_SURFACE_SHARE, _SURFACE_VOXELS, _BURIED_VOXELS = 0.9, 3, 2
+_DEEP_VOXELS = 2
 # Keeps a cell and a layer within one int64.
 _HIGHEST_LAYER = 2**35
 
@@ -34,7 +33,8 @@ class _Grid(NamedTuple):
 def heights(xyz: np.ndarray, voxel_size: float) -> tuple[np.ndarray, np.ndarray]:
     """Heights [points, cell sizes] above the lowest point that is no noise, in the 3 x 3 cells around each point.
 
-    And how far to lift each point: noise under a roof or the ground goes up to it, lest that pass for foliage.
+    And how far to lift each point. One deep below its floor goes into the floor's voxels, or else the network would
+    take a roof above it for foliage. It keeps its own heights, by which lone ground under a tree is still known.
     """
     z, (small, middle, large) = xyz[:, 2], (_cells(xyz, side * voxel_size) for side in CELLS)
     layers = np.floor(z * (_LAYERS_PER_VOXEL / voxel_size)).clip(-_HIGHEST_LAYER, _HIGHEST_LAYER).astype(np.int64)
@@ -42,22 +42,17 @@ def heights(xyz: np.ndarray, voxel_size: float) -> tuple[np.ndarray, np.ndarray]
     # A clump of noise stands out only in large cells, and noise on a slope only in smaller ones.
     rows = _without_noise(_without_noise(np.arange(len(z)), layers, large), layers, middle)
     # Sparse ground under trees looks like noise in the smallest cells, so they do not speak for the others.
-    depths = _floor(z, _without_noise(rows, layers, small), small) - z
-    in_surface = _count_around(np.abs(depths) < _SURFACE_VOXELS * voxel_size, small)
-    is_opaque = in_surface > _SURFACE_SHARE * _count_around(slice(None), small)
-    lifts = np.where(is_opaque & (depths > _BURIED_VOXELS * voxel_size), depths, 0)
-    z = z + lifts
-    return np.stack([lifts - depths, z - _floor(z, rows, middle), z - _floor(z, rows, large)], 1).clip(min=0), lifts
+    floors = [_floor(z, _without_noise(rows, layers, small), small), _floor(z, rows, middle), _floor(z, rows, large)]
+    above = z[:, None] - np.stack(floors, 1)
+    return above.clip(min=0), np.where(above[:, 0] < -_DEEP_VOXELS * voxel_size, -above[:, 0], 0)
 
 
 def _floor(z: np.ndarray, rows: np.ndarray, grid: _Grid) -> np.ndarray:
+    """The lowest of `rows` around each point, or the point itself if there is none."""
     lowest = np.full(grid.around.shape[1] + 1, np.inf)
     np.minimum.at(lowest, grid.cells[rows], z[rows])
-    return lowest[grid.around].min(0)[grid.cells]
-
-
-def _count_around(chosen: np.ndarray | slice, grid: _Grid) -> np.ndarray:
-    return np.bincount(grid.cells[chosen], minlength=grid.around.shape[1] + 1)[grid.around].sum(0)[grid.cells]
+    floor = lowest[grid.around].min(0)[grid.cells]
+    return np.where(floor < np.inf, floor, z)
 
 
 def _cells(xyz: np.ndarray, side: float) -> _Grid:

@@ -13,7 +13,7 @@ import torch
 
 import spconv_gs as sg
 from benchmarks import measure
-from segmenter import checkpoint, features, files, prediction
+from segmenter import checkpoint, features, files, folders, prediction
 from segmenter.network import Segmenter
 
 _FIELDS = ("intensity", "return_number", "number_of_returns")
@@ -72,13 +72,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--block-voxels", type=int, default=prediction.BLOCK_VOXELS)
     args = parser.parse_args(argv)
     model = checkpoint.load(args.model).to(measure.DEVICE)
-    scans = [files.read(found.path) for found in files.find([args.scans])]
+    scans = [files.read(found.path) for found in folders.find([args.scans])]
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "cloud.laz"), Path(folder, "labelled.laz")
         print("   points  wall s   CPU s  process MB  blocks  largest  network MB  labels equal to a whole run's")
         for points in args.points:
             sg.io.write_points(source, tiled(scans, points))
-            wall, cpu, resident = run_command(args.model.resolve(), source, target, "--block-voxels", args.block_voxels)
+            wall, cpu, resident = run_command(
+                args.model.resolve(), source, target, "--block-voxels", args.block_voxels, "--overwrite"
+            )
             cloud = files.read(target, labelled=True)
             blocks, voxels, network = largest_block(model, cloud, args.block_voxels)
             equal = agreement(model, cloud, cloud.codes)

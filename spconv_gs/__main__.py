@@ -31,12 +31,11 @@ def _check(name: str, device: torch.device) -> bool:
     print(f"  {name}: available")
     passed = True
     for dataflow in backends.DATAFLOWS:
+        if not backends.offers(name, dataflow, device):
+            continue
         try:
-            dtypes = [dtype for dtype in selfcheck.TOLERANCES if backends.offers(name, dataflow, device, dtype)]
-            if not dtypes:
-                continue
             with backends.use_backend(name, dataflow):
-                errors = {dtype: selfcheck.relative_error(device, dtype) for dtype in dtypes}
+                errors = {dtype: selfcheck.relative_error(device, dtype) for dtype in selfcheck.TOLERANCES}
             right = all(error < selfcheck.TOLERANCES[dtype] for dtype, error in errors.items())
             detail = "relative error " + ", ".join(f"{str(dtype)[6:]} {error:.0e}" for dtype, error in errors.items())
         except Exception as error:  # Whatever goes wrong belongs in the report.

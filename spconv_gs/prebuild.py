@@ -22,9 +22,9 @@ def build(architectures: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[P
         libraries.recipe_of(unit, dtype, architecture)
         for architecture in dict.fromkeys(map(_normalised, architectures))
         for dtype in dict.fromkeys(dtypes)
-        for family, units in libraries.FAMILIES.items()
-        if libraries.exists(family, dtype, architecture)
-        for unit in units
+        for family in libraries.FAMILIES
+        if libraries.exists(family, architecture)
+        for unit in libraries.units_of(family, dtype)
     )
 
 

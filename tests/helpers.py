@@ -17,7 +17,7 @@ _HAS_NPU = hasattr(torch, "npu") and torch.npu.is_available()
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "npu:0" if _HAS_NPU else "cpu")
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 has_cutlass = DEVICE.type == "cuda" and torch.version.hip is None and toolchain.is_wanted()
-has_hopper = has_cutlass and backends.offers("cutlass", "fused", DEVICE, torch.float16)
+has_hopper = has_cutlass and backends.offers("cutlass", "fused", DEVICE)
 EVERYTHING = bool(os.environ.get("SPCONV_GS_TEST_EVERYTHING"))
 # Relative error in norm: one rounding of the result, twice over for the interpreter, which truncates to bfloat16.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 6e-4, torch.bfloat16: 8e-3}
@@ -67,7 +67,7 @@ def assert_close(got, want, tolerance, what=""):
 
 def check_layer(kind, coords, window, channels=(5, 7), dtype=None, shape=None, groups=1, bias=True):
     """Sites, outputs and every gradient of one layer."""
-    # Only in half precision does CUTLASS take its fused dataflow.
+    # Only in half precision are all of the fused dataflow's kernels CUTLASS's own.
     dtype = dtype or (torch.float16 if backends.requested() == "cutlass" else torch.float32)
     layer = make_layer(kind, *channels, window, dtype, groups=groups, bias=bias)
     x = sparse(coords, channels[0], dtype, shape=shape)

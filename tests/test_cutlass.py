@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(not has_cutlass, reason="needs an NVIDIA GPU and
 needs_hopper = pytest.mark.skipif(not has_hopper, reason="needs Hopper")
 each_dataflow = pytest.mark.parametrize("dataflow", [pytest.param("fused", marks=needs_hopper), "per_offset"])
 HALF = torch.float16
+DTYPES = [HALF, torch.bfloat16, torch.float32]
 
 
 def step(net, x):
@@ -60,7 +61,7 @@ def test_the_channels_here_cover_every_tile():
 @needs_hopper
 @pytest.mark.parametrize("rows", [100, 3000, 40_000])
 @pytest.mark.parametrize("channels", CHANNELS, ids=str)
-@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_tile(channels, rows, dtype):
     layer = make_layer("SubMConv", *channels, cube(3, ndim=2), dtype, bias=False)
     check_against_reference(layer, sparse(flat_cloud(rows), channels[0], dtype))
@@ -80,9 +81,10 @@ def test_every_tile(channels, rows, dtype):
     ],
     ids=["many_tiles", "bundles", "split_bundles", "unsorted", "transposed", "groups", "more_groups_than_processors"],
 )
-def test_large_layers(dataflow, rows, kind, window, channels, groups):
-    layer = make_layer(kind, *channels, window, HALF, groups=groups, bias=False)
-    check_against_reference(layer, sparse(flat_cloud(rows), channels[0], HALF), dataflow)
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+def test_large_layers(dataflow, rows, kind, window, channels, groups, dtype):
+    layer = make_layer(kind, *channels, window, dtype, groups=groups, bias=False)
+    check_against_reference(layer, sparse(flat_cloud(rows), channels[0], dtype), dataflow)
 
 
 @needs_hopper
@@ -90,11 +92,12 @@ def test_large_layers(dataflow, rows, kind, window, channels, groups):
     "activation", [None, *(Activation(name, 0.2) for name in ("relu", "leaky_relu", "gelu", "silu"))], ids=str
 )
 @pytest.mark.parametrize(("rows", "groups", "width"), [(700, 1, 256), (30_000, 1, 232), (30_000, 1, 96), (700, 2, 40)])
-@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_epilogue(activation, rows, groups, width, dtype):
     x = sparse(flat_cloud(rows), groups * 72, dtype)
     layer = make_layer("SubMConv", groups * 72, groups * width, cube(3, ndim=2), dtype, groups=groups)
-    backend, problem = backends.resolve("cutlass:fused", DEVICE, dtype), Problem(DEVICE, dtype, 9, groups, 72, width)
+    backend = backends.resolve("cutlass:fused", DEVICE, dtype)
+    problem = Problem(DEVICE, dtype, 9, groups, 72, width, "bf16x3" if dtype is torch.float32 else "ieee")
     table = x._grid.convolved(layer._geometry, backend)[0].gather(False).table
     scale, bias = torch.randn(2, groups * width, device=DEVICE)
     residual = torch.randn(rows, groups * width, device=DEVICE).to(dtype)
@@ -126,16 +129,16 @@ def test_a_nan_stays_in_its_window_and_its_group(channels):
     assert y[:, :16].isfinite().all() and torch.equal(y[:, 17:].isnan().any(1), near)
 
 
-def chain():
+def chain(dtype=HALF):
     """Each kernel starts before the last has ended, and reuses its scratch memory."""
     pairs = pairwise([128, 256, 256, 96, 192, 128])
-    return torch.nn.Sequential(*(make_layer("SubMConv", i, o, cube(3, ndim=2), HALF) for i, o in pairs))
+    return torch.nn.Sequential(*(make_layer("SubMConv", i, o, cube(3, ndim=2), dtype) for i, o in pairs))
 
 
 @each_dataflow
-@pytest.mark.parametrize("rows", [2000, 50_000])
-def test_a_hundred_repeats_are_bitwise_equal(dataflow, rows):
-    net, x, busy = chain(), sparse(flat_cloud(rows), 128, HALF), torch.cuda.Stream()
+@pytest.mark.parametrize(("rows", "dtype"), [(2000, HALF), (50_000, HALF), (20_000, torch.float32)], ids=str)
+def test_a_hundred_repeats_are_bitwise_equal(dataflow, rows, dtype):
+    net, x, busy = chain(dtype), sparse(flat_cloud(rows), 128, dtype), torch.cuda.Stream()
     load = torch.randn(2048, 2048, device=DEVICE)
     with sg.use_backend("cutlass", dataflow):
         first = step(net, x)
@@ -170,14 +173,15 @@ def test_graphs_replay_side_by_side(dataflow):
 
 @needs_hopper
 @torch.no_grad()
-def test_an_optimized_model_in_a_graph():
-    net = torch.nn.Sequential(chain(), sg.nn.BatchNorm(128), sg.nn.ReLU()).to(DEVICE, HALF).eval()
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+def test_an_optimized_model_in_a_graph(dtype):
+    net = torch.nn.Sequential(chain(), sg.nn.BatchNorm(128), sg.nn.ReLU()).to(DEVICE, dtype).eval()
     fast = sg.optimize(net)
     for rows in (5000, 4100, 5300):
-        x = sparse(flat_cloud(rows), 128, HALF)
+        x = sparse(flat_cloud(rows), 128, dtype)
         with sg.use_backend("reference"):
             want = net(x).features
-        assert_close(fast(x).features, want, 4 * TOLERANCE[HALF])
+        assert_close(fast(x).features, want, 4 * TOLERANCE[dtype])
     assert "ran as a CUDA graph in 3 calls" in fast.report()
 
 
@@ -194,11 +198,6 @@ def test_the_automatic_choice_follows_the_channels(channels, kernels):
     names = " ".join(event.name for event in profile.events())
     assert {name for name in ("hopper_conv", "hopper_wgrad") if name in names} == kernels
     assert ("fused_conv" in names) == (not kernels)
-
-
-def test_the_fused_dataflow_refuses_float32():
-    with sg.use_backend("cutlass", "fused"), pytest.raises(RuntimeError, match="needs float16 or bfloat16"):
-        make_layer("SubMConv", 8, 8, cube(3))(sparse(cloud(3), 8))
 
 
 def test_gs_gemm_chooses_cutlass():

@@ -57,13 +57,13 @@ def gpu(monkeypatch):
     ("major", "dtype", "asked", "layers", "gemm"),
     [
         (9, HALF, "auto", "cutlass:fused", "cutlass"),
-        (9, torch.float32, "auto", "triton:fused", "cutlass"),
+        (9, torch.float32, "auto", "cutlass:fused", "cutlass"),
         (9, torch.float64, "auto", "reference:per_offset", "reference"),
         (9, HALF, "auto:per_offset", "triton:per_offset", "cutlass"),
         (9, HALF, "triton", "triton:fused", "triton"),
         (8, HALF, "auto", "triton:fused", "cutlass"),
         (9, HALF, "cutlass", "cutlass:fused", "cutlass"),
-        (9, torch.float32, "cutlass", "cutlass:per_offset", "cutlass"),
+        (9, torch.float32, "cutlass", "cutlass:fused", "cutlass"),
         (12, HALF, "cutlass", "cutlass:per_offset", "cutlass"),
     ],
 )

@@ -8,7 +8,7 @@ import torch
 import spconv_gs as sg
 from compile_ahead import recording, target_named
 from hardware import pretending
-from helpers import DEVICE, assert_close, cloud, make_layer, needs_gpu
+from helpers import DEVICE, assert_close, cloud, has_hopper, make_layer, needs_gpu
 from oracle import cube
 from spconv_gs.backends.triton import vendors
 from spconv_gs.compat import constants
@@ -32,20 +32,23 @@ def switched(convolutions=True, products=False, spconv=False):
 @pytest.fixture
 def hopper():
     """The interpreter splits only as a GPU."""
-    with contextlib.nullcontext() if ON_GPU else pretending(target_named("sm_90")._replace(processors=1)):
+    with (
+        contextlib.nullcontext() if ON_GPU else pretending(target_named("sm_90")._replace(processors=1)),
+        sg.use_backend("triton"),
+    ):
         yield
 
 
-@pytest.fixture(params=BOUNDS)
+@pytest.fixture(params=[("triton", "bf16x3"), ("triton", "bf16x6"), *[("cutlass", "bf16x3")] * has_hopper], ids=str)
 def bound(request, hopper):
-    with switched(convolutions=request.param == "bf16x3"):
-        yield BOUNDS[request.param]
+    backend, precision = request.param
+    with sg.use_backend(backend), switched(convolutions=precision == "bf16x3"):
+        yield BOUNDS[precision]
 
 
-def passes(layer, coords, features, upstream, backend="triton"):
+def passes(layer, coords, features, upstream):
     features = features.detach().requires_grad_()
-    with sg.use_backend(backend):
-        y = layer.to(features.dtype)(sg.SparseTensor(features, coords)).features
+    y = layer.to(features.dtype)(sg.SparseTensor(features, coords)).features
     return y, *torch.autograd.grad(y, [features, layer.weight], upstream)
 
 
@@ -58,7 +61,8 @@ def operands(rows, depth, width, size=3, ndim=1, groups=1):
 
 def check(layer, coords, features, upstream, bound):
     got = passes(layer, coords, features, upstream)
-    want = passes(layer, coords, features.double(), upstream.double(), "reference")
+    with sg.use_backend("reference"):
+        want = passes(layer, coords, features.double(), upstream.double())
     for name, *pair in zip(("output", "input gradient", "weight gradient"), got, want, strict=True):
         assert_close(*pair, bound, f"the {name}")
     return got, want
@@ -107,6 +111,13 @@ def test_tf32_gradients_take_the_weight_in_the_right_order(hopper):
         check(*operands(70, 80, 48, groups=2), 2e-3)
 
 
+@needs_gpu
+@pytest.mark.parametrize("depth", [8, 16, 32, 48, 64, 80, 96, 128, 192])
+@pytest.mark.parametrize("width", [32, 48, 128])
+def test_every_tile_is_within_the_bound(bound, depth, width):
+    check(*operands(700, depth, width), bound)
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
 def test_the_bound_holds_at_any_scale(bound, scale):
     layer, coords, features, upstream = operands(40, 16, 16)
@@ -134,7 +145,8 @@ def test_infinities_and_nans_are_those_of_fp32(bound, depth):
     upstream /= 100
     with torch.no_grad():
         layer.weight[:8] = layer.weight[:8].bfloat16()  # Their second part is zero, which no infinity may meet.
-    want = passes(layer, coords, features, upstream, "reference")
+    with sg.use_backend("reference"):
+        want = passes(layer, coords, features, upstream)
     for result, right in zip(passes(layer, coords, features, upstream), want, strict=True):
         assert right.isinf().any() and right.isnan().any() and right.isfinite().any()
         assert torch.equal(result.isfinite(), right.isfinite())

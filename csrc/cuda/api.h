@@ -78,8 +78,9 @@ const char* sg_offset_conv(const SgLayer* layer, const SgPairs* pairs, const SgO
 // `out` is the weight's gradient in fp32. `scratch` holds `shares * width * depth` floats.
 const char* sg_offset_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgOperands* operands, int32_t shares);
 
-// Only a layer that is not transposed takes an epilogue.
-// `scratch` may hold anything. With more than one share it needs this many bytes for each thread block.
+// Only a layer that is not transposed takes an epilogue. In fp32 none is, and the weight is split as split_sums.cuh
+// says, with its depth filled up with zeros to a multiple of 32. `scratch` may hold anything. With more than one share
+// it needs this many bytes for each thread block.
 int32_t sg_fused_scratch(void);
 const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const SgTiles* tiles,
                           const SgOperands* operands, const SgEpilogue* epilogue);

@@ -43,7 +43,7 @@ struct Place {
   __device__ int block_of(int share) const { return (share * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; }
 };
 
-// Takes one stage for each chunk of 64 channels: to multiply at one offset, or, for a residual, to finish a part.
+// Takes one stage for each chunk of a step's channels: to multiply at one offset, or, for a residual, to finish a part.
 struct alignas(16) Task {
   enum { kMultiply, kFinish, kStop } kind;
   union {
@@ -79,9 +79,9 @@ struct Shared : Bookkeeping {
   alignas(kSharedAlignment) Stage stages[kStages];
 };
 
-// A last chunk of at most 32 channels takes half a step.
+// In half precision, a last chunk of at most 32 channels takes half a step.
 __host__ __device__ inline bool is_whole(int channels, int chunk) {
-  return channels - chunk * kStepDepth > kStepDepth / 2;
+  return kSplits || channels - chunk * kStepDepth > kStepDepth / 2;
 }
 __host__ __device__ inline int depth_of(int channels, int chunk) {
   return is_whole(channels, chunk) ? kStepDepth : kStepDepth / 2;

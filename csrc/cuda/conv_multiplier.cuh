@@ -2,6 +2,7 @@
 #pragma once
 
 #include "conv_block.cuh"
+#include "split_sums.cuh"
 
 namespace sg {
 
@@ -27,11 +28,13 @@ class Multiplier {
     for (;;) {
       Sums<kColumns> sums[kSlabsEach];
       for (auto& slab : sums) slab.pin();
+      if constexpr (kSplits) split_ = {}, split_.pin();
       Next next;
       while ((next = next_task()).task.kind == Task::kMultiply) multiply(sums, next);
       steps_.await_products();
       for (auto& slab : sums) slab.pin();
       if (next.task.kind == Task::kStop) return;
+      if constexpr (kSplits) split_.add_to(sums[0]);
       finish(sums, next.slot, next.task.helpers, out);
       __syncwarp();
     }
@@ -87,12 +90,17 @@ class Multiplier {
     constexpr Major kWeights = kTransposed ? Major::MN : Major::K;
     const int stage = steps_.next_full();
     const uint32_t weights = cute::cast_smem_ptr_to_uint(shared_.stages[stage].weights);
-    steps_.run(stage, [&] {
+    if constexpr (kSplits) {
+      static_assert(kSlabsEach == 1 || !kSplits);
+      if constexpr (kFirst == 0) split_.step(sums[0], steps_, stage, panel_of(0, stage), weights);
+    } else {
+      steps_.run(stage, [&] {
 #pragma unroll
-      for (int own = kFirst; own < kEnd; ++own)
-        sums[own].template add_product<Major::K, kWeights, kDepth>(cute::cast_smem_ptr_to_uint(panel_of(own, stage)),
-                                                                   weights);
-    });
+        for (int own = kFirst; own < kEnd; ++own)
+          sums[own].template add_product<Major::K, kWeights, kDepth>(cute::cast_smem_ptr_to_uint(panel_of(own, stage)),
+                                                                     weights);
+      });
+    }
   }
 
   __device__ void finish(Own& sums, int slot, int helpers, const Destination& out) {
@@ -127,6 +135,7 @@ class Multiplier {
   const int warpgroup_;
   Ring<kSlots> slots_;
   Steps<Shared<kTransposed>::kStages> steps_;
+  SplitSums<kColumns> split_;
 };
 
 }  // namespace sg

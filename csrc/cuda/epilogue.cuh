@@ -36,9 +36,10 @@ __device__ inline uint32_t pack(float low, float high) {
   return bits;
 }
 
-__device__ inline float2 unpack(uint32_t bits) {
-  if constexpr (kFloat16) return __half22float2(reinterpret_cast<__half2&>(bits));
-  return __bfloat1622float2(reinterpret_cast<__nv_bfloat162&>(bits));
+__device__ inline float2 read_two(const Element* two) {
+  if constexpr (kSplits) return *reinterpret_cast<const float2*>(two);
+  if constexpr (kFloat16) return __half22float2(*reinterpret_cast<const __half2*>(two));
+  return __bfloat1622float2(*reinterpret_cast<const __nv_bfloat162*>(two));
 }
 
 // Among four lanes: from two columns in each of four octets to one whole octet a lane.
@@ -90,22 +91,42 @@ __device__ inline float at_least(float x, float floor) {
 struct Destination {
   Element* first;
   int channels, live;
+
+  // For four lanes, each with two columns in each of four octets.
+  __device__ void store(const float2 (&values)[4], int row, int first_octet) const {
+    Element* line = first + int64_t(row) * channels;
+    if constexpr (kSplits) {
+#pragma unroll
+      for (int word = 0; word < 4; ++word)
+        if (row >= 0 && 8 * (first_octet + word) < live)
+          (reinterpret_cast<float2*>(line) + threadIdx.x % 4)[4 * (first_octet + word)] = values[word];
+    } else {
+      uint32_t words[4];
+#pragma unroll
+      for (int word = 0; word < 4; ++word) words[word] = pack(values[word].x, values[word].y);
+      transpose_quad(words);
+      uint4* octets = reinterpret_cast<uint4*>(line) + threadIdx.x % 4;
+      if (row >= 0 && 8 * (first_octet + threadIdx.x % 4) < live)
+        octets[first_octet] = {words[0], words[1], words[2], words[3]};
+    }
+  }
 };
 
 // Each form does what those before it do. The usual ones have no branch, so that their loads and shuffles overlap.
 enum Form { kPlain, kAffineAndRelu, kResidual, kAnyActivation };
 
-// One chunk of 64 columns of a slab. This thread has two of its rows, which are -1 for padding. The slab's residual, if
+// One chunk of a slab's columns. This thread has two of its rows, which are -1 for padding. The slab's residual, if
 // there is one, lies in a panel.
 template <Form kForm, int N>
 __device__ inline void finish_chunk(Sums<N>& sums, int chunk, const int (&rows)[2], const char* residual,
                                     const Epilogue& epilogue, const Affine<N>& affine, const Destination& out) {
+  constexpr int kOctets = kStepDepth / 8;
   const float floor = epilogue.activation == SG_RELU ? 0 : -INFINITY;
 #pragma unroll
-  for (int first_octet = 8 * chunk; first_octet < min(8 * chunk + 8, N / 8); first_octet += 4) {
+  for (int first_octet = kOctets * chunk; first_octet < min(kOctets * (chunk + 1), N / 8); first_octet += 4) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      uint32_t words[4];
+      float2 results[4];
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         const int octet = first_octet + word, row = sums.row(half);
@@ -115,8 +136,9 @@ __device__ inline void finish_chunk(Sums<N>& sums, int chunk, const int (&rows)[
           low = low * terms.x + terms.y, high = high * terms.z + terms.w;
         }
         if (kForm == kResidual || (kForm > kResidual && epilogue.residual)) {
-          const char* piece = residual + row * kRowBytes + 16 * (octet % 8 ^ row % 8);
-          const float2 two = unpack(reinterpret_cast<const uint32_t*>(piece)[threadIdx.x % 4]);
+          const int column = sums.column(octet % kOctets);
+          const char* piece = residual + row * kRowBytes + 16 * (column / kPieceDepth ^ row % 8);
+          const float2 two = read_two(reinterpret_cast<const Element*>(piece) + column % kPieceDepth);
           low += two.x, high += two.y;
         }
         if constexpr (kForm == kAnyActivation) {
@@ -125,12 +147,9 @@ __device__ inline void finish_chunk(Sums<N>& sums, int chunk, const int (&rows)[
         } else if constexpr (kForm >= kAffineAndRelu) {
           low = at_least(low, floor), high = at_least(high, floor);
         }
-        words[word] = pack(low, high);
+        results[word] = {low, high};
       }
-      transpose_quad(words);
-      uint4* octets = reinterpret_cast<uint4*>(out.first + int64_t(rows[half]) * out.channels) + threadIdx.x % 4;
-      if (rows[half] >= 0 && 8 * (first_octet + threadIdx.x % 4) < out.live)
-        octets[first_octet] = {words[0], words[1], words[2], words[3]};
+      out.store(results, rows[half], first_octet);
     }
   }
 }

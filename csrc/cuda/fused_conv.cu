@@ -52,13 +52,15 @@ inline const char* describe_weights(CUtensorMap& map, const SgLayer& layer, cons
                                                                       : driver);
   }();
   if (!encode) return "the driver has no cuTensorMapEncodeTiled";
-  const cuuint64_t inner = layer.transposed ? layer.width : layer.depth, outer = layer.depth * layer.width / inner;
+  const int64_t depth = kSplits ? ceil_div(layer.depth, kStepDepth) * kStepDepth : layer.depth;
+  const cuuint64_t inner = layer.transposed ? layer.width : depth, outer = depth * layer.width / inner;
   const cuuint64_t sizes[] = {inner, cuuint64_t(layer.offsets), outer, cuuint64_t(layer.groups)};
   const cuuint64_t line = inner * sizeof(Element), strides[] = {line, line * sizes[1], line * sizes[1] * outer};
   const cuuint32_t box[] = {kStepDepth, 1, cuuint32_t(box_rows), 1}, ones[] = {1, 1, 1, 1};
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(weight), sizes, strides,
-                                 box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto type = kSplits ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const CUresult result =
+      encode(&map, type, 4, const_cast<void*>(weight), sizes, strides, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? nullptr : "the driver refuses the weight's tensor map";
 }
 
@@ -114,6 +116,7 @@ const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const 
   using namespace sg;
   if (!tiles->rows) return nullptr;
   if (layer->transposed && epilogue) return "the input gradient takes no epilogue";
+  if (layer->transposed && kSplits) return "in fp32 the weight is transposed when it is split";
   if (sharing->shares < 1 || sharing->shares > kMostShares) return "the number of shares is out of range";
   const OnDevice on(layer->device);
   if (on.error) return message_of(on.error);
@@ -125,5 +128,6 @@ const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const 
   if (epilogue) given.epilogue = Epilogue(*epilogue);
   CUtensorMap weights;
   if (const char* error = describe_weights(weights, *layer, operands->factor, given.box_rows)) return error;
-  return (layer->transposed ? launch_conv<true> : launch_conv<false>)(layer->device, operands->stream, weights, given);
+  return (layer->transposed ? launch_conv<!kSplits> : launch_conv<false>)(layer->device, operands->stream, weights,
+                                                                          given);
 }

@@ -159,7 +159,7 @@ class RowGather {
 
   // Each address keeps a register of its own. A copy holds on to it for long, and would stall one that reused it.
   __device__ void aim(const Element* first_channel, int row_bytes) {
-    const Element* piece = first_channel + 8 * (lane_index() % kLanes);
+    const Element* piece = first_channel + kPieceDepth * (lane_index() % kLanes);
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy)
       asm volatile("mad.wide.s32 %0, %1, %2, %3;"
@@ -170,7 +170,7 @@ class RowGather {
   // From `skipped` channels beyond the aim. Only so many rows and channels exist. The rest, and row -1, become zeros.
   __device__ void copy_to(const char* panel_rows, int rows, int channels, int skipped = 0) const {
     const int piece = lane_index() % kLanes;
-    const uint32_t limit = 8 * piece + skipped < channels ? rows : 0;
+    const uint32_t limit = kPieceDepth * piece + skipped < channels ? rows : 0;
     const uint32_t target =
         cute::cast_smem_ptr_to_uint(panel_rows) + first_row() * kRowBytes + 16 * (piece ^ first_row() % 8);
 #pragma unroll
@@ -184,7 +184,8 @@ class RowGather {
 
  private:
   // A group of lanes takes four rows in a pass, so that one load brings their indices.
-  static constexpr int kLanes = kChannels / 8, kRowsInPass = 32 / kLanes * 4, kCopies = kRows / kRowsInPass * 4;
+  static constexpr int kLanes = kChannels / kPieceDepth, kRowsInPass = 32 / kLanes * 4,
+                       kCopies = kRows / kRowsInPass * 4;
   static_assert(kRows % kRowsInPass == 0);
   __device__ static int first_row() { return lane_index() / kLanes * 4; }
 

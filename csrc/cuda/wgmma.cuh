@@ -16,13 +16,13 @@ namespace sg {
 using cute::SM90::GMMA::Major;
 
 constexpr int kSlabRows = 64;  // the rows of one wgmma
-constexpr int kStepDepth = 64;
-constexpr int kRowBytes = kStepDepth * sizeof(Element);
+constexpr int kRowBytes = 128;
+constexpr int kStepDepth = kRowBytes / sizeof(Element), kPieceDepth = 16 / sizeof(Element);
 constexpr int kPanelBytes = kSlabRows * kRowBytes;
 constexpr int kGroupThreads = 128;
 constexpr int kMultipliers = 2;  // warpgroups, which take a tile's slabs in turn
 constexpr unsigned kAllLanes = ~0u;
-constexpr bool kFloat16 = std::is_same_v<Element, float16>;
+constexpr bool kFloat16 = std::is_same_v<Element, float16>, kSplits = std::is_same_v<Element, float32>;
 
 template <int N, Major A, Major B>
 struct Instruction;
@@ -46,7 +46,7 @@ __device__ inline uint64_t descriptor_of(uint32_t panel, int slice) {
   descriptor.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::B128);
   descriptor.bitfield.stride_byte_offset_ = 8 * kRowBytes >> 4;
   descriptor.bitfield.leading_byte_offset_ = kMajor == Major::K ? 1 : kPanelBytes >> 4;
-  descriptor.reg32_[0] += (panel >> 4) + slice * (kMajor == Major::K ? 16 * sizeof(Element) : 16 * kRowBytes) / 16;
+  descriptor.reg32_[0] += (panel >> 4) + slice * (kMajor == Major::K ? 16 * sizeof(bfloat16) : 16 * kRowBytes) / 16;
   return descriptor;
 }
 

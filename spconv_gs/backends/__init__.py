@@ -62,9 +62,9 @@ def for_gemm(device: torch.device, dtype: torch.dtype) -> Backend:
     return _resolve_gemm(requested().partition(":")[0], device, dtype)
 
 
-def offers(name: str, dataflow: str, device: torch.device, dtype: torch.dtype) -> bool:
+def offers(name: str, dataflow: str, device: torch.device) -> bool:
     """Whether a back end that runs on the device has this dataflow there."""
-    return name != "cutlass" or libraries.exists(dataflow, dtype, libraries.architecture_of(device))
+    return name != "cutlass" or libraries.exists(dataflow, libraries.architecture_of(device))
 
 
 def load(name: str, dataflow: str | None, device: torch.device, dtype: torch.dtype) -> Backend:
@@ -73,7 +73,7 @@ def load(name: str, dataflow: str | None, device: torch.device, dtype: torch.dty
         backend = _triton_for(device)(dataflow)
     elif name == "cutlass":
         cutlass = _cutlass_for(device)
-        backend = cutlass.Cutlass(dataflow or next(flow for flow in DATAFLOWS if offers(name, flow, device, dtype)))
+        backend = cutlass.Cutlass(dataflow or next(flow for flow in DATAFLOWS if offers(name, flow, device)))
     else:
         backend = Cpu(dataflow) if name == "cpu" else Reference(dataflow)
     reason = backend.refusal(device, dtype)
@@ -105,7 +105,7 @@ def _cutlass_for(device: torch.device) -> ModuleType:
 
 def _fastest(dataflow: str | None, device: torch.device, dtype: torch.dtype) -> Backend:
     backend = load("cpu" if device.type == "cpu" else "triton", dataflow, device, dtype)
-    if _is_nvidia(device) and backend.dataflow == "fused" and offers("cutlass", "fused", device, dtype):
+    if _is_nvidia(device) and backend.dataflow == "fused" and offers("cutlass", "fused", device):
         return _if_it_builds(_cutlass_for(device).Fastest(), device, dtype) or backend
     return backend
 

@@ -108,7 +108,7 @@ class PaddedPass:
         tables, reverse = self._map(node, geometry), is_reversed(node)
         backend = backends.choose(features.device, features.dtype)
         if name_of(node) == "spconv_gs.max_pool":
-            return pool.window_peaks(features, backend, tables, False)[0]
+            return pool.window_peaks(features, backend, tables)[0]
         scale = pool.mean_scale(tables, reverse, features.dtype) if arguments_of(node)["weighting"] == "mean" else None
         return pool.window_sums(features, backend, tables, reverse, scale)
 

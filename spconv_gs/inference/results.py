@@ -7,9 +7,10 @@ from torch import SymInt, Tensor
 from torch.utils import _pytree
 
 from kernel_maps.geometry import Geometry
+from spconv_gs.ancestry import Origin
 from spconv_gs.compat.pytorch.core import SparseConvTensor
 from spconv_gs.compat.pytorch.voxels import IndiceData, Voxels
-from spconv_gs.grid import Grid, Origin
+from spconv_gs.grid import Grid
 from spconv_gs.inference.call import PLAIN_VALUES, Call, Untraceable, is_sparse
 from spconv_gs.tensor import SparseTensor, on_grid
 
@@ -25,7 +26,7 @@ class _Grid(NamedTuple):
     coords: _Output
     shape: list[Any] | None
     batch_size: Any
-    origin: tuple[int, Geometry] | None
+    origins: list[tuple[int, Geometry]]
 
 
 class _Sparse(NamedTuple):
@@ -65,9 +66,9 @@ class Recipe:
 
     def _grid(self, grid: Grid) -> int:
         if grid not in self._numbers:
-            origin = grid.origin and (self._grid(grid.origin.parent), grid.origin.geometry)
+            origins = [(self._grid(parent), geometry) for parent, geometry in grid.origins]
             shape = None if grid.shape is None else [self._value(size) for size in grid.shape]
-            self._grids.append(_Grid(self._value(grid.coords), shape, self._value(grid.given_batch_size), origin))
+            self._grids.append(_Grid(self._value(grid.coords), shape, self._value(grid.given_batch_size), origins))
             self._numbers[grid] = len(self._grids)
         return self._numbers[grid]
 
@@ -76,10 +77,10 @@ class Recipe:
             return outputs[part.place] if type(part) is _Output else part
 
         grids: list[Any] = [call.grid]
-        for coords, shape, batch_size, origin in self._grids:
+        for coords, shape, batch_size, origins in self._grids:
             sizes = None if shape is None else tuple(map(value, shape))
-            made_by = origin and Origin(grids[origin[0]], origin[1])
-            grids.append(Grid.of_checked(value(coords), sizes, value(batch_size), made_by))
+            made_by = (Origin(grids[number], geometry) for number, geometry in origins)
+            grids.append(Grid.of_checked(value(coords), sizes, value(batch_size), *made_by))
         leaves = [
             _rebuilt(leaf, value(leaf.features), grids, call) if type(leaf) is _Sparse else value(leaf)
             for leaf in self._leaves

@@ -18,6 +18,7 @@ from spconv_gs.inference.executor import Executor
 from spconv_gs.inference.nodes import name_of
 from spconv_gs.inference.tracing import Pins, trace
 from spconv_gs.operators.grids import LEAST_ROWS
+from spconv_gs.ops.function import transformed
 
 MOST_TRACES = 8
 
@@ -44,6 +45,8 @@ class Runner:
         module: Any = self._module()
         if is_compiling() or _all_eager.get():
             return _forward_of(module)(*args, **kwargs)
+        if transformed():
+            raise RuntimeError("an optimized model gives no tangents and cannot run under torch.func: use the original")
         try:
             call = Call(args, kwargs)
         except Untraceable as refusal:

@@ -34,7 +34,7 @@ def kernels_of(path, name):
 
 
 def built(families, dtype, architecture, wanted=lambda unit: True):
-    units = [unit for family in families for unit in libraries.FAMILIES[family] if wanted(unit)]
+    units = [unit for family in families for unit in libraries.units_of(family, dtype) if wanted(unit)]
     return dict(
         zip(units, libraries.built(libraries.recipe_of(unit, dtype, architecture) for unit in units), strict=True)
     )
@@ -65,17 +65,17 @@ def test_the_gemms_build_and_load(architecture, dtype):
         assert abi.function(build.load(path), unit.source)
 
 
-@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16, torch.float32], ids=str)
 def test_hoppers_kernels_hold_wgmma_and_spill_nothing(dtype):
     def wanted(unit):
         """The widest tiles are the shortest of registers."""
-        return EVERYTHING or dtype is HALF or unit.shape.columns == 256
+        return EVERYTHING or dtype is HALF or unit.shape.columns == 512 // dtype.itemsize
 
     for (source, shape), path in built(["fused"], dtype, libraries.HOPPER, wanted).items():
         kernels, instruction = kernels_of(path, "hopper"), f"HGMMA.64x{shape.columns}x16.F32"
-        assert len(kernels) == (2 if source == "fused_conv" else 1)
+        assert len(kernels) == (2 if source == "fused_conv" and dtype is not torch.float32 else 1)
         for kernel in kernels:
-            assert instruction + (".BF16 " if dtype is torch.bfloat16 else " ") in kernel
+            assert instruction + (" " if dtype is HALF else ".BF16 ") in kernel
             assert not re.search(r"\b(STL|LDL)\b", kernel), f"{source} {shape} spills"
             # Where the compiler makes each product wait for the last, none is ever left running.
             assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in kernel
@@ -86,7 +86,7 @@ def test_hoppers_kernels_hold_wgmma_and_spill_nothing(dtype):
 def test_only_hopper_gets_the_fused_kernels(monkeypatch):
     monkeypatch.setattr(libraries, "built", lambda recipes: [recipe.label for recipe in recipes])
     fused = [label for label in prebuild.build(["sm_80", "9.0", "sm_120"], [HALF, torch.float32]) if "fused" in label]
-    assert len(fused) == len(libraries.FAMILIES["fused"]) and all("sm_90a-float16" in label for label in fused)
+    assert [label.split("-")[2:4] for label in fused] == [["sm_90a", "float16"]] * 9 + [["sm_90a", "float32"]] * 2
 
 
 def test_the_packed_structs_match_the_header():

@@ -26,8 +26,8 @@ class Cutlass(Triton):
         """It builds what is missing from the cache."""
         if (reason := super().refusal(device, dtype)) is not None:
             return reason
-        if not libraries.exists(self.family, dtype, libraries.architecture_of(device)):
-            return "its fused dataflow needs float16 or bfloat16, and a GPU of compute capability 9.0"
+        if not libraries.exists(self.family, libraries.architecture_of(device)):
+            return "its fused dataflow needs a GPU of compute capability 9.0"
         try:
             libraries.loaded(self.family, dtype, device)
         except BuildError as error:
@@ -46,8 +46,19 @@ class Cutlass(Triton):
         return plan if padded == problem else with_padding(plan, problem, padded)
 
     def _kernels(self, padded: Problem) -> Plan:
-        kernels = fused if self.dataflow == "fused" else gemms
-        return Plan(kernels.conv(padded, False), kernels.conv(padded.transposed(), True), kernels.wgrad(padded))
+        if self.dataflow != "fused":
+            return Plan(gemms.conv(padded, False), gemms.conv(padded.transposed(), True), gemms.wgrad(padded))
+        forward, transposed, wgrad = self._on_hopper(padded)
+        return Plan(
+            (fused.conv if forward else conv.fused)(padded, False),
+            (fused.conv if transposed else conv.fused)(padded.transposed(), True),
+            (fused.wgrad if wgrad else plan_wgrad)(padded),
+        )
+
+    def _on_hopper(self, padded: Problem) -> tuple[bool, ...]:
+        """Which of a layer's three kernels are Hopper's own. Triton has the others."""
+        half = padded.dtype is not torch.float32
+        return *[half or padded.precision == "bf16x3"] * 2, half
 
 
 class GemmAlone(Cutlass):
@@ -63,16 +74,8 @@ class Fastest(Cutlass):
     """For each of a layer's three kernels, Hopper's or Triton's."""
 
     def plan(self, problem: Problem) -> Plan:
-        return super().plan(problem) if any(_wins(padded_problem(problem))) else Triton.plan(self, problem)
+        return super().plan(problem) if any(self._on_hopper(padded_problem(problem))) else Triton.plan(self, problem)
 
-    def _kernels(self, padded: Problem) -> Plan:
-        forward, transposed, wgrad = _wins(padded)
-        return Plan(
-            (fused.conv if forward else conv.fused)(padded, False),
-            (fused.conv if transposed else conv.fused)(padded.transposed(), True),
-            (fused.wgrad if wgrad else plan_wgrad)(padded),
-        )
-
-
-def _wins(padded: Problem) -> tuple[bool, bool, bool]:
-    return shapes.conv_wins(padded), shapes.conv_wins(padded.transposed()), shapes.wgrad_wins(padded)
+    def _on_hopper(self, padded: Problem) -> tuple[bool, ...]:
+        wins = shapes.conv_wins(padded), shapes.conv_wins(padded.transposed()), shapes.wgrad_wins(padded)
+        return tuple(map(all, zip(super()._on_hopper(padded), wins, strict=True)))

@@ -10,9 +10,10 @@ from spconv_gs.backends.base import Conv, Epilogue, Problem, Wgrad
 from spconv_gs.backends.cutlass import abi, libraries, shapes
 from spconv_gs.backends.cutlass.libraries import Unit, function_of
 from spconv_gs.backends.triton.conv import always_sorted
-from spconv_gs.backends.triton.launch import aligned, ceil_div
+from spconv_gs.backends.triton.launch import aligned, ceil_div, stream_of
 from spconv_gs.backends.triton.tiles import addresses_in_sheaf, bundle_size, tiles_of
 from spconv_gs.backends.triton.vendors import target_of
+from spconv_gs.backends.triton.weights import preparer
 from spconv_gs.backends.triton.wgrad import Multiplier, over_shares
 
 _MOST_SHARES = 192
@@ -42,7 +43,12 @@ class _Kernel(NamedTuple):
 def conv(problem: Problem, transposed: bool) -> Conv:
     device, dtype, channels, index = problem.device, problem.dtype, problem.groups * problem.width, problem.device.index
     for_many, for_few = (_Kernel.of(problem, shape) for shape in shapes.conv_shapes(problem))
-    layer, bundle, sort = abi.layer(problem, transposed), bundle_size(problem.offsets), always_sorted(problem)
+    prepare = preparer(problem, transposed, interleaved=True)[0] if dtype is torch.float32 else None
+    layer, bundle, sort = (
+        abi.layer(problem, transposed and prepare is None),
+        bundle_size(problem.offsets),
+        always_sorted(problem),
+    )
     key, many = ("cutlass", sort), for_many.filling_rows * 3 // 4
     current_stream, capturing = torch._C._cuda_getCurrentRawStream, torch._C._cuda_isCurrentStreamCapturing
 
@@ -60,6 +66,9 @@ def conv(problem: Problem, transposed: bool) -> Conv:
         scratch = _scratches.get((index, stream))
         if scratch is None or scratch[2] < scratch_size or capturing():
             scratch = _new_scratch(device, stream, scratch_size)
+        if prepare is not None:
+            prepared = prepare(at_weight, stream_of(index))
+            at_weight = prepared.data_ptr()
         out = torch.empty_like(features) if features.shape == size else features.new_empty(size)
         operands = abi.operands(at_features, at_weight, out.data_ptr(), scratch[1], stream)
         finish, _held = (None, None) if epilogue is None else _packed(epilogue, dtype)

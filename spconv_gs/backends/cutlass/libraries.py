@@ -53,8 +53,14 @@ def architecture_with(major: int, minor: int) -> str:
     return HOPPER if (major, minor) == (9, 0) else f"sm_{major}{minor}"
 
 
-def exists(family: str, dtype: torch.dtype, architecture: str) -> bool:
-    return family != "fused" or (architecture == HOPPER and dtype is not torch.float32)
+def exists(family: str, architecture: str) -> bool:
+    return family != "fused" or architecture == HOPPER
+
+
+def units_of(family: str, dtype: torch.dtype) -> tuple[Unit, ...]:
+    if family == "fused" and dtype is torch.float32:
+        return tuple(Unit("fused_conv", shape) for shape in shapes.SPLIT_CONV)
+    return FAMILIES[family]
 
 
 def recipe_of(unit: Unit, dtype: torch.dtype, architecture: str) -> build.Recipe:
@@ -82,7 +88,7 @@ def built(recipes: Iterable[build.Recipe]) -> list[Path]:
 @functools.cache
 def loaded(family: str, dtype: torch.dtype, device: torch.device) -> dict[Unit, ctypes.CDLL]:
     """Raises a `BuildError` if the family cannot be built, or cannot run on the device."""
-    units, architecture = FAMILIES[family], architecture_of(device)
+    units, architecture = units_of(family, dtype), architecture_of(device)
     paths = built(recipe_of(unit, dtype, architecture) for unit in units)
     found = {unit: build.load(path) for unit, path in zip(units, paths, strict=True)}
     if error := abi.function(found[units[0]], "check")(device.index):
@@ -92,5 +98,5 @@ def loaded(family: str, dtype: torch.dtype, device: torch.device) -> dict[Unit, 
 
 
 def function_of(unit: Unit, dtype: torch.dtype, device: torch.device) -> abi.Function:
-    family = next(family for family, units in FAMILIES.items() if unit in units)
+    family = next(family for family in FAMILIES if unit in units_of(family, dtype))
     return abi.function(loaded(family, dtype, device)[unit], unit.source)

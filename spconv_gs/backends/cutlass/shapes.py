@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
+
 from spconv_gs.backends.base import Problem
 
-# Channels, or pairs, in one step of a kernel.
+# Channels, or pairs, in one step of a kernel in half precision.
 STEP = 64
 
 
@@ -17,6 +19,8 @@ class Shape(NamedTuple):
 
 _SQUARE = Shape(128, 128)
 CONV = (Shape(256, 64), Shape(256, 96), _SQUARE, Shape(128, 192), Shape(128, 256, 2))
+# Split fp32 holds its sums twice.
+SPLIT_CONV = (Shape(128, 96), _SQUARE)
 WGRAD = tuple(Shape(128, columns) for columns in (96, 128, 192, 256))
 # The fewest steps that are worth a share of their own, and how many steps an epilogue costs.
 LEAST_STEPS, FINISH_STEPS = 8, 3
@@ -27,7 +31,7 @@ def conv_shapes(problem: Problem) -> tuple[Shape, Shape]:
 
     There most tiles are split among processors, and a narrower one has fewer sums to hand over.
     """
-    shape = _fitting(CONV, problem.width)
+    shape = _fitting(SPLIT_CONV if problem.dtype is torch.float32 else CONV, problem.width)
     return shape, _SQUARE if shape.columns % _SQUARE.columns == 0 else shape
 
 
@@ -37,6 +41,8 @@ def wgrad_shape(problem: Problem) -> Shape:
 
 def conv_wins(problem: Problem) -> bool:
     """Against Triton, as examples/benchmark_backends.py shows. With one step an offset, the longer start costs more."""
+    if problem.dtype is torch.float32:
+        return problem.offsets > 1 and problem.depth >= STEP and problem.width > 64
     return problem.offsets > 1 and problem.depth > STEP and problem.width >= 64
 
 

@@ -96,7 +96,7 @@ def _split_wgrad_tile(problem: Problem, processors: int) -> tuple[Tile, int]:
     if m * (n + tail) <= 64 * 32:
         return Tile(m, n, 32, 4 if m >= 64 else 2, 5, tail), 4 * processors
     if m * (n + tail) <= 64 * 64:
-        return Tile(m, n, 64, 4, 5, tail), 2 * processors
+        return Tile(m, n, 64 if m >= 64 else 32, 4, 5, tail), 2 * processors
     if m * (n + tail) <= 128 * 64:
         return Tile(m, n, 32, 4, 5, tail), 2 * processors
     return Tile(m, n, 64, 8, 5, tail), processors

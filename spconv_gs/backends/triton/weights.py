@@ -21,14 +21,23 @@ def needs_preparing(problem: Problem, transposed: bool) -> bool:
     return problem.precision in PARTS or (transposed and problem.precision == "tf32")
 
 
-def preparer(problem: Problem, transposed: bool) -> tuple[Callable[[int, int | None], Tensor], torch.dtype]:
-    """From a weight's address and a stream to [parts, groups * width, offsets, depth], and that tensor's dtype."""
+def preparer(
+    problem: Problem, transposed: bool, interleaved: bool = False
+) -> tuple[Callable[[int, int | None], Tensor], torch.dtype]:
+    """From a weight's address and a stream to [parts, groups * width, offsets, depth], and that tensor's dtype.
+
+    `interleaved` gives the layout of csrc/cuda/split_sums.cuh instead.
+    """
     device, dtype, offsets, groups, depth, width, precision = problem
     parts = PARTS.get(precision, 1)
     part_dtype = dtype if parts == 1 else torch.bfloat16
-    launch = _launcher(parts, transposed).by_address(device, dtype, part_dtype, soon=torch.is_grad_enabled())
+    launch = _launcher(parts, transposed, interleaved).by_address(
+        device, dtype, part_dtype, soon=torch.is_grad_enabled()
+    )
     programs = groups * offsets * ceil_div(width, _BLOCK) * ceil_div(depth, _BLOCK)
     sizes = (groups, offsets, depth // 4, width // 4)
+    if interleaved:
+        depth = ceil_div(depth, _BLOCK) * _BLOCK
     # Allocating like another tensor costs the host least.
     like = torch.empty(1, dtype=part_dtype, device=device).expand(parts * groups * width * offsets * depth)
 
@@ -41,8 +50,8 @@ def preparer(problem: Problem, transposed: bool) -> tuple[Callable[[int, int | N
 
 
 @functools.cache
-def _launcher(parts: int, transposed: bool) -> Launcher:
-    return Launcher(_prepare_weight, PARTS=parts, TRANSPOSED=transposed, BLOCK=_BLOCK)
+def _launcher(parts: int, transposed: bool, interleaved: bool) -> Launcher:
+    return Launcher(_prepare_weight, PARTS=parts, TRANSPOSED=transposed, INTERLEAVED=interleaved, BLOCK=_BLOCK)
 
 
 @kernel
@@ -55,20 +64,26 @@ def _prepare_weight(
     width_quads: tl.int32,
     PARTS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Sizes are arguments, so that one kernel serves every layer. They come in fours, which aligns the rows."""
     depth, width = depth_quads * 4, width_quads * 4
     k_blocks, n_blocks, program = tl.cdiv(depth, BLOCK), tl.cdiv(width, BLOCK), tl.program_id(0)
-    k = (program % k_blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
+    place = tl.arange(0, BLOCK)[None, :]
+    k = program % k_blocks * BLOCK + (place % 8 // 2 * 8 + place // 8 * 2 + place % 2 if INTERLEAVED else place)
     n = (program // k_blocks % n_blocks * BLOCK + tl.arange(0, BLOCK))[:, None]
     offset, group = program // (k_blocks * n_blocks) % offsets, program // (k_blocks * n_blocks * offsets)
-    at, live = ((group * width + n) * offsets + offset) * depth + k, (k < depth) & (n < width)
-    values = tl.load(weight + (((group * depth + k) * offsets + offset) * width + n if TRANSPOSED else at), live)
+    line = (group * width + n) * offsets + offset
+    at, live = line * depth + k, (k < depth) & (n < width)
+    values = tl.load(weight + (((group * depth + k) * offsets + offset) * width + n if TRANSPOSED else at), live, 0.0)
     if PARTS == 1:
         tl.store(prepared + at, values, live)
     else:
         size = (groups * width * offsets * depth).to(tl.int64)
+        if INTERLEAVED:
+            at = (line.to(tl.int64) * k_blocks + program % k_blocks) * (2 * BLOCK) + place
+            size, live = BLOCK, n < width
         first, second, third = split(values, PARTS == 3)
         tl.store(prepared + at, first, live)
         tl.store(prepared + size + at, second, live)

@@ -18,7 +18,7 @@ from spconv_gs.backends.triton.conv_kernels import below, gather, place_of, tail
 from spconv_gs.backends.triton.formulations import gather_as_columns, readable, span_holding
 from spconv_gs.backends.triton.launch import Launcher, addresses_of, ceil_div, kernel, power_of_two, stream_of
 from spconv_gs.backends.triton.pairs import pairs_of
-from spconv_gs.backends.triton.products import PARTS, dot
+from spconv_gs.backends.triton.products import PARTS, dot, dot_with_parts, split
 from spconv_gs.backends.triton.targets import reduction_block, summed_shares, wgrad_tile
 
 _LEAST_PAIRS_PER_SHARE = 256
@@ -160,10 +160,14 @@ def _partial_sums(
         for step in range(share - first, tl.cdiv(tl.load(counts + offset), BK), tl.load(plan + offset + 1) - first):
             source, target = tl.load(in_rows + line + step * BK), tl.load(out_rows + line + step * BK)
             g = gather_as_columns(gradient, target, group * WIDTH, m, live_m, GROUPS * WIDTH)
-            sums = dot(g, gather(features, source, group * DEPTH, n, live_n, GROUPS * DEPTH), sums, PRECISION)
+            x = gather(features, source, group * DEPTH, n, live_n, GROUPS * DEPTH)
             if TAIL > 0:
-                x = gather(features, source, group * DEPTH, tail, live_tail, GROUPS * DEPTH)
-                tail_sums = dot(g, x, tail_sums, PRECISION)
+                more = gather(features, source, group * DEPTH, tail, live_tail, GROUPS * DEPTH)
+                # Split first, they get buffers of their own. ptxas 12.8 miscompiles two layouts at one address.
+                first_part, second, third = split(more, PRECISION == "bf16x6")
+            sums = dot(g, x, sums, PRECISION)
+            if TAIL > 0:
+                tail_sums = dot_with_parts(g, first_part, second, third, tail_sums, PRECISION == "bf16x6")
         block = partials + (share * GROUPS + group).to(tl.int64) * (WIDTH * DEPTH) + m[:, None] * DEPTH
         tl.store(block + n[None, :], sums, live_m & live_n[None, :])
         if TAIL > 0:

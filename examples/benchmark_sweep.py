@@ -41,13 +41,13 @@ class Layer(NamedTuple):
         groups = f", {self.groups} groups" if self.groups > 1 else ""
         return f"{self.kind}({self.inputs}, {self.outputs}, {self.size}, {self.stride}{groups})"
 
-    def times(self, coords: torch.Tensor, dtype: torch.dtype) -> list[float]:
+    def times(self, coords: torch.Tensor, dtype: torch.dtype, backend: str) -> list[float]:
         x = sg.SparseTensor(torch.randn(len(coords), self.inputs, device=DEVICE, dtype=dtype), coords)
         if self.kind == "InverseConv3d":
             x = sg.nn.MaxPool3d(self.size, self.stride)(x)
         shape = (self.inputs, self.outputs, self.size, self.stride)
         layer = getattr(sg.nn, self.kind)(*shape, groups=self.groups, bias=False).to(DEVICE, dtype)
-        passes = passes_of(layer, x, "auto")
+        passes = passes_of(layer, x, backend)
         for name, call, right in zip(PASSES, passes, passes_of(layer, x, "reference"), strict=True):
             measure.check_equal(call().detach(), right().detach(), 2e-2, f"{self}: the {name} and the reference's")
         return [gpu_us(call) for call in passes]
@@ -68,6 +68,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--channels", type=int, nargs="*", default=CHANNELS, help="in and out, of a 3x3x3 layer")
     parser.add_argument("--only-widths", action="store_true", help="leave out the other windows and unequal widths")
     parser.add_argument("--precisions", nargs="+", choices=measure.PRECISIONS, default=list(measure.PRECISIONS))
+    parser.add_argument("--backend", choices=["auto", "triton", "cutlass"], default="auto")
     args = parser.parse_args(argv)
     if min(args.channels, default=1) < 1:
         parser.error("--channels must be positive")
@@ -84,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
             wider = None
             with measure.computing_in(precision) as dtype, torch.cuda.stream(torch.cuda.Stream()):
                 for layer in widths + others:
-                    times = layer.times(coords, dtype)
+                    times = layer.times(coords, dtype, args.backend)
                     marks = "; ".join(marks_of(times, wider if layer in widths else None))
                     print(f"{layer!s:<38}" + "".join(f"{us:>17.0f}" for us in times), f"  {marks}", flush=True)
                     wider = times

@@ -118,6 +118,26 @@ def test_a_header_that_counts_too_few(laspy, tmp_path, name, version, place, cod
             read(tmp_path / f"b{name}", patched(tmp_path / name, place, code, count))
 
 
+def test_a_laz_of_very_regular_points_that_counts_too_few(laspy, tmp_path):
+    las = laspy.create(point_format=0)
+    las.xyz, las.return_number = np.arange(3000).reshape(-1, 3), np.ones(1000, "u1")
+    las.write(tmp_path / "a.laz")
+    with pytest.raises(ValueError, match="holds more"):
+        read(tmp_path / "b.laz", patched(tmp_path / "a.laz", 107, "<I", 999))
+
+
+def test_waveforms_are_not_dropped(tmp_path):
+    las_file(tmp_path / "a.las", "1.3", 4)
+    (tmp_path / "a.las").write_bytes(patched(tmp_path / "a.las", 6, "<H", 2))
+    cloud = read(
+        tmp_path / "a.las", patched(tmp_path / "a.las", 227, "<Q", (tmp_path / "a.las").stat().st_size) + b"w" * 99
+    )
+    with pytest.raises(ValueError, match=r"lose the waveforms.*`lossy=True`"):
+        write_points(tmp_path / "a.las", cloud)
+    write_points(tmp_path / "a.las", cloud, lossy=True)
+    assert np.allclose(read_points(tmp_path / "a.las").xyz, UTM, 0, 1e-9)
+
+
 def test_zeros_after_the_points_are_padding(tmp_path):
     las_file(tmp_path / "a.las")
     assert len(read(tmp_path / "b.las", (tmp_path / "a.las").read_bytes() + bytes(512))) == 3
@@ -173,6 +193,8 @@ def test_extra_bytes_keep_their_descriptions_and_get_no_false_range(laspy, tmp_p
     gain, width, score = copy.vlrs.get("ExtraBytesVlr")[0].extra_bytes_structs
     assert gain.no_data == -9999 and gain.description == b"in us" and list(copy.points.array["gain"]) == [7, -9999, -3]
     assert all(each.min is None and each.max is None for each in (gain, width, score))
+    write_points(tmp_path / name, cloud.with_attributes({"width": [0.5, 300, -1]}))
+    assert read_points(tmp_path / name).attributes["width"].tolist() == [0.5, 300, -1]
     with pytest.raises(ValueError, match="holds 'gain' as"):
         write_points(tmp_path / name, cloud.with_attributes({"gain": [1e9, 0, 0]}))
 

@@ -58,6 +58,7 @@ def test_every_spelling_reads_the_same(tmp_path, delimiter):
         "x,y,z,label\n" + lines(ROWS[:1]) + "# second part\nx,y,z,label\n" + lines(ROWS[1:]),
         "x;y;z;label\n513.748,12;5.403.125,07;289,92;2\n513 749,55;5 403 126,91;290,5;5\n" + lines(ROWS[2:], ";", ","),
         "x\t\ty\tz\tlabel\n" + lines(ROWS[:1], "\t\t") + "\t" + lines(ROWS[1:], "\t"),
+        "Höhe 1 2 3 4 m\nx, y, z, label\n" + lines(ROWS, ", "),
         "x y z label\n5.1374812e5 +5403125.07 289.92 2.0\n" + lines(ROWS[1:], " \t"),
     ],
 )
@@ -138,6 +139,11 @@ def test_an_ambiguity_names_the_option_that_settles_it(tmp_path, content, messag
         ("1 2 oops\n1 2 3\n4 5 6\n", "line 1 has 'oops' for 'z'"),
         ("x y z\n1 oops oops\n1 2 3\n4 5 6\n", "line 2 has 'oops' for 'y'"),
         ("x,y,z,i\n1,2,3,4\n#DIV/0!,5,6,7\n", "line 3 has '#DIV/0!' for 'x'"),
+        ("x,y,z\n?,?,?\n1,2,3\n", r"line 2 has '\?' for 'x'"),
+        ("x,y,z\n#VALUE!,#VALUE!,#VALUE!\n1,2,3\n", "line 2 has '#VALUE!' for 'x'"),
+        ("1.25,2.25,135.25\n5.25,6.25,1", "cut short: its last value, '1'"),
+        ("1.5,2,3,250\n" * 12 + "1.5,2,3,25", "cut short: its last value, '25'"),
+        ("1.5,2,3,7\n" * 12 + "1.5,2,3,", "cut short: its last value, ''"),
         ("1.5 2 3 stray words\n1 2 3\n4 5 6\n", "line 1 is too long"),
         ("1 2 3\n4 5 6\n7 8 9 10\n", "line 3 is too long"),
         ("5\n1 2 3\n", "cut short: its count line promises 5 points, but it holds 1"),
@@ -194,6 +200,13 @@ def test_a_row_that_may_be_a_point_never_vanishes(tmp_path, content, kept, skipp
         ("x,y,z\nNA,NA,NA\n1,2,3\n", [np.nan, 1]),
         ("NA,NA,NA,NA\nnull,null,null,2\n1.5,2,3,4\n5.5,6,7,8\n", [np.nan, np.nan, 1.5, 5.5]),
         ("id,x,y,z\nP1,#N/A,#N/A,#N/A\nP2,1,2,3\n", [np.nan, 1]),
+        ("Höhe 1 2 3 4 m\n112.693, 138.763, 434.092, 7\n", [112.693]),
+        ("1.5 2.5 3.5\n# x y z\n4.5 5.5 6.5\n", [1.5, 4.5]),
+        ("Title,,\n,,\n1.5,2,3\n", [1.5]),
+        ("2024 05 01\n,,\n# x y z\n1.5 2 3\n", [1.5]),
+        ("id,x,y,z\n# 1,1,2,3\n# 2,4,5,6\n", [1, 4]),
+        ("1.50,2.50,3.50\n" * 4 + "4.50,5.50,nan", [1.5] * 4 + [4.5]),
+        ("361,49 355,88 326,10\n404,45 439,25 421,02\n", [361.49, 404.45]),
         ("x,y,z\n0,1,2\n1.5,2.5,3.5\n", [0, 1.5]),
         ("id,x,y,z\n#1,1,2,3\n# a remark\n#2,4,5,6\n", [1, 4]),
         ('id,x,y,z\n"#1",1,2,3\nP2,4,5,6\n', [1, 4]),
@@ -218,7 +231,7 @@ def test_ids_are_exact_wherever_they_stand(tmp_path, before, last):
 def test_a_cut_inside_the_last_number_is_refused(tmp_path, row):
     assert len(read(tmp_path / "a.txt", (row * 5)[:-1])) == 5
     for lost in range(2, 8):
-        with pytest.raises(ValueError, match=r"cut short|not a number"):
+        with pytest.raises(ValueError, match="cut short"):
             read(tmp_path / "a.txt", (row * 5)[:-lost])
 
 
@@ -248,6 +261,7 @@ def test_one_long_cell_takes_only_its_own_room(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".npz", ".npy", ".ply", ".pcd"])
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
 def test_names_in_any_encoding_are_written_again(tmp_path, suffix):
     for name, encoding, given in [("Höhe_€", "cp1252", None), ("高さ", "utf-16", None), ("Угол", "cp1251", "cp1251")]:
         cloud = read(tmp_path / "a.csv", f"x,y,z,{name}\n1,2,3,4\n".encode(encoding), encoding=given)

@@ -37,6 +37,11 @@ def comments(cloud: PointCloud) -> list[str]:
     return [*cloud._kept.get("comments", []), *parts]
 
 
+def one_word(name: str) -> str:
+    # In PCD, a lone underscore is padding.
+    return "_".join(name.split()) if name.strip("_ \t\n") else "unnamed"
+
+
 def check_count(promised: int, held: int) -> None:
     if held != promised:
         cut = "it is cut short: " * (held < promised)
@@ -59,7 +64,7 @@ def text_rows(lines: Sequence[bytes], layout: Layout, count: int) -> np.ndarray:
         rows = np.loadtxt(lines, wide, comments=None, ndmin=1) if lines else np.zeros(0, wide)
     except ValueError as error:
         raise ValueError(f"it is cut short or damaged: {str(error).partition(';')[0]}") from error
-    if lines and not lines[-1][-1:].isspace():
+    if lines and not lines[-1][-1:].isspace() and not lines[-1][-1:].isalpha():
         check_last_number([line.decode().split() for line in lines[-500:]], ".")
     return rows
 

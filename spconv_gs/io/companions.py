@@ -37,6 +37,7 @@ def label_file(path: Path) -> Path | None:
 
 def attach_labels(cloud: PointCloud, path: Path) -> PointCloud:
     suffix = path.suffix.lower()
+    path.open("rb").close()
     try:
         if suffix in (".label", ".bin"):  # The second is nuScenes-lidarseg's.
             values = np.fromfile(path, np.uint8).view("<u4" if suffix == ".label" else np.uint8)

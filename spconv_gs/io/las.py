@@ -40,7 +40,7 @@ def read(path: Path, options: Options) -> PointCloud:
     source = Source(header, descriptors, *_crs(header))
     attributes = {name: np.array(las[name]) for name in point_format.dimension_names if name not in RAW_AXES}
     cloud = PointCloud(las.xyz, attributes, source.crs, "classification" if np.any(las.classification) else None)
-    marked = [name for name, each in descriptors.items() if las_extra_bytes.is_no_data(each, array[name]).any()]
+    marked = [name for name, each in descriptors.items() if las_extra_bytes.uses_no_data(each, array[name])]
     cloud._kept = {"las": source, "extras": [f"the no_data value of {name!r}" for name in marked]}
     return cloud
 
@@ -73,7 +73,7 @@ def _read_chunks(laspy: Any, lazrs: Any, file: io.BytesIO) -> tuple[Any, list[np
 
 
 def _has_more_compressed(lazrs: Any, content: memoryview, header: Any) -> bool:
-    record, start = header.vlrs.get("LasZipVlr")[0].record_data, header.offset_to_point_data
+    record, start = header.vlrs[header.vlrs.index("LasZipVlr")].record_data, header.offset_to_point_data
     # A writer that could not seek puts the table's place last.
     (table,) = struct.unpack_from("<Q", content, -8 if content[start : start + 8] == b"\xff" * 8 else start)
     # lazrs sizes an allocation by the table, and a damaged one would abort the process.
@@ -91,11 +91,13 @@ def _has_more_compressed(lazrs: Any, content: memoryview, header: Any) -> bool:
     chunk = bytes(content[start + 8 + sum(sizes[:-1]) :][: sizes[-1]])
     if header.point_format.id >= 6:  # A chunk of layers has its count after its first point.
         return bool(struct.unpack_from("<I", chunk, vlr.item_size())[0] > last)
-    # Decoding all of a chunk's points takes all its bytes.
-    with contextlib.suppress(lazrs.LazrsError):
-        points = bytearray(last * vlr.item_size())
-        lazrs.decompress_points_with_chunk_table(chunk[:-1], record, points, [(last, len(chunk) - 1)])
-        return True
+    # Decoding all of a chunk's points takes all its bytes. Very regular ones take none, but the returns count them.
+    is_outnumbered = bool(sum(header.number_of_points_by_return) > header.point_count)
+    for data, count in [(chunk[:-1], last), *[(chunk, last + 1)] * is_outnumbered]:
+        with contextlib.suppress(lazrs.LazrsError):
+            points = bytearray(count * vlr.item_size())
+            lazrs.decompress_points_with_chunk_table(data, record, points, [(count, len(data))])
+            return True
     return False
 
 

@@ -61,11 +61,15 @@ def read(laspy: Any, header: Any) -> tuple[Any, Descriptors]:
     return point_format, descriptors
 
 
-def is_no_data(descriptor: Any, raw: np.ndarray) -> np.ndarray:
-    if not (descriptor["type"] and descriptor["options"] & _NO_DATA):
-        return np.zeros(raw.shape, bool)
+def has_no_data(descriptor: Any) -> bool:
+    return bool(descriptor["type"] and descriptor["options"] & _NO_DATA)
+
+
+def uses_no_data(descriptor: Any, raw: np.ndarray) -> bool:
+    if not has_no_data(descriptor):
+        return False
     marks = descriptor["no_data"].view(f"<{raw.dtype.kind}8")[: raw[:1].size or 1]
-    return np.asarray(raw == (marks.astype(raw.dtype) if raw.dtype.kind == "f" else marks))
+    return bool((raw == (marks.astype(raw.dtype) if raw.dtype.kind == "f" else marks)).any())
 
 
 def write(laspy: Any, header: Any, descriptors: Descriptors) -> None:

@@ -38,10 +38,9 @@ def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
         for name, column in values.items():
             (points.array if name in descriptors else points)[name] = column
     las_extra_bytes.write(laspy, header, descriptors)
+    is_laz = path.suffix.lower() == ".laz"
     # With "ignore", text that is not ASCII keeps its bytes.
-    with laspy.LasWriter(
-        file, header, path.suffix.lower() == ".laz", closefd=False, encoding_errors="ignore"
-    ) as writer:
+    with laspy.LasWriter(file, header, is_laz, closefd=False, encoding_errors="ignore") as writer:
         writer.write_points(points)
         if header.evlrs:
             header.evlrs.write_to = functools.partial(header.evlrs.write_to, encoding_errors="ignore")
@@ -90,12 +89,9 @@ def _steps(header: Any, xyz: np.ndarray, axis: int, keeps_scale: bool, lossy: bo
     values, scales = xyz[:, axis], [(header.scales[axis], header.offsets[axis])] * keeps_scale
     low, high = values.min(), values.max()
     for scale in (1 / 10**digits for digits in range(2, 13)):
-        offsets = [
-            each
-            for each in (np.floor(low), np.round((low + high) / 2 / scale) * scale)
-            if high - each < _MOST_STEPS * scale
-        ]
-        scales += [(scale, offset) for offset in offsets[:1]]
+        # An offset in the middle reaches twice as far.
+        offset = np.floor(low) if high - np.floor(low) < _MOST_STEPS * scale else (low + high) / 2 // scale * scale
+        scales += [(scale, offset)] * bool(high - offset < _MOST_STEPS * scale)
     exact = 4 * np.spacing(max(abs(low), abs(high)))
     for scale, offset in scales:
         steps = np.round((values - offset) / scale)
@@ -108,7 +104,7 @@ def _steps(header: Any, xyz: np.ndarray, axis: int, keeps_scale: bool, lossy: bo
         # Rounding is harmless where it is tiny beside the spread of most points, which a stray one does not widen.
         sample = np.unique(xyz[:: len(xyz) // 10_000 + 1, : max(axis + 1, 2)], axis=0)
         spread = np.median(np.abs(sample - np.median(sample, 0)), 0).max()
-        if moved > max(1e-6 * spread, 1e-8 if spread < 0.1 else 1e-5) and not lossy:
+        if moved > max(1e-7 * spread, 1e-9 if spread < 0.1 else 1e-5) and not lossy:
             raise ValueError(
                 f"{fields.AXES[axis]} runs from {low:.12g} to {high:.12g}, far beyond most points, so LAS would "
                 f"round it to steps of {scale:g}. Remove the stray points, write .ply or .npz, or pass `lossy=True`"
@@ -122,7 +118,7 @@ def _place_fields(
 ) -> dict[str, np.ndarray]:
     """Each field's stored values under the name of a dimension. What has no exact place is added as extra bytes.
 
-    With `strict`, the header is the source's own, and a field must fit the dimension that it came from.
+    With `strict`, the header is the source's own, and a field must fit the standard dimension that it came from.
     """
     dimensions = {each.name: each for each in header.point_format.dimensions if each.name not in RAW_AXES}
     left, placed = dict(cloud.attributes), {}
@@ -133,6 +129,9 @@ def _place_fields(
         if found and (values := _stored(dimension, left[found[0]])) is not None:
             placed[name] = values
             del left[found[0]]
+        elif found and name in descriptors and not las_extra_bytes.has_no_data(descriptors[name]):
+            header.point_format.remove_extra_dimension(name)  # It is added again, in another type.
+            del descriptors[name]
         elif found and strict:
             span = np.sort(left[name], None)
             raise ValueError(
@@ -141,8 +140,8 @@ def _place_fields(
             )
     flat = fields.flattened(left.items())
     for name, values in flat.items():
-        if name in (*dimensions, *RAW_AXES):
-            name = fields.unused(name, [*header.point_format.dimension_names, *flat])
+        if name in (taken := [*header.point_format.dimension_names, *header.point_format.dtype().names]):
+            name = fields.unused(name, [*taken, *flat])
         placed[name] = fields.stored(name, values)
         descriptors[name] = las_extra_bytes.new(name, fields.NUMBER_TYPES.index(placed[name].dtype.str[1:]) + 1)
         las_extra_bytes.add(laspy, header.point_format, name, descriptors[name])

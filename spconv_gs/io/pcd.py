@@ -83,7 +83,7 @@ def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
     # PCL's point types take positions as float32 only.
     if fields.fits(cloud.xyz, np.float32):
         given |= {axis: given[axis].astype(np.float32) for axis in fields.AXES}
-    columns = fields.named(("_".join(name.split()), fields.stored(name, values)) for name, values in given.items())
+    columns = fields.named((bodies.one_word(name), fields.stored(name, values)) for name, values in given.items())
     # A cloud that is organised as an image has several rows.
     rows, viewpoint = cloud._kept.get("pcd", (1, _NO_VIEWPOINT))
     rows = rows if rows > 0 and len(cloud) % rows == 0 else 1

@@ -120,7 +120,7 @@ def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
     if count != len(cloud) and cloud.extras:
         raise ValueError(f"{cloud.extras[0]} belongs to {count} vertices, not {len(cloud)}; make a new PointCloud")
     given = all_fields(cloud) if "ply" in cloud._kept else fields.in_colour_depth(all_fields(cloud), np.uint8)
-    flat = fields.flattened(("_".join(name.split()), values) for name, values in given.items())
+    flat = fields.flattened((bodies.one_word(name), values) for name, values in given.items())
     columns = {name: fields.stored(name, values, list(_WRITTEN)) for name, values in flat.items()}
     properties = [(name, values.dtype.str[1:], "") for name, values in columns.items()]
     properties += [each for each in listed.properties if each[2]] if listed else []

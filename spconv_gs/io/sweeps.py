@@ -57,7 +57,9 @@ def _check_layout(rows: np.ndarray, size: int, is_likely: bool) -> None:
         return float(np.exp(np.log(variances + len(ranks) ** 2 / 400).mean()))
 
     for other in range(3, min(_MOST_COLUMNS, len(ranks) // 2) + 1) if len(rows) > 1 else ():
-        is_better = len(ranks) >= 8 * other and spread(other) < 0.6 * spread(width)
+        # Chance alone gives a few rows a lower spread.
+        bar = 0.6 if is_likely else max(0.6, 0.9 - 2 * other / len(rows))
+        is_better = len(ranks) >= 8 * other and spread(other) < bar * spread(width)
         is_as_good = size % other == 0 and other % width and spread(width) >= 0.9 * spread(other)
         if is_better or (is_as_good and not is_likely):
             raise ValueError(f"its points may have {other} values each as well as {width}. {remedy}")

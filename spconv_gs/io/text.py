@@ -14,12 +14,12 @@ import numpy as np
 
 from spconv_gs.io import extras, fields, text_layout
 from spconv_gs.io.cloud import Options, PointCloud, all_fields, from_fields
-from spconv_gs.io.text_dialect import BLANKS, COUNT, EMPTY, HEAD_ROWS, Dialect, Row, check_last_number
+from spconv_gs.io.text_dialect import BLANKS, COUNT, EMPTY, HEAD_ROWS, Dialect, Lines, Row, check_last_number
 from spconv_gs.io.text_layout import PTS_COLUMNS, Layout, is_numbering
 
 _CHUNK_ROWS = 256
 # Integers that float64 would change, among cells that each lie between two NULs.
-_LONG, _PADDED = (re.compile(rf"\0[-+]?{digits}\s*\0") for digits in (r"\d{16,}", r"0\d+"))
+_LONG, _PADDED = (re.compile(rf"\0\s*[-+]?{digits}\s*\0") for digits in (r"\d{16,}([.,]0*)?", r"0\d+"))
 _MARKED = re.compile(r"\0#\d")
 # What a spreadsheet would run. It is written after an apostrophe, which reading takes off again.
 _FORMULA = re.compile(r"'*\s*([=@]|[-+](?![\d.]*$))")
@@ -39,9 +39,35 @@ def read(path: Path, options: Options) -> PointCloud:
         return io.TextIOWrapper(io.BytesIO(content), "utf-8")
 
     layout = text_layout.find(lines, options, path.suffix.lower() == ".pts")
-    points, tail = _points(layout.dialect.rows(lines()), layout, options.ambiguous_rows), list[Row]()
-    # A column's type depends on all its cells, which take least memory when joined.
-    numbers, parts = array.array("q"), [list[str]() for _ in layout.names]
+    names = [_unescaped(name) for name in layout.names]
+    axes = fields.axis_names(names)
+    if (columns := _read_plain(content, lines, layout, options.ambiguous_rows)) is None:
+        numbers, parts = _joined(_points(layout.dialect.rows(lines()), layout, options.ambiguous_rows), layout)
+        columns = [_column(name, parts.pop(0), name in axes, layout.dialect, numbers) for name in names]
+    for index, (name, values) in enumerate(zip(names, columns, strict=True)):
+        if name not in axes and values.dtype.kind == "f" and fields.fits(values, np.int64):
+            columns[index] = values.astype(np.int64)
+    return from_fields(fields.named(zip(names, columns, strict=True)))
+
+
+def _read_plain(content: bytes, lines: Lines, layout: Layout, ambiguous: str | None) -> list[np.ndarray] | None:
+    """NumPy's faster reader, for a file that has only plain numbers from its first point on, and a final line break."""
+    delimiter, decimal, _ = layout.dialect
+    inexact = re.compile(rb"[\s%b][-+]?(?:0\d|\d{16})" % re.escape(delimiter.encode()))
+    if decimal != "." or not content[-1:].isspace() or inexact.search(content) or inexact.match(b" " + content[:20]):
+        return None
+    with contextlib.suppress(ValueError, StopIteration):
+        body = itertools.islice(lines(), layout.first - 1, None)
+        table = np.loadtxt(itertools.chain([next(body)], body), float, None, delimiter.strip(" ") or None, ndmin=2)
+        top = layout.dialect.rows(itertools.islice(lines(), layout.first))
+        if table.shape[1] == len(layout.names) and len(list(_points(top, layout, ambiguous, len(table) - 1))) == 1:
+            return [column.copy() for column in table.T]
+    return None
+
+
+def _joined(points: Iterator[Row], layout: Layout) -> tuple[Sequence[int], list[list[str]]]:
+    """The points' line numbers, and for each column its cells, which take least memory when joined."""
+    numbers, parts, tail = array.array("q"), [list[str]() for _ in layout.names], list[Row]()
     while chunk := list(itertools.islice(points, _CHUNK_ROWS)):
         starts, _, rows = zip(*chunk, strict=True)
         numbers.extend(starts)
@@ -49,21 +75,18 @@ def read(path: Path, options: Options) -> PointCloud:
             part.append("\0".join(cells))
         tail = tail[-_CHUNK_ROWS:] + chunk
     if tail and not (text := tail[-1][1])[-1].isspace() and len(layout.dialect.cells(text)) == len(parts):
-        if text.count('"') % 2:
+        if text.count('"') % 2 and len(layout.dialect.cells(f"{text}{layout.dialect.delimiter}0")) == len(parts):
             raise ValueError("it is cut short: it ends inside quotes. If it is whole, end it with a line break")
-        if text[-1] != '"' and not text[-1].isalpha():
+        if text[-1] != '"' and re.fullmatch(r"[-+.,\d\s]*|.*\d[eE][-+]?\d*", tail[-1][2][-1]):
             check_last_number([cells for _, _, cells in tail], layout.dialect.decimal)
-    names = [_unescaped(name) for name in layout.names]
-    axes = fields.axis_names(names)
-    columns = (_column(name, parts.pop(0), name in axes, layout.dialect, numbers) for name in names)
-    return from_fields(fields.named(zip(names, columns, strict=True)))
+    return numbers, parts
 
 
-def _points(rows: Iterable[Row], layout: Layout, ambiguous: str | None) -> Iterator[Row]:
+def _points(rows: Iterable[Row], layout: Layout, ambiguous: str | None, held: int = 0) -> Iterator[Row]:
     """The rows that are points, with a cell for each column. Count lines, one for each scan of a PTS, are checked."""
     dialect, names, start, first, comment = layout
     width, axes = len(names), [names.index(axis) for axis in fields.axis_names(names)]
-    promised, held, doubt = list[int](), 0, ""
+    promised, doubt = list[int](), ""
     for number, text, cells in rows:
         is_plain = number >= first and len(cells) == width and cells[axes[0]][-1:].isdigit() and cells != names
         if not is_plain or comment.match(text):
@@ -98,7 +121,7 @@ def _points(rows: Iterable[Row], layout: Layout, ambiguous: str | None) -> Itera
 
 
 def _column(name: str, parts: list[str], is_axis: bool, dialect: Dialect, lines: Sequence[int]) -> np.ndarray:
-    """Integers if they all are, or else floats, or else text. A stray word among numbers is damage."""
+    """As floats, or else as integers or text where floats would change it. A stray word among numbers is damage."""
     joined = "\0".join(["", *parts, ""])
     is_padded = not is_axis and not fields.is_usual(name) and _PADDED.search(joined)
     if is_padded or (not is_axis and _LONG.search(joined)):
@@ -108,26 +131,20 @@ def _column(name: str, parts: list[str], is_axis: bool, dialect: Dialect, lines:
                 if dtype is np.int64 or "-" not in joined:
                     return np.array(list(map(int, cells)), dtype)
         return _words(cells)
-    values = None
-    if parts and not dialect.is_foreign(joined):
+    if not dialect.is_foreign(joined):
         with contextlib.suppress(ValueError):
-            values = np.concatenate([np.array(part.replace(",", ".").split("\0"), float) for part in parts])
-    if values is None:
-        cells = [cell.strip() for cell in joined.split("\0")[1:-1]]
-        found = [dialect.number(cell) for cell in cells]
-        filled = np.flatnonzero([cell.lower() not in BLANKS for cell in cells])
-        is_word = np.array([found[index] is None for index in filled], bool)
-        if is_word.any():
-            if not is_axis and (max(is_word.mean(), is_word[:HEAD_ROWS].mean()) > 1 / 4 or _MARKED.search(joined)):
-                return _words(cells)
-            index = filled[is_word.argmax()]
-            hint = f". The decimal mark is taken to be {dialect.decimal!r}; `decimal` sets it"
-            raise ValueError(
-                f"line {lines[index]} has {cells[index][:40]!r} for {name!r}, which is not a number"
-                + hint * bool(set(cells[index]) & set(".,"))
-            )
-        values = np.array(found, float)
-    return values.astype(np.int64) if not is_axis and fields.fits(values, np.int64) else values
+            return np.concatenate([np.array(part.replace(",", ".").split("\0"), float) for part in parts])
+    cells = [cell.strip() for cell in joined.split("\0")[1:-1]]
+    found = list(map(dialect.number, cells))
+    filled = np.flatnonzero([cell.lower() not in BLANKS for cell in cells])
+    is_word = np.array([found[index] is None for index in filled], bool)
+    if not is_word.any():
+        return np.array(found, float)
+    if not is_axis and (max(is_word.mean(), is_word[:HEAD_ROWS].mean()) > 1 / 4 or _MARKED.search(joined)):
+        return _words(cells)
+    index = filled[is_word.argmax()]
+    hint = f". The decimal mark is taken to be {dialect.decimal!r}; `decimal` sets it" * bool({*cells[index]} & {*".,"})
+    raise ValueError(f"line {lines[index]} has {cells[index][:40]!r} for {name!r}, which is not a number{hint}")
 
 
 def _words(cells: list[str]) -> np.ndarray:

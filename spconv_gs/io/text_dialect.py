@@ -11,8 +11,9 @@ import numpy as np
 from spconv_gs.io.cloud import Options
 
 Row = tuple[int, str, list[str]]  # the number of its first line, its text, and its cells
+Lines = Callable[[], Iterable[str]]  # from the start, at each call
 # A space stands for any run of white space. Among equally good delimiters, the first wins.
-DELIMITERS = (";", "\t", "|", ",", " ")
+DELIMITERS = (";", "\t", "|", " ", ",")
 # Not a spreadsheet's error, such as #N/A or #DIV/0!, in the first cell.
 COMMENT = re.compile(r"\s*(//|#(?!N/A|[A-Z/0]+[!?]))")
 COUNT = re.compile(r'\s*"?(\d+)"?[\s,;]*')
@@ -70,7 +71,7 @@ class Dialect(NamedTuple):
         if self.groups and _GROUPED[self.decimal].fullmatch(cell):
             cell = re.sub(rf"[^-\d{self.decimal}]", "", cell)
         try:
-            return None if self.is_foreign(cell) else float(cell.replace(",", "."))
+            return None if self.is_foreign(cell) or cell[-1:] == "," else float(cell.replace(",", "."))
         except ValueError:
             return None
 
@@ -85,7 +86,7 @@ class Dialect(NamedTuple):
         return tuple(self.number(cell) is not None for cell in cells)
 
 
-def sniff(lines: Callable[[], Iterable[str]], options: Options, comment: re.Pattern[str]) -> Dialect | None:
+def sniff(lines: Lines, options: Options, comment: re.Pattern[str]) -> Dialect | None:
     """The dialect that makes points of the most rows, or None if there is no point among them."""
     points: dict[Dialect, list[list[str]]] = {}
     for delimiter in options.delimiter or DELIMITERS:
@@ -116,15 +117,19 @@ def sniff(lines: Callable[[], Iterable[str]], options: Options, comment: re.Patt
 
 
 def check_last_number(rows: Sequence[Sequence[str]], decimal: str) -> None:
-    """For the last rows of a file with no final line break, where only a lack of decimals can show a cut."""
-    digits = np.array([[len(cell.partition(decimal)[2]) for cell in row] for row in rows])
-    earlier, last = digits[:-1, -1], digits[-1, -1]
-    lacking = earlier.min() - last if len(earlier) else 0
-    is_steady = len(earlier) > 10 or (digits[:, :-1] == digits[0, :-1]).all()
-    is_odd = (is_steady and len(set(earlier)) == 1) or (not last and digits[-1].any())
-    is_odd |= len(earlier) > 10 and lacking > 2
-    if lacking > 0 and len(earlier) + lacking > 3 and is_odd:
+    """For the last rows of a file with no final line break, where only a lack of digits can show a cut."""
+    decimals = np.array([[len(cell.partition(decimal)[2]) for cell in row] for row in rows])
+    *above, last = decimals[:, -1]
+    *widths, width = (len(row[-1].strip()) for row in rows)
+    lacking, shorter, are_many = min(above, default=0) - last, min(widths, default=0) - width, len(above) > 10
+    if lacking > 0:
+        is_fixed = len(set(above)) == 1 and (are_many or (decimals[:, :-1] == decimals[0, :-1]).all())
+        is_odd = is_fixed or (not last and decimals[-1].any()) or (are_many and lacking > 2)
+        is_cut = is_odd and max(len(above) + lacking, shorter) > 3
+    else:  # Integers of one width, or nothing after the last delimiter.
+        is_cut = are_many and shorter > 0 and not last and (not width or min(widths) == max(widths) > 2)
+    if is_cut:
         raise ValueError(
-            f"it is cut short: its last value, {rows[-1][-1]!r}, has fewer decimals than those above it. "
+            f"it is cut short: its last value, {rows[-1][-1]!r}, has fewer digits than those above it. "
             "If it is whole, end it with a line break"
         )

@@ -3,17 +3,19 @@
 import collections
 import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from spconv_gs.io import fields
 from spconv_gs.io.cloud import Options
-from spconv_gs.io.text_dialect import BLANKS, COMMENT, COUNT, DELIMITERS, Dialect, Row, sniff
+from spconv_gs.io.text_dialect import BLANKS, COMMENT, COUNT, DELIMITERS, Dialect, Lines, Row, sniff
 
 # Leica's PTS has no header, and tells its columns by their number.
 PTS_COLUMNS = {4: ["intensity"], 6: [*fields.COLOURS], 7: ["intensity", *fields.COLOURS]}
-# For a file whose points all start with an id like #1.
-_SPACED_COMMENT = re.compile(r"\s*(//|#\s)")
+# The later ones are for a file whose points all start with an id like #1.
+_COMMENTS = (COMMENT, re.compile(r"\s*(//|#\s)"), re.compile("(?!)"))
+# What programs write for a number that they lack. Below a header, it must not pass for a unit.
+_NO_NUMBER = re.compile(r"(?i)[?*.]+|#.*[!?]|missing|no.?data|undefined|\\N|<NA>|-?nan\(.*|-?1\.#.*")
 _TITLE_ROWS = 20
 _NAME_THEM = "name its columns with `columns`"
 
@@ -26,8 +28,8 @@ class Layout(NamedTuple):
     comment: re.Pattern[str] = COMMENT
 
 
-def find(lines: Callable[[], Iterable[str]], options: Options, is_pts: bool) -> Layout:
-    for comment in (COMMENT, _SPACED_COMMENT):
+def find(lines: Lines, options: Options, is_pts: bool) -> Layout:
+    for comment in _COMMENTS:
         if dialect := sniff(lines, options, comment):
             break
     else:
@@ -49,7 +51,8 @@ def find(lines: Callable[[], Iterable[str]], options: Options, is_pts: bool) -> 
     axes, start, is_named = [names.index(axis) for axis in fields.axis_names(names)], 1, False
     for (number, text, cells), (following, _, _) in itertools.pairwise(row for row in head if row[0] <= first):
         is_header = any(map(_names_axes, _readings(text, dialect.delimiter)))
-        is_point = len(cells) >= len(names) and all(dialect.is_value(cells[axis]) for axis in axes)
+        place = [cells[axis] for axis in axes] if len(cells) >= len(names) else []
+        is_point = place and all(dialect.is_value(cell) or _NO_NUMBER.fullmatch(cell) for cell in place)
         is_indexed = cells[:1] == [""] and is_numbering(cells)
         if is_header or is_indexed or not (is_point or comment.match(text)):
             # An empty row below a title is a spacer, but below a header it may be a point.

@@ -12,6 +12,7 @@ from kernel_maps.sites import check_layout, owned_coords
 from spconv_gs.edits import refuse_edits_of_shown
 from spconv_gs.operators.cache import Entry, decode, entry_of, file_under, operator
 from spconv_gs.ops.dense import densified
+from spconv_gs.ops.function import untransformed
 
 # Torch's batch norm treats 0 and 1 rows apart, so a graph must know that neither occurs.
 LEAST_ROWS = 2
@@ -92,9 +93,16 @@ def _(coords: Tensor) -> Any:
 
 def united(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """The sites of two sets of coordinates, and the row there of each of their rows."""
-    coords = torch.cat([first, second])
-    sites, row_of = group_by_first_appearance(Box.around(coords).check().keys(coords))
+    coords, _, keys = _keyed([first, second])
+    sites, row_of = group_by_first_appearance(keys)
     return coords[sites], row_of
+
+
+def _keyed(parts: list[Tensor]) -> tuple[Tensor, Box, Tensor]:
+    with untransformed():
+        coords = torch.cat(parts)
+        box = Box.around(coords).check()
+        return coords, box, box.keys(coords)
 
 
 @operator
@@ -117,9 +125,7 @@ def _(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 def enclosing(parts: list[Tensor]) -> Tensor:
     """The part that has the sites of all, or else those sites in ascending order. The parts' order has no effect."""
-    coords = torch.cat(parts)
-    box = Box.around(coords).check()
-    keys = box.keys(coords)
+    coords, box, keys = _keyed(parts)
     sites, keyed = keys.unique(), zip(parts, keys.split(list(map(len, parts))), strict=True)
     whole = [(part, its_keys) for part, its_keys in keyed if len(its_keys.unique()) == len(sites)]
     return functools.reduce(_preferred, whole)[0] if whole else box.coords(sites).to(coords.dtype)

@@ -96,5 +96,6 @@ def _mark(tensor: Tensor) -> object | None:
 
 def _equal(tensor: Tensor, original: Tensor) -> bool:
     with untransformed():
-        # NumPy takes a third of the time.
-        return np.array_equal(*map(np.from_dlpack, (tensor, original))) if tensor.is_cpu else tensor.equal(original)
+        if tensor.is_cpu:  # NumPy takes a third of the time.
+            return np.array_equal(np.from_dlpack(tensor), np.from_dlpack(original))
+        return tensor.equal(original)

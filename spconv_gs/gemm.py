@@ -118,7 +118,7 @@ class _GsGemm(Function):
         d_columns = A.new_zeros(B.shape[1], m) if C is None else _padded(C.T, C.shape[1], m, copy=True)
         if rows and len(gather):
             indices = gather.int().contiguous(), scatter.int().contiguous()
-            with recorded("gs_gemm", lambda: (*A.shape, len(gather))):
+            with recorded("gs_gemm", lambda: (rows, A.shape[1], len(gather))):
                 backend.gs_gemm(Gemm(_padded(A, m, k), _padded(B.T, B.shape[1], k), d_columns, *indices, alpha, beta))
         # Detached, as autograd forbids editing a view in place once a custom function has returned it.
         return d_columns[:, :rows].contiguous().T.detach()

@@ -88,6 +88,12 @@ def test_compat_unions():
     assert got.indices[:, 1].tolist() == [0, 4, 5, 7] and torch.equal(got.features, want.features)
 
 
+def test_a_compat_sum_on_the_same_voxels_keeps_the_first_keys_as_spconv_does():
+    down = spconv.SparseMaxPool1d(2, indice_key="a")
+    a, b = (down(spconv.SparseConvTensor(x.features, x.coords, [8], 1)) for x in (line(0, 4), line(1, 5)))
+    assert (a + b).indice_dict["a"].indices[:, 1].tolist() == [0, 4]
+
+
 class BothWays(torch.nn.Module):
     def forward(self, x):
         a, b = POOL(x), POOL(x.prune(x.coords[:, 1] > 3))

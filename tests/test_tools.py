@@ -69,7 +69,7 @@ def test_fully_shard(one_rank, api, case):
     assert_close(train(net, x), want, 0.05 if case == "bf16" else 1e-4)
 
 
-@pytest.mark.parametrize("api", ["native"])
+@each_api
 @pytest.mark.parametrize("case", ["flat", "original parameters", pytest.param("offloaded", marks=needs_gpu)])
 @pytest.mark.filterwarnings("ignore:.*(NO_SHARD|FSDP)")
 def test_fully_sharded_data_parallel(one_rank, api, case):
@@ -164,6 +164,16 @@ def test_tensors_load_as_weights(api, zipped):
         steps = pickletools.genops(zipfile.ZipFile(file).read("archive/data.pkl"))
         names = {name for step, name, _ in steps if step.name == "GLOBAL" and not name.startswith(("torch", "coll"))}
         assert names == {"spconv_gs.serialization rebuild"}
+
+
+def test_format_1_is_read_as_it_was_written():
+    rebuild, fine, coarse = sg.serialization.rebuild, torch.tensor([[0, 5], [0, 0]]), torch.tensor([[0, 2], [0, 0]])
+    parent, window, features = rebuild(1, "grid", fine, (8,), 1, []), [1, 0, 2, 2, 0, 1, 0], torch.ones(2, 1)
+    native = rebuild(1, "SparseTensor", features, rebuild(1, "grid", coarse, (4,), 1, [(parent, window)]))
+    parts = [4], 1, {"a": (parent, window)}, {"force_algo": 1, "benchmark": True}, {"label": "scan"}
+    compat = rebuild(1, "SparseConvTensor", features, coarse, *parts)
+    assert sg.nn.Unpool1d(2)(native).coords.equal(fine) and compat.benchmark and compat.label == "scan"
+    assert spconv.SparseInverseConv1d(1, 1, 2, "a")(compat).indices.tolist() == fine.tolist()
 
 
 def test_later_formats_and_bad_windows_are_refused():

@@ -22,7 +22,7 @@ from spconv_gs.ops.function import transformed
 from spconv_gs.ops.norm import Step, norm_step
 from spconv_gs.tensor import SparseTensor, on_grid
 
-_ACTIVATIONS: dict[type, Any] = {
+_ACTIVATIONS: dict[Any, Any] = {
     nn.ReLU: "relu",
     rowwise.ReLU: "relu",
     nn.LeakyReLU: "leaky_relu",
@@ -166,7 +166,7 @@ def _step(
         mean = variance = batches = None
     terms = [None if term is None else (term.dtype, term.device) for term in (weight, bias, mean, variance, batches)]
     kernels = _kernels(backends.requested(), like.device, dtype, channels, name, slope, training, *terms)
-    running = None if mean is None else Running(mean, variance, batches, bn.momentum)  # type: ignore[arg-type]
+    running = None if mean is None else Running(mean, variance, batches, bn.momentum)
     return kernels and (weight, bias, residual, Step(kernels, float(bn.eps), running, route))
 
 

@@ -70,7 +70,7 @@ class Function(torch.autograd.Function):
         """`apply`, whose Python wrapper costs 20 us and only torch.func needs."""
         if transforms_active():
             return cls.apply(*arguments)
-        return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(arguments))
+        return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[misc]
 
     @classmethod
     def vmap(cls, info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:

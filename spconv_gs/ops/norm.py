@@ -91,6 +91,6 @@ def _differentiable_gradients(
         inner = inner * (out > 0)
     elif step.activation is not None:
         y = sum((term for term in (terms.bias, residual) if term is not None), centred * inverse * gain)
-        (inner,) = torch.func.vjp(step.activation, y)[1](inner)
+        (inner,) = torch.func.vjp(step.activation.__call__, y)[1](inner)
     of_x, of_weight, of_bias = norm_gradients(inner, centred, gain, inverse, step.batch_statistics)
     return of_x.to(gradient.dtype), of_weight, of_bias, inner

@@ -129,7 +129,7 @@ class SparseConvTensor(Conversions):
             non_blocking = kwargs.get("non_blocking", False) and device.type != "cpu"
             other.indices = self.indices.to(device, non_blocking=non_blocking)
             for key, (_, grid, geometry) in self.indice_dict.items():
-                other.indice_dict[key] = _way_back(grid.to(device, non_blocking), geometry)
+                other.indice_dict[key] = _key_data(grid.to(device, non_blocking), geometry)
         return other
 
     @property
@@ -170,11 +170,14 @@ class SparseConvTensor(Conversions):
         if not isinstance(other, SparseConvTensor):
             return self.replace_feature(self._features + other)
         mine, theirs = self._native(), other._native()
-        if mine._grid is theirs._grid and self._voxels is other._voxels:
-            return self.replace_feature((mine + theirs)._features)
-        total = self._from_native(mine + theirs)
-        if total._voxels is not self._voxels:
-            total._take_keys_of(other)
+        summed = mine + theirs
+        if summed._grid is mine._grid and self._voxels is other._voxels:
+            return self.replace_feature(summed._features)
+        if summed._grid.shares_level(mine._grid) or summed._grid.shares_level(theirs._grid):
+            # On the same voxels, spconv keeps the first term's bounds and keys.
+            return self._from_native(on_grid(summed._features, mine._grid))
+        total = self._from_native(summed)
+        total._take_keys_of(other)
         return total
 
     __radd__ = __add__
@@ -220,7 +223,7 @@ class SparseConvTensor(Conversions):
         for key, theirs in other.indice_dict.items():
             mine = self.indice_dict.setdefault(key, theirs)
             if mine is not theirs and not mine.is_subm and mine.geometry == theirs.geometry:
-                self.indice_dict[key] = _way_back(common_parent([mine.grid, theirs.grid]), mine.geometry)
+                self.indice_dict[key] = _key_data(common_parent([mine.grid, theirs.grid]), mine.geometry)
 
     @classmethod
     def _assembled(
@@ -284,7 +287,7 @@ def _keys(voxels: Voxels, entries: dict[Hashable, IndiceData]) -> IndiceDict:
     return keys
 
 
-def _way_back(grid: Grid, geometry: Geometry) -> IndiceData:
+def _key_data(grid: Grid, geometry: Geometry) -> IndiceData:
     return IndiceData(Voxels(None, grid), grid, geometry)
 
 
@@ -299,7 +302,7 @@ def _stored_tensor(
 ) -> SparseConvTensor:
     x = SparseConvTensor(features, indices, shape, batch_size)
     for key, (grid, numbers) in keys.items():
-        x.indice_dict[key] = _way_back(grid, serialization.stored_geometry(numbers))
+        x.indice_dict[key] = _key_data(grid, serialization.stored_geometry(numbers))
     algorithm = carried["force_algo"]
     x._carried = carried | {"force_algo": None if algorithm is None else ConvAlgo(algorithm)}
     vars(x).update(added)

@@ -55,10 +55,6 @@ class Grid:
         self.shape = level.shape
         self.device, self.device_type, self.rows, self.ndim = level.layout
 
-    @property
-    def origin(self) -> Origin | None:
-        return self.origins[0] if self.origins else None
-
     @classmethod
     def of(cls, coords: Tensor, shape: PerAxis | None, batch_size: int | None, *origins: Origin) -> "Grid":
         if origins and origins[0] is None:  # As in pickles from before format 1.
@@ -83,9 +79,9 @@ class Grid:
         return grid
 
     @classmethod
-    def of_checked(cls, coords: Tensor, shape: Shape | None, batch_size: int | None, *origins: Any) -> "Grid":
+    def of_checked(cls, coords: Tensor, shape: Shape | None, batch_size: int | None, *origins: Origin) -> "Grid":
         """Takes over coordinates that the engine made."""
-        return cls(_Level(coords, shape), batch_size, tuple(filter(None, origins)))
+        return cls(_Level(coords, shape), batch_size, origins)
 
     def descending_from(self, origins: tuple[Origin, ...], batch_size: int | None = None) -> "Grid":
         """The same voxels and maps, with other origins and perhaps another batch size."""

@@ -25,7 +25,7 @@ def window_sums(features: Tensor, backend: Backend, tables: MapTables, reverse: 
     return sums if factor is None else sums.mul_(factor)
 
 
-def window_peaks(features: Tensor, backend: Backend, tables: MapTables, *_: Any) -> tuple[Tensor, Tensor]:
+def window_peaks(features: Tensor, backend: Backend, tables: MapTables) -> tuple[Tensor, Tensor]:
     """The maxima, and the first offset that holds each."""
     check_allocated(features)
     table, _, twins = tables.gather(False)

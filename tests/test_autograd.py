@@ -183,6 +183,15 @@ def test_maps_built_under_a_transform_serve_later_calls(backend, api):
         assert_close(found, right, 1e-5)
 
 
+def test_an_ensemble_trains_its_running_statistics():
+    x = sparse(cloud(20), 4)
+    nets = [sg.nn.FusedBlock(sg.nn.SubMConv3d(4, 4, 3), sg.nn.BatchNorm(4)).to(DEVICE) for _ in range(2)]
+    state = torch.func.stack_module_state(nets)
+    got = torch.vmap(lambda state: functional_call(nets[0], state, (x,)).features)(state)
+    assert_close(got, torch.stack([net(x).features for net in nets]), 1e-4)
+    assert_close(state[1]["1.bn.running_var"], torch.stack([net[1].running_var for net in nets]), 1e-5)
+
+
 def test_a_sparse_tangent_lies_on_its_result_s_voxels():
     x, layer = sparse(cloud(9), 2), sg.nn.Conv3d(2, 2, 2, 2, bias=False).to(DEVICE)
     y, change = torch.func.jvp(lambda features: layer(x.with_features(features)), (x.features,), (2 * x.features,))

@@ -37,13 +37,12 @@ NORMS = {
 
 
 def check_against_float64(norm, features, tolerance, run=None):
-    results, upstream = [], torch.rand_like(features)
+    # It follows the features, so that every term of the gradient counts.
+    results, upstream = [], torch.rand_like(features) + (features > features.median(0).values)
     for layer, dtype in ((copy.deepcopy(norm).double(), torch.float64), (norm if run is None else run, torch.float32)):
         leaf = features.to(dtype, copy=True).requires_grad_()
         y = layer(rows_of(leaf)).features
-        results.append(
-            [y, *torch.autograd.grad(y, [leaf, *layer.parameters()], y.detach() ** 3 + upstream), *layer.buffers()]
-        )
+        results.append([y, *torch.autograd.grad(y, [leaf, *layer.parameters()], upstream.to(dtype)), *layer.buffers()])
     for want, got in zip(*results, strict=True):
         assert_close(got, want, tolerance)
     return results[1][0]

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import io
 import pickletools
 import zipfile
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import spconv_gs as sg
@@ -114,6 +116,13 @@ def test_activations_may_be_offloaded(backend):
     want = train(copy.deepcopy(net), x)
     with torch.autograd.graph.save_on_cpu():
         assert_close(train(net, x), want, 1e-5)
+
+
+def test_selective_checkpointing():
+    net, x = network("native"), scene("native", 50)
+    keeping = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.native_batch_norm.default])
+    results = net(x), checkpoint(net, x, use_reentrant=False, context_fn=keeping)
+    assert_close(*(torch.autograd.grad(y.features.square().sum(), net[0].weight)[0] for y in results), 1e-5)
 
 
 @each_api

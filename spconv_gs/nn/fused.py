@@ -130,7 +130,8 @@ def _ends_in_place(normed: Tensor, residual: Tensor | None, norm: nn.Module, act
     """Adds the residual and applies a ReLU, if no one else has seen the norm's result. New tensors slow a CPU."""
     if _plain_norm(norm) is None or _ACTIVATIONS.get(type(activation)) != "relu" or _intercepted(activation):
         return False
-    if residual is not None and residual.dtype is not normed.dtype:
+    # Selective checkpointing keeps results through a dispatch mode.
+    if torch._C._len_torch_dispatch_stack() or (residual is not None and residual.dtype is not normed.dtype):
         return False
     (normed if residual is None else normed.add_(residual)).relu_()
     return True

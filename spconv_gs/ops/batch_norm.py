@@ -35,18 +35,18 @@ def _batch_norm(
 ) -> Tensor:
     terms = [term for term in (running_mean, running_var, weight, bias) if term is not None]
     fits = x.ndim == 2 and all(term.shape == x.shape[1:] and term.device == x.device for term in terms)
-    in_graph = is_compiling() or transformed()
-    if not (training and fits and x.is_floating_point() and x.shape[0] > 1) or (not in_graph and _is_harmless(x)):
+    composite = is_compiling() or transformed()
+    if not (training and fits and x.is_floating_point() and x.shape[0] > 1) or (not composite and _is_harmless(x)):
         return torch.nn.functional.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     wide, rows = x.to(accumulator_dtype(x.dtype)), x.shape[0]
     gain = wide.new_ones(x.shape[1]) if weight is None else weight.to(wide.dtype)
     shift = wide.new_zeros(x.shape[1]) if bias is None else bias.to(wide.dtype)
-    normalise = _in_plain_torch if in_graph else _WithOneBuffer.apply
+    normalise = _in_plain_torch if composite else _WithOneBuffer.apply
     y, mean, variance = normalise(wide, gain, shift, eps)
     for running, batch in ((running_mean, mean), (running_var, variance * rows / (rows - 1))):
         if running is not None:
             # Through `data`, as torch's kernel leaves the version alone, and an earlier step may have saved the buffer.
-            (running if is_compiling() else running.data).copy_(running * (1 - momentum) + batch.detach() * momentum)
+            (running if composite else running.data).copy_(running * (1 - momentum) + batch.detach() * momentum)
     return y.to(x.dtype)
 
 

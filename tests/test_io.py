@@ -320,6 +320,11 @@ def test_a_kitti_scan_is_read_whatever_its_size_divides_by(tmp_path, points):
         assert np.array_equal(read(tmp_path / "a.bin", rows.tobytes()).xyz, rows[:, :3])
 
 
+def test_named_columns_of_a_bin_may_hold_any_numbers(tmp_path):
+    rows = np.c_[scan(50, 4), np.full(50, 1.7e15), np.full(50, 1e-39)].astype("<f4")
+    assert np.array_equal(read(tmp_path / "a.bin", rows.tobytes(), columns="x y z i time rgb").xyz, rows[:, :3])
+
+
 def test_writing_a_scan_never_changes_its_labels(tmp_path):
     cloud, path = PointCloud(np.eye(3), {"intensity": [0.5] * 3, "label": [10, 20, 40]}), tmp_path / "velodyne/0.bin"
     write_points(path, cloud)

@@ -62,10 +62,11 @@ def read(path: Path, options: Options) -> PointCloud:
         values = np.concatenate([run[key] for run in vertex.runs] or [np.zeros(0)])
         found.append((name, values if name in axes else bodies.as_declared(name, values, dtype)))
     own = [f"the list {name!r}" for name, _, is_list in vertex.properties if is_list]
-    kept = [vertex if own else None, *(element for element in elements if element is not vertex)]
-    own += [f"the element {element.name!r}" for element in kept[1:] if element]
+    others = [element for element in elements if element is not vertex]
+    kept = vertex.rows, vertex if own else None, others
+    own += [f"the element {element.name!r}" for element in others]
     crs, comments = bodies.split_comments(comments)
-    return from_fields(fields.named(found), crs, comments=comments, ply=(vertex.rows, *kept), extras=own)
+    return from_fields(fields.named(found), crs, comments=comments, ply=kept, extras=own)
 
 
 def _read_body(file: BinaryIO, encoding: str, elements: list[_Element]) -> None:
@@ -80,10 +81,10 @@ def _read_body(file: BinaryIO, encoding: str, elements: list[_Element]) -> None:
             runs += _runs(body, element, "" if is_text else order)
             if (is_last or is_text) and body[sum(run.nbytes for run in runs) :].tobytes().strip(b"\0\r\n"):
                 raise ValueError(f"it holds more than the {rows} rows of {element.name!r} in its header")
+        elif is_text:
+            runs.append(bodies.text_rows(lines, layout, rows))
         else:
-            runs += [
-                bodies.text_rows(lines, layout, rows) if is_text else bodies.binary_rows(body, layout, rows, is_last)
-            ]
+            runs.append(bodies.binary_rows(body, layout, rows, is_last))
         body = body[sum(run.nbytes for run in runs) :]
 
 
@@ -107,6 +108,7 @@ def _runs(body: np.ndarray, element: _Element, order: str) -> Iterator[np.ndarra
 
 
 def _stored(element: _Element, run: np.ndarray, only_lists: bool) -> dict[str, np.ndarray]:
+    """In the declared types, under names that no field can have."""
     return {
         f"{key} {index}": bodies.as_declared(name, run[f"{key}{index}"], code)
         for index, (name, dtype, length) in enumerate(element.properties)
@@ -116,7 +118,7 @@ def _stored(element: _Element, run: np.ndarray, only_lists: bool) -> dict[str, n
 
 
 def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
-    count, listed, *others = cloud._kept.get("ply", (len(cloud), None))
+    count, listed, others = cloud._kept.get("ply", (len(cloud), None, []))
     if count != len(cloud) and cloud.extras:
         raise ValueError(f"{cloud.extras[0]} belongs to {count} vertices, not {len(cloud)}; make a new PointCloud")
     given = all_fields(cloud) if "ply" in cloud._kept else fields.in_colour_depth(all_fields(cloud), np.uint8)

@@ -30,15 +30,15 @@ def read(path: Path, options: Options) -> PointCloud:
             f"of {4 * len(names)} bytes. Name other columns with `columns`"
         )
     rows = values.reshape(-1, len(names))
-    _check_float32(rows[:_SAMPLE])
+    _check_float32(rows[:_SAMPLE], np.isin(names, fields.axis_names(names)))
     if len(rows) and not options.columns:
         _check_layout(rows[:_SAMPLE], len(values), len(names) == 5 or path.absolute().parent.name == "velodyne")
     return from_fields(fields.named(zip(names, rows.T.copy(), strict=True)))
 
 
-def _check_float32(rows: np.ndarray) -> None:
+def _check_float32(rows: np.ndarray, is_axis: np.ndarray) -> None:
     """The lower half of a float64 is noise, or else is empty but for its top three bits."""
-    low = rows.reshape(-1)[::2]
+    low = rows.reshape(-1)[::2][np.tile(is_axis, len(rows))[::2]]
     sizes = np.abs(low[np.isfinite(low)])
     is_noise = ((sizes > 1e12) | ((sizes > 0) & (sizes < 1e-18))).sum() > len(low) / 8
     if is_noise or (len(low) > 8 and rows.any() and not (low.view("<u4") << 3).any()):

@@ -13,13 +13,14 @@ from spconv_gs.io.cloud import Options
 Row = tuple[int, str, list[str]]  # the number of its first line, its text, and its cells
 Lines = Callable[[], Iterable[str]]  # from the start, at each call
 # A space stands for any run of white space. Among equally good delimiters, the first wins.
-DELIMITERS = (";", "\t", "|", " ", ",")
+DELIMITERS = (";", "\t", "|", ",", " ")
 # Not a spreadsheet's error, such as #N/A or #DIV/0!, in the first cell.
 COMMENT = re.compile(r"\s*(//|#(?!N/A|[A-Z/0]+[!?]))")
 COUNT = re.compile(r'\s*"?(\d+)"?[\s,;]*')
 EMPTY = re.compile(r'[\s,;|"\x1a]*')
 BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-"}
 HEAD_ROWS = 500
+_STRADDLING = re.compile(r"\d+ \d{3}")
 _GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}([,'\u2019\s]\d{3})+(\.\d*)?"),
     ",": re.compile(r"[-+]?[1-9]\d{0,2}([.'\u2019\s]\d{3})+(,\d*)?"),
@@ -93,11 +94,12 @@ def sniff(lines: Lines, options: Options, comment: re.Pattern[str]) -> Dialect |
         rows = [cells for _, text, cells in Dialect(delimiter).head(lines()) if not comment.match(text)]
         for dialect in (Dialect(delimiter, mark) for mark in options.decimal or ".,"):
             points[dialect] = [row for row in rows if len(row) >= 3 and sum(dialect.numeric(row)) >= 3]
-    # Then the one that leaves the fewest words in them.
-    merits = {
-        each: (len(rows), -each.numeric(filter(None, itertools.chain(*rows))).count(False))
-        for each, rows in points.items()
-    }
+    merits = {}
+    for dialect, rows in points.items():
+        cells = list(filter(None, itertools.chain(*rows)))
+        # "1,25 300,5" is two numbers, and does not have 25 300 between commas. After that, few words decide.
+        straddling = sum(map(bool, map(_STRADDLING.fullmatch, cells))) if dialect.delimiter == "," else 0
+        merits[dialect] = len(rows), -straddling, -dialect.numeric(cells).count(False)
     best = max(merits, key=merits.__getitem__)
     # Tabs that only align the columns leave blanks where the position should be.
     spaced = best._replace(delimiter=" ")
@@ -121,7 +123,7 @@ def check_last_number(rows: Sequence[Sequence[str]], decimal: str) -> None:
     decimals = np.array([[len(cell.partition(decimal)[2]) for cell in row] for row in rows])
     *above, last = decimals[:, -1]
     *widths, width = (len(row[-1].strip()) for row in rows)
-    lacking, shorter, are_many = min(above, default=0) - last, min(widths, default=0) - width, len(above) > 10
+    lacking, shorter, are_many = min(above, default=0) - last, min(widths, default=0) - width, len(above) > 30
     if lacking > 0:
         is_fixed = len(set(above)) == 1 and (are_many or (decimals[:, :-1] == decimals[0, :-1]).all())
         is_odd = is_fixed or (not last and decimals[-1].any()) or (are_many and lacking > 2)

@@ -178,11 +178,15 @@ def test_every_file_of_a_folder_is_labelled_or_mentioned(tmp_path, model, capsys
         sg.io.write_points(tmp_path / "in" / name, sg.io.read_points(SCENE))
     for name in others:
         (tmp_path / "in" / name).write_text("Flown on 12 May 2023, at 1500 m\nby us\n")
+    (tmp_path / "in/notes.txt").write_text("Survolé en mai", "utf-16")
+    (tmp_path / "in/dem.asc").write_text(
+        "ncols 5\nnrows 9\nxllcorner 0\nyllcorner 0\ncellsize 1\n" + "1.5 2 3 4 5\n" * 9
+    )
     np.save(tmp_path / "in/order.npy", np.arange(5))
     run("predict", model, tmp_path / "in", tmp_path / "out")
     assert {path.name for path in (tmp_path / "out").iterdir()} == set(clouds)
     warned = capsys.readouterr().err
-    assert all(name in warned for name in [*others, "order.npy"])
+    assert all(name in warned for name in [*others, "order.npy", "notes.txt", "dem.asc"])
     assert "original_classification" in laspy.read(tmp_path / "out" / clouds[0]).point_format.dimension_names
     for name in clouds:
         (tmp_path / "in" / name).unlink()

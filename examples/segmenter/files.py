@@ -11,7 +11,6 @@ import numpy as np
 import spconv_gs as sg
 from segmenter import units
 from segmenter.classes import NOISE, Scheme
-from segmenter.folders import find  # noqa: F401
 from segmenter.units import Units
 from spconv_gs.io.fields import COLOURS
 

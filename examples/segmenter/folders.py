@@ -12,12 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 import spconv_gs as sg
+from spconv_gs.io import extras
 
 # They go with a cloud, so nobody expects them to be labelled.
 _COMPANIONS = (".prj", ".label", ".labels", ".lax")
-_NUMBER = rb"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
-_POINT = re.compile(rb"^\W*(?:%b[\s,;|\"]+%b|x\W+y\b)|%b(?:[\s,;|\"]+%b){2}" % ((_NUMBER,) * 4), re.IGNORECASE)
-_HEAD_BYTES, _LINE_BYTES = 1 << 16, 200
+_NUMBER = r"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
+_GAP = r'[\s,;|"]+'
+_POINT = re.compile(rf"^\W*(?:{_NUMBER}{_GAP}{_NUMBER}|x\W+y\b)|{_NUMBER}(?:{_GAP}{_NUMBER}){{2}}", re.IGNORECASE)
+_HEAD_BYTES, _LINE_LENGTH = 1 << 16, 200
 
 
 class Found(NamedTuple):
@@ -77,18 +79,18 @@ def passes_over(found: Found, error: Exception) -> bool:
     suffix = found.path.suffix.lower()
     if found.is_named or not isinstance(error, ValueError):
         return False
-    is_other = _is_words(found.path) if suffix in (".txt", ".csv", ".tsv") else _is_other_array(found.path)
+    is_other = _is_other_text(found.path) if suffix in (".txt", ".csv", ".tsv", ".asc") else _is_other_array(found.path)
     if is_other:
         mention([found.path], "as it holds no points")
     return is_other
 
 
-def _is_words(path: Path) -> bool:
+def _is_other_text(path: Path) -> bool:
     with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-    lines = [line[:_LINE_BYTES] for line in head.splitlines() if line.strip()]
-    is_binary = re.search(rb"[\x00-\x08\x0e-\x1f]", head)
-    return not is_binary and sum(bool(_POINT.search(line)) for line in lines) < len(lines) / 4
+        head = extras.decode(file.read(_HEAD_BYTES))
+    lines = [line[:_LINE_LENGTH] for line in head.splitlines() if line.strip()]
+    is_binary, is_esri_raster = re.search(r"[\x00-\x08\x0e-\x1f]", head), head.lower().startswith("ncols")
+    return is_esri_raster or (not is_binary and sum(bool(_POINT.search(line)) for line in lines) < len(lines) / 4)
 
 
 def _is_other_array(path: Path) -> bool:

@@ -44,7 +44,7 @@ def launches():
 
 
 def test_automatic_choice():
-    assert chosen() == ("triton" if DEVICE.type == "cuda" else "cpu", "fused")
+    assert chosen() == ("cutlass" if has_hopper else "triton" if DEVICE.type == "cuda" else "cpu", "fused")
     assert chosen(torch.float64)[0] == "reference"
 
 

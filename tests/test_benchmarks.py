@@ -35,10 +35,15 @@ def test_work_counts_existing_pairs():
     assert work == (2 * 5 * 4 * 8, pytest.approx(320))
 
 
-def test_the_network_benchmark(tmp_path, capsys):
+@pytest.fixture
+def scan(tmp_path):
     np.savez(tmp_path / "scan.npz", xyz=np.random.default_rng(0).uniform(0, [20, 20, 1], (300, 3)))
+    return str(tmp_path / "scan.npz")
+
+
+def test_the_network_benchmark(scan, capsys):
     threads = torch.get_num_threads()
-    benchmark_network.main([str(tmp_path / "scan.npz"), "--channels", "16", "--variant", "14A", "--runs", "1"])
+    benchmark_network.main([scan, "--channels", "16", "--variant", "14A", "--runs", "1"])
     torch.set_num_threads(threads)
     rows = [line for line in capsys.readouterr().out.splitlines() if ", forward" in line]
     assert len(rows) == (4 if DEVICE.type == "cpu" else 8) and len(rows[2].split()) == (10 if peer.INSTALLED else 8)
@@ -53,6 +58,6 @@ def test_the_sweep_marks_a_slow_pass_and_a_slow_width():
 
 
 @needs_gpu
-def test_the_sweep(capsys):
-    benchmark_sweep.main(["--channels", "16", "--only-widths", "--precisions", "fp32", "tf32"])
+def test_the_sweep(scan, capsys):
+    benchmark_sweep.main([scan, "--channels", "16", "--only-widths", "--precisions", "fp32", "tf32"])
     assert capsys.readouterr().out.count("SubMConv3d(16, 16, 3, 1)") == 2 and not torch.backends.cuda.matmul.allow_tf32

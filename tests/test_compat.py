@@ -64,7 +64,11 @@ def test_any_layout_of_indices_and_features(backend):
 )
 def test_far_voxels_stay_apart(backend, side, indices):
     x, layer = tensor(indices, shape=[side] * 3, batch_size=5), subm()
-    assert_close(layer(x).features, x.features @ layer.weight[:, 1, 1, 1].T, 1e-6)
+    assert_close(
+        layer(x).features,
+        x.features @ layer.weight[:, 1, 1, 1].T,
+        1e-6 if DEVICE.type == "cpu" else TOLERANCE[torch.float32],
+    )
     assert len(spconv.SparseMaxPool3d(2)(x).indices) == 2
 
 

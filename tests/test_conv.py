@@ -55,8 +55,9 @@ def test_more_offsets_than_a_mask_has_bits(engine, channels):
     check_layer("SubMConv", cloud(60, (9, 9)), cube(7, ndim=2), channels, torch.float16)
 
 
-def test_five_cubed_stem(backend):
-    check_layer("SubMConv", cloud(60), cube(5), (4, 16), torch.float16)
+@pytest.mark.parametrize(("depth", "dtype"), [(4, torch.float16), (7, torch.float32)], ids=str)
+def test_five_cubed_stem(backend, depth, dtype):
+    check_layer("SubMConv", cloud(60), cube(5), (depth, 16), dtype)
 
 
 @pytest.mark.parametrize(("kind", "window"), [("SubMConv", cube(3, ndim=2)), ("Conv", cube(3, 2, 1, ndim=2))])
@@ -172,7 +173,8 @@ def test_second_derivatives(engine, kind):
         return torch.autograd.grad(sum(slope.square().sum() for slope in slopes), leaves)
 
     for got, right in zip(curvature(y.features, [x.features, layer.weight]), curvature(want, exact), strict=True):
-        assert_close(got, right, TOLERANCE[torch.float32])
+        # It is a chain of four products, and a GPU splits each.
+        assert_close(got, right, TOLERANCE[torch.float32] * (2 if DEVICE.type == "cuda" else 1))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -101,9 +101,12 @@ def test_no_vendor_is_less_accurate_than_asked(vendor, given):
     assert list(map(vendor.precision_for, ["tf32", "bf16x3", "bf16x6"])) == given
 
 
-@pytest.mark.parametrize(("depth", "width", "groups"), [(4, 19, 1), (64, 64, 1), (96, 88, 1), (80, 24, 2)])
-def test_every_pass_is_within_the_bound(bound, depth, width, groups):
-    check(*operands(70, depth, width, groups=groups), bound)
+@pytest.mark.parametrize(
+    ("depth", "width", "size", "groups"),
+    [(4, 19, 3, 1), (4, 16, 29, 1), (64, 64, 3, 1), (96, 88, 3, 1), (80, 24, 3, 2)],
+)
+def test_every_pass_is_within_the_bound(bound, depth, width, size, groups):
+    check(*operands(60, depth, width, size, groups=groups), bound)
 
 
 def test_tf32_gradients_take_the_weight_in_the_right_order(hopper):

@@ -15,6 +15,7 @@ _CALLS, _REPLAYS = 10, 5
 def gpu_us(call: Callable[[], Tensor]) -> float:
     """From a graph of several calls on the current stream, so that the host does not count."""
     graph, times = torch.cuda.CUDAGraph(), []
+    call()  # Some maps are sorted at their second use.
     graph.capture_begin()
     for _ in range(_CALLS):
         call()

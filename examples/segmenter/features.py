@@ -1,7 +1,6 @@
 """What the network is told about each point. None of it depends on where the cloud lies or how it is turned."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ _MOST_DEVIATIONS = 10
 class Chosen(NamedTuple):
     names: tuple[str, ...] = USUAL
     # The mean and the standard deviation, over the training points, of each channel after the fixed ones.
-    scales: Mapping[str, tuple[float, float]] = MappingProxyType({})
+    scales: Mapping[str, tuple[float, float]] = {}
 
 
 def parse(text: str) -> tuple[str, ...]:

@@ -27,10 +27,10 @@ class Probe(NamedTuple):
         values = torch.randn(size, generator=torch.Generator().manual_seed(seed))
         return values.to(self.dtype).to(self.device)
 
-    def table(self) -> Table:
+    def table(self, window: Geometry = _CUBE) -> Table:
         """Made on the CPU, so that it is right whatever the device's search does."""
         sites = SortedSites.index(_coords(), None, None)
-        return Table(sites.search(sites, _CUBE, True).entries.to(self.device), sites.rows, _CUBE.size)
+        return Table(sites.search(sites, window, True).entries.to(self.device), sites.rows, window.size)
 
 
 def _coords() -> Tensor:
@@ -45,8 +45,8 @@ def _maps(probe: Probe) -> list[Tensor]:
     return [coarse.coords, *(table.entries for table in tables)]
 
 
-def _layer(probe: Probe, groups: int, depth: int, width: int) -> list[Tensor]:
-    table = probe.table()
+def _layer(probe: Probe, groups: int, depth: int, width: int, window: Geometry = _CUBE) -> list[Tensor]:
+    table = probe.table(window)
     plan = probe.backend.plan(Problem(probe.device, probe.dtype, table.offsets, groups, depth, width, probe.precision))
     x, gradient = probe.random(table.rows, groups * depth, seed=1), probe.random(table.rows, groups * width, seed=2)
     weight, bias = probe.random(groups * width, table.offsets, depth, seed=3), probe.random(groups * width, seed=4)
@@ -58,8 +58,8 @@ def _layer(probe: Probe, groups: int, depth: int, width: int) -> list[Tensor]:
 
 
 def _convolution(probe: Probe) -> list[Tensor]:
-    """A first layer, and one whose channels take several tiles and leave the last of them part full."""
-    return [*_layer(probe, 1, 4, 16), *_layer(probe, 1, 72, 80)]
+    """A first layer with a large window, and one whose channels take several tiles and leave the last part full."""
+    return [*_layer(probe, 1, 4, 16, Geometry.of("submanifold", 3, (1, 5, 7))), *_layer(probe, 1, 72, 80)]
 
 
 def _channelwise(probe: Probe) -> list[Tensor]:

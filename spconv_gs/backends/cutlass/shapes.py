@@ -41,9 +41,8 @@ def wgrad_shape(problem: Problem) -> Shape:
 
 def conv_wins(problem: Problem) -> bool:
     """Against Triton, as examples/benchmark_backends.py shows. With one step an offset, the longer start costs more."""
-    if problem.dtype is torch.float32:
-        return problem.offsets > 1 and problem.depth >= STEP and problem.width > 64
-    return problem.offsets > 1 and problem.depth > STEP and problem.width >= 64
+    wide = problem.width > 64 if problem.dtype is torch.float32 else problem.width >= 64
+    return problem.offsets > 1 and problem.depth > STEP and wide
 
 
 def wgrad_wins(problem: Problem) -> bool:

@@ -1,6 +1,7 @@
 """Forward and input gradient, in both dataflows."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,12 @@ def always_sorted(problem: Problem) -> bool:
     return heavy or problem.offsets > _UNSORTED_OFFSETS
 
 
+def _most_rows_unsorted(problem: Problem) -> float:
+    if problem.offsets == 1 or not (always_sorted(problem) or problem.dtype == torch.float32):
+        return math.inf
+    return _SORT_WORK / (problem.offsets * problem.groups * (problem.depth * problem.width + _GATHER_WORK))
+
+
 def expect_reuse(table: Table) -> None:
     table.views["reused"] = True
 
@@ -46,7 +53,8 @@ def _sort_can_wait(table: Table, sources: int) -> bool:
 
 def fused(problem: Problem, transposed: bool) -> Conv:
     device, dtype, offsets, channels = problem.device, problem.dtype, problem.offsets, problem.groups * problem.width
-    narrow = problem.depth <= _NARROW_DEPTH and problem.groups == 1 and not transposed
+    # Up to 3x3x3, sorted tiles take a third of its time, and the next layers mostly share them.
+    narrow = problem.depth <= _NARROW_DEPTH and bundle_size(offsets) > 1 and problem.groups == 1 and not transposed
     sort = always_sorted(problem)
     tile = targets.narrow_tile(problem) if narrow else targets.conv_tile(problem)
     tile_rows, blocks, device_index = tile.m, problem.groups * ceil_div(problem.width, tile.columns), device.index
@@ -59,7 +67,7 @@ def fused(problem: Problem, transposed: bool) -> Conv:
         constants = {"GROUPS": problem.groups, "TRANSPOSED": transposed, "BUNDLE": bundle_size(offsets)}
         bind = functools.partial(_bind, conv_kernels.fused_conv, problem, tile, TAIL=tile.tail, **constants)
     view_key = "entries" if narrow else "tiles" if sort else "tiles, if any"
-    few_rows = _SORT_WORK // (offsets * problem.groups * (problem.depth * problem.width + _GATHER_WORK))
+    few_rows = _most_rows_unsorted(problem)
 
     @functools.cache
     def launcher(activation: Activation | None, *terms: torch.dtype | None) -> Callable[..., None]:
@@ -72,7 +80,7 @@ def fused(problem: Problem, transposed: bool) -> Conv:
         found: tuple[tuple[int, ...], ...]
         if narrow:
             found = ((table.entries.data_ptr(), *sizes),)
-        elif tiles_of in table.views or (sort and not (table.rows <= few_rows and _sort_can_wait(table, sources))):
+        elif tiles_of in table.views or table.rows > few_rows or (sort and not _sort_can_wait(table, sources)):
             (entries, order, schedule, _), first_block = tiles_of(table)
             shared = (entries.data_ptr(), order.data_ptr(), schedule.data_ptr(), *sizes)
             found = (*shared, 0, 1, first_block), (*shared, 1, 1, first_block)

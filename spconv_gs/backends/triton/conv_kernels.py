@@ -202,7 +202,7 @@ def narrow_conv(
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
-    """For a network's first layer: 4 or 8 channels of several offsets share a step, and no tile is sorted."""
+    """For a first layer with a large window: 4 or 8 channels of several offsets share a step, and no tile is sorted."""
     PACKED: tl.constexpr = BK // DEPTH
     tile, _, n = place_of(tl.program_id(0), 1, WIDTH, BN, 0)
     row = tile * BM + tl.arange(0, BM)

@@ -1,11 +1,14 @@
 """Any channel count, on kernels that copy rows in aligned pieces of 8 or 16 bytes."""
 
+import functools
+
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Conv, Epilogue, Plan, Problem
-from spconv_gs.backends.triton.launch import ceil_div
+from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div, kernel, power_of_two
 from spconv_gs.backends.triton.vendors import target_of
 
 
@@ -19,7 +22,7 @@ def with_padding(plan: Plan, problem: Problem, padded: Problem) -> Plan:
     groups, depth, width = problem.groups, problem.depth, problem.width
     more_depth, more_width = padded.depth - depth, padded.width - width
 
-    def wrap(inner: Conv, more_in: int, channels: int, more_out: int) -> Conv:
+    def wrap(inner: Conv, more_in: int, more_out: int) -> Conv:
         def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
             blocks = weight.reshape(groups, width, problem.offsets, depth)
             weight = torch.nn.functional.pad(blocks, (0, more_depth, 0, 0, 0, more_width))
@@ -29,19 +32,20 @@ def with_padding(plan: Plan, problem: Problem, padded: Problem) -> Plan:
                 )
                 epilogue = Epilogue(scale, bias, residual, epilogue.activation)
             out = inner(_pad(features, groups, more_in), weight, table, mirrored, epilogue)
-            if not more_out:
-                return out
-            return _copy(out.unflatten(1, (groups, -1))[..., :channels], table.rows, groups * channels)
+            return _pad(out, groups, -more_out)
 
         return conv
 
     def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
         larger = like.new_empty(groups, padded.width, problem.offsets, padded.depth)
         out = plan.wgrad(_pad(features, groups, more_depth), _pad(gradient, groups, more_width), table, swapped, larger)
-        return _copy(out[:, :width, :, :depth], *like.shape)
+        # Never a view: autograd forbids editing one in place once a custom function has returned it.
+        result = like.new_empty(like.shape)
+        result.view(groups, width, problem.offsets, depth).copy_(out[:, :width, :, :depth])
+        return result
 
-    forward = wrap(plan.conv, more_depth, width, more_width)
-    return Plan(forward, wrap(plan.transposed_conv, more_width, depth, more_depth), wgrad)
+    forward = wrap(plan.conv, more_depth, more_width)
+    return Plan(forward, wrap(plan.transposed_conv, more_width, more_depth), wgrad)
 
 
 def _padded(channels: int, whole_tiles: bool) -> int:
@@ -51,15 +55,34 @@ def _padded(channels: int, whole_tiles: bool) -> int:
 
 
 def _pad(tensor: Tensor, groups: int, extra: int) -> Tensor:
-    """Each group's channels followed by so many zeros."""
-    if extra:
-        channels = tensor.shape[-1] // groups
-        return torch.nn.functional.pad(tensor.unflatten(-1, (groups, channels)), (0, extra)).flatten(-2)
-    return tensor
-
-
-def _copy(part: Tensor, *size: int) -> Tensor:
-    """Never a view: autograd forbids editing a view in place once a custom function has returned it."""
-    out = part.new_empty(size)
-    out.view(part.shape).copy_(part)
+    """Each group's channels followed by so many zeros, or less so many. Torch's own padding takes twice as long."""
+    if not extra:
+        return tensor
+    channels = tensor.shape[-1] // groups
+    out, lines = tensor.new_empty(*tensor.shape[:-1], groups * (channels + extra)), tensor.numel() // channels
+    launch = _resizer(channels, channels + extra)
+    launch(ceil_div(lines, launch.constants["LINES"]), (aligned(tensor), out), lines)
     return out
+
+
+@functools.cache
+def _resizer(before: int, after: int) -> Launcher:
+    block = min(power_of_two(after), 128)
+    return Launcher(_resize_lines, BEFORE=before, AFTER=after, LINES=1024 // block, BLOCK=block)
+
+
+@kernel
+def _resize_lines(
+    source: tl.tensor,
+    out: tl.tensor,
+    lines: tl.int64,
+    BEFORE: tl.constexpr,
+    AFTER: tl.constexpr,
+    LINES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
+    for start in range(0, AFTER, BLOCK):
+        column = start + tl.arange(0, BLOCK)[None, :]
+        values = tl.load(source + line * BEFORE + column, (line < lines) & (column < BEFORE), 0.0)
+        tl.store(out + line * AFTER + column, values, (line < lines) & (column < AFTER))

@@ -48,11 +48,9 @@ def plan_wgrad(problem: Problem) -> Wgrad:
         multiply = Launcher(_partial_sums, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k)
         blocks = groups * ceil_div(width, tile.m) * ceil_div(depth, tile.columns)
     launch = multiply.by_address(device, dtype, dtype, torch.float32, *[torch.int32] * 4, soon=torch.is_grad_enabled())
-    shares = programs // blocks
     # With little more than a share for each offset, the heaviest would run long after the rest.
-    if precision in PARTS and shares < 2 * offsets:
-        shares *= 2
-    return over_shares(problem, Multiplier(launch, blocks, shares, tile.k))
+    rounds = ceil_div(3 * offsets * blocks, 2 * programs) if precision in PARTS else 1
+    return over_shares(problem, Multiplier(launch, blocks, rounds * programs // blocks, tile.k))
 
 
 def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:

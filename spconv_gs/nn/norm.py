@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from kernel_maps.segments import accumulator_dtype
 from spconv_gs.functional.pool import samples_of
-from spconv_gs.ops.batch_norm import AccurateStatistics
+from spconv_gs.ops.batch_norm import AccurateStatistics, needs_accurate_statistics
 from spconv_gs.tensor import SparseTensor, check_channels, on_grid
 
 _OF_THE_CHILD = frozenset(
@@ -42,8 +42,8 @@ class BatchNorm(nn.Module):
 
 
 def batch_norm(bn: Any, features: Tensor) -> Tensor:
-    """Calls torch's layer on rows, with statistics that hold on a CPU too."""
-    if features.is_cpu and (bn.training or getattr(bn, "running_mean", None) is None):
+    """Calls torch's layer on rows, with our statistics where its own would be wrong."""
+    if needs_accurate_statistics(features) and (bn.training or getattr(bn, "running_mean", None) is None):
         with AccurateStatistics():
             return bn(features)
     return bn(features)

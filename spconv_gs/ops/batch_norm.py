@@ -1,9 +1,14 @@
-"""Batch statistics on a CPU. Torch's kernel for [rows, channels] adds row after row in fp32, and its sums drift."""
+"""Batch statistics where torch's are wrong.
+
+On a CPU its kernel for [rows, channels] adds row after row in fp32, and its sums drift. On any device its formula for
+tangents takes the statistics as constants in a further derivative.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from kernel_maps.segments import accumulator_dtype
@@ -14,6 +19,10 @@ from spconv_gs.ops.function import transformed
 _MOST_ROWS = 2**14
 _MOST_DEVIATIONS_FROM_ZERO = 8
 _SAMPLED_ROWS = 64
+
+
+def needs_accurate_statistics(features: Tensor) -> bool:
+    return features.is_cpu or forward_ad._current_level >= 0
 
 
 class AccurateStatistics(TorchFunctionMode):

@@ -10,7 +10,7 @@ from spconv_gs.compat.pytorch.core import SparseConvTensor
 from spconv_gs.nn import FusedBlock
 from spconv_gs.nn.norm import batch_norm
 from spconv_gs.nn.wrappers import unwrapped
-from spconv_gs.ops.batch_norm import AccurateStatistics
+from spconv_gs.ops.batch_norm import AccurateStatistics, needs_accurate_statistics
 
 _MAY_NORMALISE = (nn.modules.batchnorm._BatchNorm, nn.Sequential)
 
@@ -50,8 +50,8 @@ class SparseSequential(SparseModule):
         for module in self:
             if isinstance(input, SparseConvTensor) and not is_spconv_module(module):
                 features = input.features
-                on_a_cpu = features.is_cpu and isinstance(module, _MAY_NORMALISE)
-                input = input.replace_feature(batch_norm(module, features) if on_a_cpu else module(features))
+                mended = needs_accurate_statistics(features) and isinstance(module, _MAY_NORMALISE)
+                input = input.replace_feature(batch_norm(module, features) if mended else module(features))
             else:
                 input = module(input)
         return input
@@ -68,7 +68,7 @@ class _OnFeatures(nn.Module):
 
 class SparseBatchNorm(_OnFeatures, nn.BatchNorm1d):
     def forward(self, input: Any) -> Any:
-        if not getattr(input, "features", input).is_cpu:
+        if not needs_accurate_statistics(getattr(input, "features", input)):
             return super().forward(input)
         with AccurateStatistics():
             return super().forward(input)

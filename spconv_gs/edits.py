@@ -5,6 +5,7 @@ On a GPU that would stall every layer. There the storage is marked as copy-on-wr
 the mark, and copies nothing, when it hands out the address for writing. Only then are the values compared.
 """
 
+import functools
 import operator
 import threading
 import weakref
@@ -85,6 +86,7 @@ def _mark(tensor: Tensor) -> object | None:
     if not (_is_markable(tensor) and (storage := tensor.untyped_storage()).resizable()):
         return None
     with _marking:
+        _wrap_record_stream()
         if not (_is_marked(tensor) and hasattr(storage, _MARK)):
             try:
                 torch._lazy_clone(tensor)
@@ -92,6 +94,23 @@ def _mark(tensor: Tensor) -> object | None:
                 return None
             setattr(storage, _MARK, object())
         return getattr(storage, _MARK)
+
+
+@functools.cache
+def _wrap_record_stream() -> None:
+    """Torch's allocator takes marked memory for another's, and would silently ignore the call."""
+    plain = Tensor.record_stream
+
+    @functools.wraps(plain)
+    def record_stream(self: Tensor, s: torch.Stream) -> None:
+        if is_compiling() or not (_is_marked(self) and hasattr(self.untyped_storage(), _MARK)):
+            return plain(self, s)
+        with _marking:
+            self.data_ptr()
+            plain(self, s)
+            torch._lazy_clone(self)
+
+    Tensor.record_stream = record_stream  # type: ignore[method-assign]
 
 
 def _equal(tensor: Tensor, original: Tensor) -> bool:

@@ -124,3 +124,18 @@ def test_features_beyond_2_to_the_31_elements(engine, groups, most_of_the_memory
 
     for got, want in zip(run(0, *engine.split(":")), run(-tail, "reference"), strict=True):
         assert_close(got, want, TOLERANCE[torch.float16])
+
+
+def test_shown_coordinates_can_be_recorded_on_another_stream():
+    x, busy = sparse(cloud(5000, (30, 30, 30)), 4), torch.cuda.Stream()
+    coords = x.coords
+    want, size = coords.sum(), coords.shape
+    torch.cuda.synchronize()
+    with torch.cuda.stream(busy):
+        torch.cuda._sleep(500_000_000)
+        got = coords.sum()
+    coords.record_stream(busy)
+    del x, coords
+    successors = [torch.zeros(size, dtype=torch.int32, device=DEVICE) for _ in range(50)]
+    torch.cuda.synchronize()
+    assert got == want and successors

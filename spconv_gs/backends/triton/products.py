@@ -7,11 +7,12 @@ products, those below the last part's weight are left out: "bf16x3" takes three,
 import triton
 import triton.language as tl
 
-from spconv_gs.backends.triton.launch import INTERPRETED
+from spconv_gs.backends.triton.launch import ASCEND, INTERPRETED
 
 PARTS = {"bf16x3": 2, "bf16x6": 3}
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
+_is_cuda = None if ASCEND else tl.target_info.is_cuda
 _LARGEST_BFLOAT16 = tl.constexpr((2 - 2**-7) * 2**127)
 
 
@@ -26,7 +27,7 @@ def _rounded(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _take_part(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The part is always finite. An infinity or a NaN stays in the rest, and so meets only the other's first part."""
-    if not _INTERPRETED and tl.target_info.is_cuda():  # The same in one instruction, which saves a tenth of the time.
+    if not _INTERPRETED and _is_cuda():  # The same in one instruction, which saves a tenth of the time.
         part = tl.inline_asm_elementwise("cvt.rn.satfinite.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
     else:
         part = _rounded(tl.clamp(x, -_LARGEST_BFLOAT16, _LARGEST_BFLOAT16))

@@ -350,6 +350,8 @@ def test_a_prj_that_came_first_is_not_replaced(tmp_path):
     with pytest.raises(ValueError, match="another coordinate system"):
         write_points(tmp_path / "a.csv", PointCloud(UTM))
     assert (tmp_path / "a.csv.prj").read_text() == WKT
+    write_points(tmp_path / "a.csv", PointCloud(UTM, crs="EPSG:2154"), replace_prj=True)
+    assert read_points(tmp_path / "a.csv").crs == "EPSG:2154"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

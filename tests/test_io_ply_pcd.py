@@ -3,6 +3,7 @@
 import re
 import struct
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -190,6 +191,23 @@ def test_a_mesh_is_kept_whole_or_not_written(tmp_path, encoding, faces):
         write_points(tmp_path / "b.pcd", cloud)
     write_points(tmp_path / "b.pcd", cloud, lossy=True)
     assert np.array_equal(read_points(tmp_path / "b.pcd").xyz, UTM)
+
+
+def test_faces_whose_corners_keep_changing_take_memory_in_proportion(tmp_path):
+    content = mesh("binary_little_endian", [[0, 1, 2], [0, 1, 2, 0]] * 5000)
+    tracemalloc.start()
+    cloud = read(tmp_path / "a.ply", content)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    write_points(tmp_path / "b.ply", cloud)
+    assert peak < 12 * len(content) and (tmp_path / "b.ply").read_bytes()[-160_000:] == content[-160_000:]
+
+
+def test_a_text_mesh_cut_inside_its_last_number(tmp_path):
+    content = mesh("ascii", [[0, 1, 2]] * 40).replace(b" 9\n", b" 255\n")
+    assert len(read(tmp_path / "a.ply", content[:-1])) == 3
+    with pytest.raises(ValueError, match="cut short: its last value, '25'"):
+        read(tmp_path / "a.ply", content[:-2])
 
 
 def test_a_viewpoint_is_not_dropped(tmp_path):

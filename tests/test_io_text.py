@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from clouds import UTM, library, read
-from spconv_gs.io import PointCloud, read_points, write_points
+from spconv_gs.io import PointCloud, read_points, text, write_points
 
 ROWS = [[*map(str, point), str(label)] for point, label in zip(UTM.tolist(), (2, 5, 6), strict=True)]
 HEADERS = [["x", "y", "z", "label"], ['"X"', '"Y"', '"Z"', '"Class"'], ["//X", "Y", "Z", "scalar_Label"]]
@@ -117,6 +117,7 @@ def test_long_files_read_alike_past_their_head(tmp_path, delimiter, decimal):
         ("17,.5,.6,7,2\n4,.1,.2,3,2\n", "may number", {"columns": "n x y z label"}, [0.5, 0.6, 7]),
         ("1.7e1 .5 .6 .7\n4.0 .1 .2 .3\n", "may number", {"columns": "n x y z"}, [0.5, 0.6, 0.7]),
         ("".join(f"{n} 5 6 7\n" for n in (3, 1, 5, 2, 4)), "may number", {"columns": "n x y z"}, [5, 6, 7]),
+        ("9 5137 54031 28\n2 5138 54030 29\n", "may number", {"columns": "n x y z"}, [5137, 54031, 28]),
         ("#1,1,2,3\n#2,4,5,6\n", "not all numbers", {"columns": "n x y z"}, [1, 2, 3]),
         ("P1,1,2,3\nP2,4,5,6\n", "not all numbers.*`columns`", {"columns": ["name", "x", "y", "z"]}, [1, 2, 3]),
         ("N,E,H\n1,2,3\n", r"which of \['N', 'E', 'H'\].*`columns`", {"columns": "y,x,z"}, [2, 1, 3]),
@@ -156,11 +157,26 @@ def test_an_ambiguity_names_the_option_that_settles_it(tmp_path, content, messag
         ("x,y,z,a,a\n1,2,3,4,5\n", "several fields named 'a'"),
         ("\0\1\2\3" * 9, "not lines of text"),
     ],
-    ids=lambda text: text[:30],
+    ids=lambda value: value[:30],
 )
 def test_damage_is_refused_with_its_line(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path / "a.txt", content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "x,y,z,label\n" + lines(ROWS[:2]) + "# a remark\n" + lines(ROWS[2:]) + ",,,\n",
+        "x;y;z;label\r" + lines(ROWS, ";", ",").replace("\n", "\r").rstrip(),
+        "x,y,z,label\n" + lines([[f'"{cell}"' for cell in row] for row in ROWS], ",", ","),
+        "x y z label\n2\n" + lines(ROWS[:2], " ") + "1\n" + lines(ROWS[2:], " "),
+        "x,y,z,a,b,label,c\n" + lines([[*row[:3], "", "", row[3], ""] for row in ROWS]),
+    ],
+)
+def test_files_of_numbers_are_not_read_cell_by_cell(tmp_path, monkeypatch, content):
+    monkeypatch.delattr(text, "_read_cells")
+    assert_right(read(tmp_path / "a.csv", content))
 
 
 def test_what_is_written(tmp_path):
@@ -182,6 +198,11 @@ def test_what_is_written(tmp_path):
         ("x,y,z\n-,-,-\n1,2,3\n", [np.nan, 1], [1]),
         ("0 1 2\n1.5 2.5 3.5\n", [0, 1.5], [1.5]),
         ("0,1,2,3\n1.5,2.5,3.5,7\n", [0, 1.5], [1.5]),
+        ("2024 05 01\n1.5 2.5 3.5\n", [2024, 1.5], [1.5]),
+        ("Survey\n1;5;2024\n1,5;2,5;3,5\n", [1, 1.5], [1.5]),
+        ("2024 05 01\n1 2 3\n", [2024, 1], [1]),
+        ("3 1 0\n" + lines([row[:3] for row in ROWS], " "), [3, *UTM[:, 0]], UTM[:, 0]),
+        ("id,x,y,z\n007,1,2,3\n008,4,5,6\nTotal,5,7,9\n", [1, 4, 5], [1, 4]),
         ("id,x,y,z\n#1,1,2,3\nP2,4,5,6\n", [1, 4], [4]),
         ("id,x,y,z\n" + "7,1,2,3\n" * 600 + "#8,4,5,6\n", [1] * 600 + [4], [1] * 600),
     ],
@@ -202,6 +223,11 @@ def test_a_row_that_may_be_a_point_never_vanishes(tmp_path, content, kept, skipp
         ("id,x,y,z\nP1,#N/A,#N/A,#N/A\nP2,1,2,3\n", [np.nan, 1]),
         ("Höhe 1 2 3 4 m\n112.693, 138.763, 434.092, 7\n", [112.693]),
         ("1.5 2.5 3.5\n# x y z\n4.5 5.5 6.5\n", [1.5, 4.5]),
+        ("2024 05 01\n1.5,2.5,3.5\n", [1.5]),
+        ("2024 05 01 north\n1.5 2.5 3.5\n", [1.5]),
+        ("0 0 0\n" + lines([row[:3] for row in ROWS], " "), [0, *UTM[:, 0]]),
+        ("513748 5403125 290\n" + lines([row[:3] for row in ROWS], " "), [513748, *UTM[:, 0]]),
+        ("id,x,y,z\nTotal station,1,2,3\nsummit,4,5,6\n", [1, 4]),
         ("Title,,\n,,\n1.5,2,3\n", [1.5]),
         ("2024 05 01\n,,\n# x y z\n1.5 2 3\n", [1.5]),
         ("id,x,y,z\n# 1,1,2,3\n# 2,4,5,6\n", [1, 4]),

@@ -1,9 +1,7 @@
 """NumPy's NPY and NPZ, never unpickled."""
 
 import contextlib
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -15,14 +13,13 @@ from spconv_gs.io.cloud import Options, PointCloud, all_fields, from_fields
 
 _POSITIONS = ("xyz", "points", "coord", "coords", "coordinates", "positions", "pos", "vertices")
 _MOST_COLUMNS = 64
-_DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, OSError, SyntaxError)
 
 
 @contextlib.contextmanager
 def _loading() -> Iterator[None]:
     try:
         yield
-    except (*_DAMAGE, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+    except Exception as error:  # Damage surfaces as an error of zipfile, zlib, tokenize, mmap or NumPy.
         if "object" in str(error).lower() and "pickled" not in str(error):
             raise ValueError("it holds Python objects, which could run code; save plain arrays instead") from error
         cause = "" if "pickled" in str(error) else f": {error}"

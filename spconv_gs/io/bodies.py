@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from spconv_gs.io import extras, fields
-from spconv_gs.io.cloud import PointCloud
-from spconv_gs.io.text_dialect import check_last_number
+from spconv_gs.io.cloud import PointCloud, check_count
+from spconv_gs.io.text_dialect import HEAD_ROWS, Dialect, check_ending
 
 Layout = list[tuple[str, str, tuple[int, ...]]]  # of a structured array
 _LONGEST_HEADER = 10_000
@@ -25,10 +25,10 @@ def header_lines(file: BinaryIO) -> Iterator[str]:
     raise ValueError("its header has no end: it is cut short, or is another kind of file")
 
 
-def split_comments(comments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The coordinate system, and the other comments."""
+def split_comments(comments: Sequence[str]) -> dict[str, Any]:
+    """The coordinate system and the other comments, for `from_fields`."""
     crs = "".join(comment.removeprefix(_CRS) for comment in comments if comment.startswith(_CRS))
-    return crs or None, [comment for comment in comments if not comment.startswith(_CRS)]
+    return {"crs": crs or None, "comments": [comment for comment in comments if not comment.startswith(_CRS)]}
 
 
 def comments(cloud: PointCloud) -> list[str]:
@@ -42,34 +42,32 @@ def one_word(name: str) -> str:
     return "_".join(name.split()) if name.strip("_ \t\n") else "unnamed"
 
 
-def check_count(promised: int, held: int) -> None:
-    if held != promised:
-        cut = "it is cut short: " * (held < promised)
-        raise ValueError(f"{cut}its header promises {promised} points, but it holds {held}")
+def check_last_line(lines: Sequence[bytes]) -> None:
+    check_ending([line.decode("latin-1") for line in lines[-HEAD_ROWS:]], Dialect(" "))
 
 
-def binary_rows(body: np.ndarray, layout: Layout, count: int, is_last: bool = True) -> np.ndarray:
+def from_bytes(body: np.ndarray, layout: Layout, count: int, is_last: bool = True) -> list[np.ndarray]:
     size = np.dtype(layout).itemsize
     # PCL pads its files with zeros.
     if len(body) < count * size or (is_last and body[count * size :][: 1 << 16].tobytes().strip(b"\0\r\n")):
         check_count(count, len(body) // size)
-    return body[: count * size].view(layout)
+    rows = body[: count * size].view(layout)
+    return [rows[name] for name in rows.dtype.names or ()]
 
 
-def text_rows(lines: Sequence[bytes], layout: Layout, count: int) -> np.ndarray:
+def from_text(lines: Sequence[bytes], layout: Layout, count: int) -> list[np.ndarray]:
     """Read in float64, so that positions keep all their digits, but for 64-bit integers."""
     check_count(count, len(lines))
+    check_last_line(lines)
     wide = [("", dtype if dtype[-1] == "8" else "f8", shape) for _, dtype, shape in layout]
     try:
         rows = np.loadtxt(lines, wide, comments=None, ndmin=1) if lines else np.zeros(0, wide)
     except ValueError as error:
         raise ValueError(f"it is cut short or damaged: {str(error).partition(';')[0]}") from error
-    if lines and not lines[-1][-1:].isspace() and not lines[-1][-1:].isalpha():
-        check_last_number([line.decode().split() for line in lines[-500:]], ".")
-    return rows
+    return [rows[name] for name in rows.dtype.names or ()]
 
 
-def as_declared(name: str, values: np.ndarray, dtype: str) -> np.ndarray:
+def as_declared(name: str, dtype: str, values: np.ndarray) -> np.ndarray:
     if dtype[0] != "f" and values.dtype.kind == "f" and not fields.fits(values, dtype):
         raise ValueError(f"its field {name!r} holds values that are not of its declared type, {np.dtype(dtype)}")
-    return values.astype(dtype)
+    return values.astype("<" + dtype)

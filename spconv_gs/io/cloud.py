@@ -1,6 +1,5 @@
 """Points with their fields."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -37,13 +36,7 @@ class PointCloud:
         self.xyz = np.ascontiguousarray(xyz, np.float64)
         if self.xyz.ndim != 2 or self.xyz.shape[1] != 3:
             raise ValueError(f"xyz must have shape [points, 3], got {self.xyz.shape}")
-        self.crs = crs
-        self._set_fields(attributes or {}, label_field)
-        # What else the file held, by format, for a writer of the same format to put back.
-        self._kept: dict[str, Any] = {}
-
-    def _set_fields(self, attributes: Mapping[str, ArrayLike], label_field: str | None) -> None:
-        arrays = {name: np.asarray(values) for name, values in attributes.items()}
+        arrays = {name: np.asarray(values) for name, values in (attributes or {}).items()}
         for name, values in arrays.items():
             if name in fields.AXES:
                 raise ValueError(f"an attribute cannot be named {name!r}, which is a column of xyz")
@@ -54,6 +47,9 @@ class PointCloud:
             raise ValueError(f"there is no field {label_field!r} for the labels, only {list(arrays)}")
         self.attributes: Mapping[str, np.ndarray] = fields.Fields(arrays)
         self.label_field = found[0] if found else None
+        self.crs = crs
+        # What else the file held, by format, for a writer of the same format to put back.
+        self._kept: dict[str, Any] = {}
 
     def __len__(self) -> int:
         return len(self.xyz)
@@ -98,8 +94,8 @@ class PointCloud:
         return self._with({field: values}, field)
 
     def _with(self, attributes: Mapping[str, ArrayLike], label_field: str | None) -> "PointCloud":
-        other = copy.copy(self)
-        other._set_fields({**self.attributes, **attributes}, label_field)
+        other = PointCloud(self.xyz, {**self.attributes, **attributes}, self.crs, label_field)
+        other._kept = self._kept
         return other
 
 
@@ -117,3 +113,9 @@ def from_fields(columns: Mapping[str, np.ndarray], crs: str | None = None, **kep
 
 def all_fields(cloud: PointCloud) -> dict[str, np.ndarray]:
     return {**dict(zip(fields.AXES, cloud.xyz.T, strict=True)), **cloud.attributes}
+
+
+def check_count(promised: int, held: int, source: str = "header") -> None:
+    if held != promised:
+        cut = "it is cut short: " * (held < promised)
+        raise ValueError(f"{cut}its {source} promises {promised} points, but it holds {held}")

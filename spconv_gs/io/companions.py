@@ -13,7 +13,24 @@ from spconv_gs.io.cloud import PointCloud
 
 # The kinds of file that a companion of their stem belongs to, the likeliest first.
 _WITH_LABELS = (".txt", ".xyz", ".pts", ".asc", ".csv", ".tsv")
-_WITH_PRJ = (".shp", ".dbf", ".tif", ".tiff", ".jpg", ".jp2", ".png", ".bil", ".flt", ".dxf", ".dwg", ".asc", "")
+_WITH_PRJ: tuple[str, ...] = (
+    ".shp",
+    ".shx",
+    ".dbf",
+    ".dxf",
+    ".dwg",
+    ".dgn",
+    ".tif",
+    ".tiff",
+    ".jpg",
+    ".jpeg",
+    ".jp2",
+    ".png",
+    ".ecw",
+)
+_WITH_PRJ += (".sid", ".img", ".bil", ".flt", ".sdat", ".grd", ".dem", ".asc", "")
+# White space that tells a .prj written here from a user's own.
+_PRJ_END = b" \n"
 
 
 def _beside(path: Path, suffix: str, owners: Sequence[str]) -> Path | None:
@@ -73,17 +90,20 @@ def read_prj(path: Path) -> str | None:
 
 
 @contextlib.contextmanager
-def writing_prj(path: Path, crs: str | None) -> Iterator[None]:
-    """The .prj of its whole name counts as a part of the file, and changes only if the block succeeds."""
-    prj, content = Path(f"{path}.prj"), (crs or "").encode()
+def writing_prj(path: Path, crs: str | None, may_replace: bool) -> Iterator[None]:
+    """Changes the .prj only if the block succeeds. One that was written with an earlier `path` is a part of that."""
+    prj, crs = Path(f"{path}.prj"), (crs or "").strip() or None
     with contextlib.ExitStack() as stack:
-        if is_changed := content != (prj.read_bytes() if prj.exists() else b""):
-            if prj.exists() and not path.exists():
-                raise ValueError(f"{prj} would give it another coordinate system; remove that, or choose another name")
+        if is_changed := crs != (read_prj(path) if prj.exists() else None):
+            is_part = path.exists()
+            if prj.exists() and not is_part and not may_replace:
+                raise ValueError(
+                    f"{prj} would give it another coordinate system; remove that, or pass `replace_prj=True`"
+                )
             check_replaceable(prj)
-        if is_changed and content:
-            (file := stack.enter_context(replacing(prj))).write(content)
+        if is_changed and crs:
+            (file := stack.enter_context(replacing(prj))).write(crs.encode() + _PRJ_END)
             file.flush()
         yield
-    if is_changed and not content:
+    if is_changed and not crs:
         prj.unlink()

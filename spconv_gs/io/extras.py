@@ -20,6 +20,7 @@ def load(module: str, purpose: str) -> Any:
 
 def decode(content: bytes, encoding: str | None = None) -> str:
     """Without an `encoding`: UTF-8, UTF-16 with a byte-order mark, or else Western European."""
+    encoding = encoding or ("ascii" if content.isascii() else None)  # Many times faster, for the same text.
     try:
         text = content.decode(encoding) if encoding else load("ftfy", "Reading text").guess_bytes(content)[0]
     except LookupError as error:

@@ -81,11 +81,14 @@ def read_points(
     return cloud
 
 
-def write_points(path: str | os.PathLike[str], cloud: PointCloud, *, lossy: bool = False) -> None:
+def write_points(
+    path: str | os.PathLike[str], cloud: PointCloud, *, lossy: bool = False, replace_prj: bool = False
+) -> None:
     """Write every point in order, with every field and the coordinate system. A `.label` file gets the labels alone.
 
     What the format cannot hold raises a ValueError. With `lossy`, `cloud.extras` may be left out, and LAS may round
-    positions. Any failure leaves an earlier file as it was.
+    positions. With `replace_prj`, a `NAME.csv.prj` that came from elsewhere may change. Any failure leaves an earlier
+    file as it was.
     """
     if not isinstance(cloud, PointCloud):
         raise TypeError(f"cloud must be a PointCloud, got {type(cloud).__name__}: make one with PointCloud(xyz)")
@@ -99,7 +102,8 @@ def write_points(path: str | os.PathLike[str], cloud: PointCloud, *, lossy: bool
                 f"it would lose {' and '.join(cloud.extras)}, which only the source's format can hold. "
                 "Write that format, or pass `lossy=True`"
             )
-        with contextlib.nullcontext() if key else companions.writing_prj(path, cloud.crs), replacing(path) as file:
+        prj = contextlib.nullcontext() if key else companions.writing_prj(path, cloud.crs, replace_prj)
+        with prj, replacing(path) as file:
             write(file, path, cloud, lossy)
     except ValueError as error:
         raise ValueError(f"cannot write {path}: {error}") from error

@@ -71,17 +71,14 @@ def _set_crs(laspy: Any, header: Any, given: str | None) -> None:
     _drop_records(header, "LASF_Projection")
     if given is None:
         return
-    is_wkt, is_recent = "[" in given, header.version.minor >= 4
-    if not (is_wkt and is_recent):
-        system = crs.parse(given)
-        if system is None and not is_wkt:
-            raise ValueError(f"pyproj does not know the coordinate system {given!r}")
-        if system is not None and not is_recent and len(system.axis_info) == 2 and system.to_epsg():
-            header.add_crs(system)
-            return
-        given = given if is_wkt else system.to_wkt()
-    header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(given))
-    header.global_encoding.wkt = is_recent
+    system, is_wkt, is_recent = crs.parse(given), "[" in given, header.version.minor >= 4
+    if system is None and not is_wkt:
+        raise ValueError(f"pyproj does not know the coordinate system {given!r}")
+    if system is not None and not is_recent and len(system.axis_info) == 2 and system.to_epsg():
+        header.add_crs(system)
+    else:
+        header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(given if is_wkt else system.to_wkt()))
+        header.global_encoding.wkt = is_recent
 
 
 def _steps(header: Any, xyz: np.ndarray, axis: int, keeps_scale: bool, lossy: bool) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from spconv_gs.io import bodies, extras, fields
-from spconv_gs.io.cloud import Options, PointCloud, all_fields, from_fields
+from spconv_gs.io.cloud import Options, PointCloud, all_fields, check_count, from_fields
 
 _PADDING = "_"
 _USUAL = (("TYPE", "F"), ("SIZE", "4"), ("COUNT", "1"))
@@ -47,35 +47,32 @@ def read(path: Path, options: Options) -> PointCloud:
         axes, found = fields.axis_names(names), []
         decoded = _decode(file, " ".join(entries["DATA"]).lower(), layout, points)
     for name, (_, dtype, _), values in zip(names, layout, decoded, strict=True):
-        values = values if name in axes else bodies.as_declared(name, values, dtype)
+        values = values if name in axes else bodies.as_declared(name, dtype, values)
         if name.lower() in _PACKED and values.itemsize == 4 and values.ndim == 1:
             channels = dict(zip(_PACKED[name.lower()], values.view(np.uint8).reshape(-1, 4).T, strict=False))
             found += [(colour, channels[colour].copy()) for colour in (*fields.COLOURS, "alpha") if colour in channels]
         elif name != _PADDING:
             found.append((name, values))
-    crs, comments = bodies.split_comments(comments)
     own = ["the viewpoint"] * (viewpoint != _NO_VIEWPOINT)
-    return from_fields(fields.named(found), crs, comments=comments, pcd=(rows, viewpoint), extras=own)
+    return from_fields(fields.named(found), **bodies.split_comments(comments), pcd=(rows, viewpoint), extras=own)
 
 
 def _decode(file: BinaryIO, encoding: str, layout: bodies.Layout, points: int) -> list[np.ndarray]:
     if encoding not in ("ascii", "binary", "binary_compressed") or points < 0:
         raise ValueError(f"its header is damaged: it has DATA {encoding} and POINTS {points}")
     if encoding == "ascii":
-        rows = bodies.text_rows(list(filter(bytes.strip, file)), layout, points)
-    elif encoding == "binary" or not points:
-        rows = bodies.binary_rows(np.fromfile(file, np.uint8), layout, points)
-    else:
-        (packed, plain), row = struct.unpack("<II", file.read(8).ljust(8, b"\xff")), np.dtype(layout)
-        if len(content := file.read()[:packed]) < packed:
-            raise ValueError("it is cut short: it ends inside its compressed points")
-        bodies.check_count(points, plain // row.itemsize)
-        body = extras.load("lzf", "Compressed PCD").decompress(content, min(plain, packed * _MOST_GROWTH))
-        if len(body or b"") != points * row.itemsize:
-            raise ValueError("its compressed points are damaged")
-        # It holds field after field.
-        return [np.frombuffer(body, dtype, points, points * start) for dtype, start, *_ in (row.fields or {}).values()]
-    return [rows[name] for name in rows.dtype.names or ()]
+        return bodies.from_text(list(filter(bytes.strip, file)), layout, points)
+    if encoding == "binary" or not points:
+        return bodies.from_bytes(np.fromfile(file, np.uint8), layout, points)
+    (packed, plain), row = struct.unpack("<II", file.read(8).ljust(8, b"\xff")), np.dtype(layout)
+    if len(content := file.read()[:packed]) < packed:
+        raise ValueError("it is cut short: it ends inside its compressed points")
+    check_count(points, plain // row.itemsize)
+    body = extras.load("lzf", "Compressed PCD").decompress(content, min(plain, packed * _MOST_GROWTH))
+    if len(body or b"") != points * row.itemsize:
+        raise ValueError("its compressed points are damaged")
+    # It holds field after field.
+    return [np.frombuffer(body, dtype, points, points * start) for dtype, start, *_ in (row.fields or {}).values()]
 
 
 def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:

@@ -1,6 +1,8 @@
 """Delimited text: XYZ, PTS, CSV and the like."""
 
 import array
+import codecs
+import collections
 import contextlib
 import csv
 import io
@@ -13,13 +15,16 @@ from typing import BinaryIO
 import numpy as np
 
 from spconv_gs.io import extras, fields, text_layout
-from spconv_gs.io.cloud import Options, PointCloud, all_fields, from_fields
-from spconv_gs.io.text_dialect import BLANKS, COUNT, EMPTY, HEAD_ROWS, Dialect, Lines, Row, check_last_number
-from spconv_gs.io.text_layout import PTS_COLUMNS, Layout, is_numbering
+from spconv_gs.io.cloud import Options, PointCloud, all_fields, check_count, from_fields
+from spconv_gs.io.text_dialect import BLANKS, COUNT, EMPTY, HEAD_ROWS, Dialect, Row, check_ending, lines_of
+from spconv_gs.io.text_layout import PTS_COLUMNS, Layout
 
 _CHUNK_ROWS = 256
 # Integers that float64 would change, among cells that each lie between two NULs.
 _LONG, _PADDED = (re.compile(rf"\0\s*[-+]?{digits}\s*\0") for digits in (r"\d{16,}([.,]0*)?", r"0\d+"))
+# For `bytes.translate`: a padded integer becomes " 00" or " 01", once signs are deleted.
+_SHAPES = bytes(49 if byte in b"123456789" else byte if byte in b"0.eE" else 32 for byte in range(256))
+_COMMENT_OR_COUNT = re.compile(rb"(\n[ \t]*(?:[#/].*|\d+(?= *\n)))")
 _MARKED = re.compile(r"\0#\d")
 # What a spreadsheet would run. It is written after an apostrophe, which reading takes off again.
 _FORMULA = re.compile(r"'*\s*([=@]|[-+](?![\d.]*$))")
@@ -31,62 +36,64 @@ def read(path: Path, options: Options) -> PointCloud:
             raise ValueError(f"`{option}` must be one of {choices}, got {getattr(options, option)!r}")
     if options.delimiter is not None and len(options.delimiter) != 1:
         raise ValueError(f"`delimiter` must be one character, got {options.delimiter!r}")
-    content = extras.decode(path.read_bytes(), options.encoding).encode()
+    content = extras.decode(path.read_bytes(), options.encoding).encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if b"\0" in content:
         raise ValueError("it is not lines of text. If it is UTF-16 without a byte-order mark, give its `encoding`")
-
-    def lines() -> Iterable[str]:
-        return io.TextIOWrapper(io.BytesIO(content), "utf-8")
-
-    layout = text_layout.find(lines, options, path.suffix.lower() == ".pts")
+    layout = text_layout.find(content, options, path.suffix.lower() == ".pts")
     names = [_unescaped(name) for name in layout.names]
-    axes = fields.axis_names(names)
-    if (columns := _read_plain(content, lines, layout, options.ambiguous_rows)) is None:
-        numbers, parts = _joined(_points(layout.dialect.rows(lines()), layout, options.ambiguous_rows), layout)
-        columns = [_column(name, parts.pop(0), name in axes, layout.dialect, numbers) for name in names]
-    for index, (name, values) in enumerate(zip(names, columns, strict=True)):
-        if name not in axes and values.dtype.kind == "f" and fields.fits(values, np.int64):
+    if not content[-1:].isspace():
+        check_ending(
+            collections.deque(itertools.islice(lines_of(content), layout.first - 1, None), HEAD_ROWS), layout.dialect
+        )
+    columns = _read_numbers(content, layout, options.ambiguous_rows) or _read_cells(
+        content, layout, options.ambiguous_rows
+    )
+    for index, values in enumerate(columns):
+        if index not in layout.axes and values.dtype.kind == "f" and fields.fits(values, np.int64):
             columns[index] = values.astype(np.int64)
     return from_fields(fields.named(zip(names, columns, strict=True)))
 
 
-def _read_plain(content: bytes, lines: Lines, layout: Layout, ambiguous: str | None) -> list[np.ndarray] | None:
-    """NumPy's faster reader, for a file that has only plain numbers from its first point on, and a final line break."""
-    delimiter, decimal, _ = layout.dialect
-    inexact = re.compile(rb"[\s%b][-+]?(?:0\d|\d{16})" % re.escape(delimiter.encode()))
-    if decimal != "." or not content[-1:].isspace() or inexact.search(content) or inexact.match(b" " + content[:20]):
+def _read_numbers(content: bytes, layout: Layout, ambiguous: str | None) -> list[np.ndarray] | None:
+    """NumPy's faster reader, for a file whose points have only numbers that float64 leaves as they are."""
+    top = list(itertools.islice(io.BytesIO(content), layout.first))
+    # A spreadsheet may end in empty rows.
+    end = content.find(b"\n", len(content.rstrip(b"\n\t ,;"))) + 1 or len(content)
+    parts = _COMMENT_OR_COUNT.split(content[sum(map(len, top[:-1])) : end])
+    marks = bytes.maketrans(b",.", b".," if layout.dialect.decimal == "," else b",.")
+    body, delimiter = b"".join(parts[::2]).translate(marks), layout.dialect.delimiter.encode().translate(marks)
+    if len(top) < layout.first or re.search(rb" 0[01]", (b" " + body).translate(_SHAPES, b"+-")):
         return None
-    with contextlib.suppress(ValueError, StopIteration):
-        body = itertools.islice(lines(), layout.first - 1, None)
-        table = np.loadtxt(itertools.chain([next(body)], body), float, None, delimiter.strip(" ") or None, ndmin=2)
-        top = layout.dialect.rows(itertools.islice(lines(), layout.first))
-        if table.shape[1] == len(layout.names) and len(list(_points(top, layout, ambiguous, len(table) - 1))) == 1:
+    for after in (delimiter, delimiter, b"\n") if delimiter != b" " else ():  # An empty cell is NaN.
+        body = body.replace(delimiter + after, delimiter + b"nan" + after)
+    with contextlib.suppress(ValueError):
+        table = np.loadtxt(lines_of(body), float, None, delimiter.decode().strip(" ") or None, ndmin=2, quotechar='"')
+        # The other lines must hold no point but the first, and their counts must be right.
+        others = layout.dialect.rows(lines_of(b"".join([*top, *parts[1::2], b"\n", content[end:]])))
+        is_whole = len(list(_points(others, layout, ambiguous, len(table) - 1))) == 1
+        if is_whole and table.shape[1] == len(layout.names) and not (np.abs(table) >= 1e15).any():
             return [column.copy() for column in table.T]
     return None
 
 
-def _joined(points: Iterator[Row], layout: Layout) -> tuple[Sequence[int], list[list[str]]]:
-    """The points' line numbers, and for each column its cells, which take least memory when joined."""
-    numbers, parts, tail = array.array("q"), [list[str]() for _ in layout.names], list[Row]()
+def _read_cells(content: bytes, layout: Layout, ambiguous: str | None) -> list[np.ndarray]:
+    """A column's cells take least memory when joined."""
+    points = _points(layout.dialect.rows(lines_of(content)), layout, ambiguous)
+    numbers, parts = array.array("q"), [list[str]() for _ in layout.names]
     while chunk := list(itertools.islice(points, _CHUNK_ROWS)):
         starts, _, rows = zip(*chunk, strict=True)
         numbers.extend(starts)
         for part, cells in zip(parts, zip(*rows, strict=True), strict=True):
             part.append("\0".join(cells))
-        tail = tail[-_CHUNK_ROWS:] + chunk
-    if tail and not (text := tail[-1][1])[-1].isspace() and len(layout.dialect.cells(text)) == len(parts):
-        if text.count('"') % 2 and len(layout.dialect.cells(f"{text}{layout.dialect.delimiter}0")) == len(parts):
-            raise ValueError("it is cut short: it ends inside quotes. If it is whole, end it with a line break")
-        if text[-1] != '"' and re.fullmatch(r"[-+.,\d\s]*|.*\d[eE][-+]?\d*", tail[-1][2][-1]):
-            check_last_number([cells for _, _, cells in tail], layout.dialect.decimal)
-    return numbers, parts
+    return [
+        _column(name, parts.pop(0), i in layout.axes, layout.dialect, numbers) for i, name in enumerate(layout.names)
+    ]
 
 
 def _points(rows: Iterable[Row], layout: Layout, ambiguous: str | None, held: int = 0) -> Iterator[Row]:
     """The rows that are points, with a cell for each column. Count lines, one for each scan of a PTS, are checked."""
-    dialect, names, start, first, comment = layout
-    width, axes = len(names), [names.index(axis) for axis in fields.axis_names(names)]
-    promised, doubt = list[int](), ""
+    dialect, names, axes, start, first, numerals = layout
+    width, comment, promised, doubt = len(names), dialect.comment, list[int](), ""
     for number, text, cells in rows:
         is_plain = number >= first and len(cells) == width and cells[axes[0]][-1:].isdigit() and cells != names
         if not is_plain or comment.match(text):
@@ -101,11 +108,11 @@ def _points(rows: Iterable[Row], layout: Layout, ambiguous: str | None, held: in
             if is_marked := comment.match(text):
                 if 0 in axes or not is_whole or not all(dialect.is_value(cells[axis]) for axis in axes):
                     continue
-            elif not is_whole and not is_empty:
+            elif not is_whole and not is_empty and (number not in numerals or ambiguous == "keep"):
                 cause = "is cut short" if len(cells) < width else "is too long"
                 raise ValueError(f"line {number} {cause}: it has {len(cells)} value(s), not {width}: {text[:80]!r}")
             cells = (cells + [""] * width)[:width]
-            may_be_heading = number < first and ({cells[axis] for axis in axes} <= {"", "-"} or is_numbering(cells))
+            may_be_heading = number in numerals or (number < first and {cells[i] for i in axes} <= {"", "-"})
             if (is_empty or is_marked or may_be_heading) and ambiguous != "keep":
                 doubt = doubt or f"line {number}, {text.strip()[:80]!r}," * (ambiguous is None)
                 # Empty rows count only before a point, since a spreadsheet may end in them.
@@ -115,9 +122,8 @@ def _points(rows: Iterable[Row], layout: Layout, ambiguous: str | None, held: in
             raise ValueError(f"{doubt} is ambiguous: if it is a point, set `ambiguous_rows` to 'keep', or else 'skip'")
         held += 1
         yield number, text, cells
-    if promised and sum(promised) != held:
-        cut = "it is cut short: " * (sum(promised) > held)
-        raise ValueError(f"{cut}its count line promises {sum(promised)} points, but it holds {held}")
+    if promised:
+        check_count(sum(promised), held, "count line")
 
 
 def _column(name: str, parts: list[str], is_axis: bool, dialect: Dialect, lines: Sequence[int]) -> np.ndarray:
@@ -131,20 +137,21 @@ def _column(name: str, parts: list[str], is_axis: bool, dialect: Dialect, lines:
                 if dtype is np.int64 or "-" not in joined:
                     return np.array(list(map(int, cells)), dtype)
         return _words(cells)
-    if not dialect.is_foreign(joined):
-        with contextlib.suppress(ValueError):
-            return np.concatenate([np.array(part.replace(",", ".").split("\0"), float) for part in parts])
-    cells = [cell.strip() for cell in joined.split("\0")[1:-1]]
-    found = list(map(dialect.number, cells))
-    filled = np.flatnonzero([cell.lower() not in BLANKS for cell in cells])
-    is_word = np.array([found[index] is None for index in filled], bool)
-    if not is_word.any():
-        return np.array(found, float)
+    values = np.concatenate([np.zeros(0), *map(dialect.numbers, parts)])
+    cells = joined.split("\0")[1:-1] if np.isnan(values).any() else []
+    words = {
+        cell
+        for cell in {cells[index] for index in np.flatnonzero(np.isnan(values))}
+        if not dialect.is_value(cell.strip())
+    }
+    if not words:
+        return values
+    is_word = np.array([cell in words for cell in cells if cell.strip().lower() not in BLANKS])
     if not is_axis and (max(is_word.mean(), is_word[:HEAD_ROWS].mean()) > 1 / 4 or _MARKED.search(joined)):
         return _words(cells)
-    index = filled[is_word.argmax()]
-    hint = f". The decimal mark is taken to be {dialect.decimal!r}; `decimal` sets it" * bool({*cells[index]} & {*".,"})
-    raise ValueError(f"line {lines[index]} has {cells[index][:40]!r} for {name!r}, which is not a number{hint}")
+    line, word = next((line, cell.strip()) for line, cell in zip(lines, cells, strict=True) if cell in words)
+    hint = f". The decimal mark is taken to be {dialect.decimal!r}; `decimal` sets it" * bool({*word} & {*".,"})
+    raise ValueError(f"line {line} has {word[:40]!r} for {name!r}, which is not a number{hint}")
 
 
 def _words(cells: list[str]) -> np.ndarray:
@@ -160,22 +167,19 @@ def _unescaped(cell: str) -> str:
 def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
     suffix, columns = path.suffix.lower(), fields.flattened(all_fields(cloud).items())
     delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix, " ")
-    text = io.TextIOWrapper(file, "utf-8", newline="")
-    try:
-        writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
-        implied = [*fields.AXES, *(PTS_COLUMNS.get(len(columns), []) if suffix == ".pts" else [])]
-        is_headless = suffix in (".xyz", ".asc", ".pts")
-        if not is_headless or list(columns) != implied or not len(cloud):
-            # Where a format has no header, CloudCompare reads one in this form, and others take it for a comment.
-            text.write("//" * is_headless)
-            writer.writerow(_spelled(np.array(list(columns)), delimiter))
-        if suffix == ".pts":
-            writer.writerow([len(cloud)])
-        for start in range(0, len(cloud), _CHUNK_ROWS):
-            chunk = [_spelled(values[start : start + _CHUNK_ROWS], delimiter) for values in columns.values()]
-            writer.writerows(zip(*chunk, strict=True))
-    finally:
-        text.detach()
+    text = codecs.getwriter("utf-8")(file)
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    implied = [*fields.AXES, *(PTS_COLUMNS.get(len(columns), []) if suffix == ".pts" else [])]
+    is_headless = suffix in (".xyz", ".asc", ".pts")
+    if not is_headless or list(columns) != implied or not len(cloud):
+        # Where a format has no header, CloudCompare reads one in this form, and others take it for a comment.
+        text.write("//" * is_headless)
+        writer.writerow(_spelled(np.array(list(columns)), delimiter))
+    if suffix == ".pts":
+        writer.writerow([len(cloud)])
+    for start in range(0, len(cloud), _CHUNK_ROWS):
+        chunk = [_spelled(values[start : start + _CHUNK_ROWS], delimiter) for values in columns.values()]
+        writer.writerows(zip(*chunk, strict=True))
 
 
 def _spelled(values: np.ndarray, delimiter: str) -> list[object]:

@@ -1,9 +1,12 @@
 """How a text file separates its cells and spells its numbers. Python's `csv` does the splitting."""
 
+import contextlib
 import csv
+import functools
+import io
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +14,10 @@ import numpy as np
 from spconv_gs.io.cloud import Options
 
 Row = tuple[int, str, list[str]]  # the number of its first line, its text, and its cells
-Lines = Callable[[], Iterable[str]]  # from the start, at each call
 # A space stands for any run of white space. Among equally good delimiters, the first wins.
 DELIMITERS = (";", "\t", "|", ",", " ")
-# Not a spreadsheet's error, such as #N/A or #DIV/0!, in the first cell.
-COMMENT = re.compile(r"\s*(//|#(?!N/A|[A-Z/0]+[!?]))")
+# A spreadsheet's row of totals is like a comment, but its error, such as #N/A or #DIV/0!, in the first cell is not.
+COMMENT = re.compile(r'\s*(//|#(?!N/A|[A-Z/0]+[!?])|"?(?i:total|sum)(?=[":,;|\t]| +[-\d]))')
 COUNT = re.compile(r'\s*"?(\d+)"?[\s,;]*')
 EMPTY = re.compile(r'[\s,;|"\x1a]*')
 BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-"}
@@ -27,11 +29,16 @@ _GROUPED = {
 }
 
 
+def lines_of(content: bytes) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(content), "utf-8")
+
+
 class Dialect(NamedTuple):
     delimiter: str
     decimal: str = "."
     # Whether the other mark may group thousands.
     groups: bool = True
+    comment: re.Pattern[str] = COMMENT
 
     def _reader(self, lines: Iterable[str], strict: bool = False) -> Any:
         if self.delimiter == " ":
@@ -63,8 +70,8 @@ class Dialect(NamedTuple):
                     yield number, "".join(taken), cells
             number = reader.line_num + 1
 
-    def head(self, lines: Iterable[str]) -> list[Row]:
-        filled = (row for row in self.rows(lines) if not EMPTY.fullmatch(row[1]))
+    def head(self, content: bytes) -> list[Row]:
+        filled = (row for row in self.rows(lines_of(content)) if not EMPTY.fullmatch(row[1]))
         return [(n, text, [cell.strip() for cell in cells]) for n, text, cells in itertools.islice(filled, HEAD_ROWS)]
 
     def number(self, cell: str) -> float | None:
@@ -72,11 +79,19 @@ class Dialect(NamedTuple):
         if self.groups and _GROUPED[self.decimal].fullmatch(cell):
             cell = re.sub(rf"[^-\d{self.decimal}]", "", cell)
         try:
-            return None if self.is_foreign(cell) or cell[-1:] == "," else float(cell.replace(",", "."))
+            return None if self._is_foreign(cell) or cell[-1:] == "," else float(cell.replace(",", "."))
         except ValueError:
             return None
 
-    def is_foreign(self, text: str) -> bool:
+    def numbers(self, joined: str) -> np.ndarray:
+        """Of cells that are joined by NULs, with NaN for what is no number."""
+        if not self._is_foreign(joined):
+            with contextlib.suppress(ValueError):
+                return np.array(joined.replace(",", ".").split("\0"), float)
+        number = functools.cache(self.number)
+        return np.array([number(cell.strip()) for cell in joined.split("\0")], float)
+
+    def _is_foreign(self, text: str) -> bool:
         """Whether it has a mark that `float` would wrongly take."""
         return "_" in text or ("." if self.decimal == "," else ",") in text
 
@@ -87,12 +102,12 @@ class Dialect(NamedTuple):
         return tuple(self.number(cell) is not None for cell in cells)
 
 
-def sniff(lines: Lines, options: Options, comment: re.Pattern[str]) -> Dialect | None:
+def sniff(content: bytes, options: Options, comment: re.Pattern[str]) -> Dialect | None:
     """The dialect that makes points of the most rows, or None if there is no point among them."""
     points: dict[Dialect, list[list[str]]] = {}
     for delimiter in options.delimiter or DELIMITERS:
-        rows = [cells for _, text, cells in Dialect(delimiter).head(lines()) if not comment.match(text)]
-        for dialect in (Dialect(delimiter, mark) for mark in options.decimal or ".,"):
+        rows = [cells for _, text, cells in Dialect(delimiter).head(content) if not comment.match(text)]
+        for dialect in (Dialect(delimiter, mark, comment=comment) for mark in options.decimal or ".,"):
             points[dialect] = [row for row in rows if len(row) >= 3 and sum(dialect.numeric(row)) >= 3]
     merits = {}
     for dialect, rows in points.items():
@@ -118,9 +133,18 @@ def sniff(lines: Lines, options: Options, comment: re.Pattern[str]) -> Dialect |
     return (best if options.decimal or not all(ungrouped.numeric(numbers)) else ungrouped) if numbers else None
 
 
-def check_last_number(rows: Sequence[Sequence[str]], decimal: str) -> None:
-    """For the last rows of a file with no final line break, where only a lack of digits can show a cut."""
-    decimals = np.array([[len(cell.partition(decimal)[2]) for cell in row] for row in rows])
+def check_ending(lines: Sequence[str], dialect: Dialect) -> None:
+    """For the last lines of a file. With no final line break, only a lack of digits or of a quote can show a cut."""
+    if not lines or lines[-1][-1].isspace() or dialect.comment.match(lines[-1]) or EMPTY.fullmatch(lines[-1]):
+        return
+    *earlier, (_, text, final) = dialect.rows(lines)
+    if text.count('"') % 2 and len(dialect.cells(f"{text}{dialect.delimiter}0")) == len(final):
+        raise ValueError("it is cut short: it ends inside quotes. If it is whole, end it with a line break")
+    if text[-1] == '"' or not re.fullmatch(r"[-+.,\d\s]*|.*\d[eE][-+]?\d*", final[-1]):
+        return
+    points = (cells for _, text, cells in earlier if not dialect.comment.match(text) and any(dialect.numeric(cells)))
+    rows = [*(cells for cells in points if len(cells) == len(final)), final]
+    decimals = np.array([[len(cell.partition(dialect.decimal)[2]) for cell in row] for row in rows])
     *above, last = decimals[:, -1]
     *widths, width = (len(row[-1].strip()) for row in rows)
     lacking, shorter, are_many = min(above, default=0) - last, min(widths, default=0) - width, len(above) > 30

@@ -75,6 +75,11 @@ def test_lines_that_are_as_wide_as_a_point_and_are_none(tmp_path, above, delimit
     assert np.array_equal(read(tmp_path / "a.txt", content).xyz, UTM)
 
 
+def test_a_header_alone_is_an_empty_cloud(tmp_path, recwarn):
+    cloud = read(tmp_path / "a.csv", "x, y, z, a, b\n\n")
+    assert len(cloud) == 0 and list(cloud.attributes) == ["a", "b"] and not recwarn
+
+
 def test_blanks_and_words_are_kept(tmp_path):
     cloud = read(tmp_path / "a.csv", 'x,y,z,label,note\n1,2,,3,"a, b"\n4,5,6,,\n7,8,9,NA,007\n')
     assert np.isnan(cloud.xyz[0, 2]) and cloud.labels.tolist() == [3, -1, -1]
@@ -199,7 +204,7 @@ def test_what_is_written(tmp_path):
         ("0 1 2\n1.5 2.5 3.5\n", [0, 1.5], [1.5]),
         ("0,1,2,3\n1.5,2.5,3.5,7\n", [0, 1.5], [1.5]),
         ("2024 05 01\n1.5 2.5 3.5\n", [2024, 1.5], [1.5]),
-        ("Survey\n1;5;2024\n1,5;2,5;3,5\n", [1, 1.5], [1.5]),
+        ("Survey\n1;5;2024\n91,5;2,5;3,5\n", [1, 91.5], [91.5]),
         ("2024 05 01\n1 2 3\n", [2024, 1], [1]),
         ("3 1 0\n" + lines([row[:3] for row in ROWS], " "), [3, *UTM[:, 0]], UTM[:, 0]),
         ("id,x,y,z\n007,1,2,3\n008,4,5,6\nTotal,5,7,9\n", [1, 4, 5], [1, 4]),

@@ -51,9 +51,8 @@ def _read_chunks(laspy: Any, lazrs: Any, file: io.BytesIO) -> tuple[Any, list[np
     start, records = struct.unpack_from("<II", head, 96)
     first, extended = struct.unpack_from("<QI", head, 235) if head[25] >= 4 else (0, 0)
     # laspy would read as many records as the header claims, past the end of the file.
-    if head[:4] == b"LASF" and max(start, (records + extended) * _RECORD_BYTES, (first + 1) * bool(extended)) > len(
-        content
-    ):
+    least = max(start, (records + extended) * _RECORD_BYTES, (first + 1) * bool(extended))
+    if head[:4] == b"LASF" and least > len(content):
         raise EOFError("it ends before the records that its header lists")
     content[:start] = las_extra_bytes.hidden(bytes(content[:start]))
     reader = laspy.open(file, closefd=False)

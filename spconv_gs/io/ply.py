@@ -60,10 +60,9 @@ def read(path: Path, options: Options) -> PointCloud:
         axes = fields.axis_names([name for name, _, part in vertex.columns if not part])
         elements = [each for each in elements if each is vertex or (each.rows and each.columns)]
         _read_body(file, encoding, elements)
-    found, lists = [], _Element("vertex", vertex.rows, [], [])
+    found, lists = [], _Element("vertex", vertex.rows, [each for each in vertex.columns if each[2]], [])
     for (name, dtype, part), values in zip(vertex.columns, vertex.values, strict=True):
         if part:
-            lists.columns.append((name, dtype, part))
             lists.values.append(values)
         else:
             found.append((name, values if name in axes else bodies.as_declared(name, dtype, values)))

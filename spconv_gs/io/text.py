@@ -16,7 +16,7 @@ import numpy as np
 
 from spconv_gs.io import extras, fields, text_layout
 from spconv_gs.io.cloud import Options, PointCloud, all_fields, check_count, from_fields
-from spconv_gs.io.text_dialect import BLANKS, COUNT, EMPTY, HEAD_ROWS, Dialect, Row, check_ending, lines_of
+from spconv_gs.io.text_dialect import BLANKS, COUNT, EMPTY, HEAD_ROWS, Row, check_ending, lines_of
 from spconv_gs.io.text_layout import PTS_COLUMNS, Layout
 
 _CHUNK_ROWS = 256
@@ -40,21 +40,17 @@ def read(path: Path, options: Options) -> PointCloud:
     if b"\0" in content:
         raise ValueError("it is not lines of text. If it is UTF-16 without a byte-order mark, give its `encoding`")
     layout = text_layout.find(content, options, path.suffix.lower() == ".pts")
-    names = [_unescaped(name) for name in layout.names]
     if not content[-1:].isspace():
-        check_ending(
-            collections.deque(itertools.islice(lines_of(content), layout.first - 1, None), HEAD_ROWS), layout.dialect
-        )
-    columns = _read_numbers(content, layout, options.ambiguous_rows) or _read_cells(
-        content, layout, options.ambiguous_rows
-    )
+        points = itertools.islice(lines_of(content), layout.first - 1, None)
+        check_ending(collections.deque(points, HEAD_ROWS), layout.dialect)
+    columns = _read_numbers(content, layout) or _read_cells(content, layout)
     for index, values in enumerate(columns):
         if index not in layout.axes and values.dtype.kind == "f" and fields.fits(values, np.int64):
             columns[index] = values.astype(np.int64)
-    return from_fields(fields.named(zip(names, columns, strict=True)))
+    return from_fields(fields.named(zip(map(_unescaped, layout.names), columns, strict=True)))
 
 
-def _read_numbers(content: bytes, layout: Layout, ambiguous: str | None) -> list[np.ndarray] | None:
+def _read_numbers(content: bytes, layout: Layout) -> list[np.ndarray] | None:
     """NumPy's faster reader, for a file whose points have only numbers that float64 leaves as they are."""
     top = list(itertools.islice(io.BytesIO(content), layout.first))
     # A spreadsheet may end in empty rows.
@@ -62,7 +58,7 @@ def _read_numbers(content: bytes, layout: Layout, ambiguous: str | None) -> list
     parts = _COMMENT_OR_COUNT.split(content[sum(map(len, top[:-1])) : end])
     marks = bytes.maketrans(b",.", b".," if layout.dialect.decimal == "," else b",.")
     body, delimiter = b"".join(parts[::2]).translate(marks), layout.dialect.delimiter.encode().translate(marks)
-    if len(top) < layout.first or re.search(rb" 0[01]", (b" " + body).translate(_SHAPES, b"+-")):
+    if not body.strip() or re.search(rb" 0[01]", (b" " + body).translate(_SHAPES, b"+-")):
         return None
     for after in (delimiter, delimiter, b"\n") if delimiter != b" " else ():  # An empty cell is NaN.
         body = body.replace(delimiter + after, delimiter + b"nan" + after)
@@ -70,29 +66,27 @@ def _read_numbers(content: bytes, layout: Layout, ambiguous: str | None) -> list
         table = np.loadtxt(lines_of(body), float, None, delimiter.decode().strip(" ") or None, ndmin=2, quotechar='"')
         # The other lines must hold no point but the first, and their counts must be right.
         others = layout.dialect.rows(lines_of(b"".join([*top, *parts[1::2], b"\n", content[end:]])))
-        is_whole = len(list(_points(others, layout, ambiguous, len(table) - 1))) == 1
+        is_whole = len(list(_points(others, layout, len(table) - 1))) == 1
         if is_whole and table.shape[1] == len(layout.names) and not (np.abs(table) >= 1e15).any():
             return [column.copy() for column in table.T]
     return None
 
 
-def _read_cells(content: bytes, layout: Layout, ambiguous: str | None) -> list[np.ndarray]:
+def _read_cells(content: bytes, layout: Layout) -> list[np.ndarray]:
     """A column's cells take least memory when joined."""
-    points = _points(layout.dialect.rows(lines_of(content)), layout, ambiguous)
+    points = _points(layout.dialect.rows(lines_of(content)), layout)
     numbers, parts = array.array("q"), [list[str]() for _ in layout.names]
     while chunk := list(itertools.islice(points, _CHUNK_ROWS)):
         starts, _, rows = zip(*chunk, strict=True)
         numbers.extend(starts)
         for part, cells in zip(parts, zip(*rows, strict=True), strict=True):
             part.append("\0".join(cells))
-    return [
-        _column(name, parts.pop(0), i in layout.axes, layout.dialect, numbers) for i, name in enumerate(layout.names)
-    ]
+    return [_column(parts.pop(0), index, layout, numbers) for index in range(len(layout.names))]
 
 
-def _points(rows: Iterable[Row], layout: Layout, ambiguous: str | None, held: int = 0) -> Iterator[Row]:
+def _points(rows: Iterable[Row], layout: Layout, held: int = 0) -> Iterator[Row]:
     """The rows that are points, with a cell for each column. Count lines, one for each scan of a PTS, are checked."""
-    dialect, names, axes, start, first, numerals = layout
+    dialect, names, axes, start, first, numerals, ambiguous = layout
     width, comment, promised, doubt = len(names), dialect.comment, list[int](), ""
     for number, text, cells in rows:
         is_plain = number >= first and len(cells) == width and cells[axes[0]][-1:].isdigit() and cells != names
@@ -126,8 +120,9 @@ def _points(rows: Iterable[Row], layout: Layout, ambiguous: str | None, held: in
         check_count(sum(promised), held, "count line")
 
 
-def _column(name: str, parts: list[str], is_axis: bool, dialect: Dialect, lines: Sequence[int]) -> np.ndarray:
+def _column(parts: list[str], index: int, layout: Layout, lines: Sequence[int]) -> np.ndarray:
     """As floats, or else as integers or text where floats would change it. A stray word among numbers is damage."""
+    name, is_axis, dialect = layout.names[index], index in layout.axes, layout.dialect
     joined = "\0".join(["", *parts, ""])
     is_padded = not is_axis and not fields.is_usual(name) and _PADDED.search(joined)
     if is_padded or (not is_axis and _LONG.search(joined)):
@@ -139,12 +134,8 @@ def _column(name: str, parts: list[str], is_axis: bool, dialect: Dialect, lines:
         return _words(cells)
     values = np.concatenate([np.zeros(0), *map(dialect.numbers, parts)])
     cells = joined.split("\0")[1:-1] if np.isnan(values).any() else []
-    words = {
-        cell
-        for cell in {cells[index] for index in np.flatnonzero(np.isnan(values))}
-        if not dialect.is_value(cell.strip())
-    }
-    if not words:
+    doubtful = set(itertools.compress(cells, np.isnan(values)))
+    if not (words := {cell for cell in doubtful if not dialect.is_value(cell.strip())}):
         return values
     is_word = np.array([cell in words for cell in cells if cell.strip().lower() not in BLANKS])
     if not is_axis and (max(is_word.mean(), is_word[:HEAD_ROWS].mean()) > 1 / 4 or _MARKED.search(joined)):

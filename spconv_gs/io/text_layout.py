@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     start: int  # the first line below the header and the titles
     first: int  # the line of the first row that is surely a point
     numerals: Sequence[int] = ()  # lines of whole numbers that may be a title or a header
+    ambiguous_rows: str | None = None
 
 
 def find(content: bytes, options: Options, is_pts: bool) -> Layout:
@@ -59,7 +60,7 @@ def find(content: bytes, options: Options, is_pts: bool) -> Layout:
             # An empty row below a title is a spacer, but below a header it may be a point.
             is_named |= is_header or is_indexed
             start = number + 1 if is_named else following
-    return Layout(dialect, names, axes, start, first, numerals)
+    return Layout(dialect, names, axes, start, first, numerals, options.ambiguous_rows)
 
 
 def _without_points(head: Sequence[Row]) -> Layout:
@@ -68,7 +69,7 @@ def _without_points(head: Sequence[Row]) -> Layout:
         raise ValueError("it is empty")
     body = [row for row in head if not COMMENT.match(row[1]) and not COUNT.fullmatch(row[1])]
     number, text, _ = (body or head)[-1]
-    headers = [names for row in body[-1:] or head for names in _readings(row[1], " ") if _names_axes(names)]
+    headers = [names for row in body[-1:] or head for names in _readings(row[1], ",") if _names_axes(names)]
     if headers or (not body and any(COUNT.fullmatch(row[1]) for row in head)):
         names, end = max(headers, key=len, default=list(fields.AXES)), head[-1][0] + 1
         return Layout(Dialect(" "), names, [names.index(axis) for axis in fields.axis_names(names)], end, end)

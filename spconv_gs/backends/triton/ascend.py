@@ -91,8 +91,9 @@ def _onto_spare_rows(inner: Conv) -> Conv:
 
 def _with_spare_rows(table: Table) -> Table:
     """The table with its padding counted as rows. The two share their views, so it is lengthened before any is made."""
+    entries = table.entries  # They are made on demand, and must outlive the copy.
     if table.rows == table.pitch:
-        table.entries = pad(table.entries, (0, ROW_ALIGNMENT), value=-1)
+        table.entries = pad(entries, (0, ROW_ALIGNMENT), value=-1)
         table.pitch += ROW_ALIGNMENT
     table.views[_with_spare_rows] = None  # A table that is built like this one gets the same.
     longer = copy.copy(table)

@@ -354,6 +354,21 @@ def test_a_prj_that_came_first_is_not_replaced(tmp_path):
     assert read_points(tmp_path / "a.csv").crs == "EPSG:2154"
 
 
+@pytest.mark.parametrize("crs", [None, "EPSG:2154"])
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_users_own_prj_is_never_changed(tmp_path, crs, is_link):
+    needs_reader(".csv")
+    path, prj = tmp_path / "a.csv", tmp_path / "a.csv.prj"
+    write_points(path, PointCloud(UTM))
+    write_points(tmp_path / "b.csv", PointCloud(UTM, crs=WKT))
+    prj.symlink_to(tmp_path / "b.csv.prj") if is_link else prj.write_bytes(f"{WKT}\r\n".encode("utf-8-sig"))
+    before = prj.read_bytes()
+    write_points(path, read_points(path).with_labels([1, 2, 3]))
+    with pytest.raises(ValueError, match=r"another coordinate system.*`replace_prj=True`"):
+        write_points(path, PointCloud(UTM[:1], crs=crs))
+    assert prj.read_bytes() == before and read_points(path).labels.tolist() == [1, 2, 3]
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_the_next_write_clears_what_a_killed_one_left_but_not_a_live_one(tmp_path):
     path = tmp_path / "a[1].npy"
@@ -388,7 +403,7 @@ def test_a_bin_beside_the_scans_does_not_take_their_labels(tmp_path):
     assert read_points(tmp_path / "other/0.bin").labels is None
 
 
-@pytest.mark.parametrize("owner", ["site.shp", "site.SHP", "site.tif", "site.asc"])
+@pytest.mark.parametrize("owner", ["site.shp", "site.SHP", "site.tif", "site.ecw", "site.asc"])
 def test_another_files_prj_is_not_taken(tmp_path, owner):
     needs_reader(".prj")
     write_points(tmp_path / "site.npz", PointCloud(UTM))

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -95,11 +96,9 @@ def writing_prj(path: Path, crs: str | None, may_replace: bool) -> Iterator[None
     prj, crs = Path(f"{path}.prj"), (crs or "").strip() or None
     with contextlib.ExitStack() as stack:
         if is_changed := crs != (read_prj(path) if prj.exists() else None):
-            is_part = path.exists()
-            if prj.exists() and not is_part and not may_replace:
-                raise ValueError(
-                    f"{prj} would give it another coordinate system; remove that, or pass `replace_prj=True`"
-                )
+            is_part = path.exists() and prj.is_file() and not prj.is_symlink() and prj.read_bytes().endswith(_PRJ_END)
+            if os.path.lexists(prj) and not is_part and not may_replace:
+                raise ValueError(f"{prj} states another coordinate system; remove it, or pass `replace_prj=True`")
             check_replaceable(prj)
         if is_changed and crs:
             (file := stack.enter_context(replacing(prj))).write(crs.encode() + _PRJ_END)

@@ -99,5 +99,5 @@ def _label(
         copy = outputs.labelled_copy(points, source, field, codes, more)
     # One may have appeared since the start.
     overwriting.check(outputs.touched(target), [], args.overwrite)
-    sg.io.write_points(target, copy, lossy=args.lossy)
+    sg.io.write_points(target, copy, lossy=args.lossy, replace_prj=args.overwrite)
     return labels

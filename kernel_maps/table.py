@@ -46,7 +46,9 @@ class Table:
 
     def counts(self, dtype: torch.dtype) -> Tensor:
         """How many sources each row reads."""
-        return (self.entries >= 0).sum(0, dtype=dtype)[: self.rows]
+        # In pieces, as torch widens all that it sums.
+        first, *others = ((lines >= 0).sum(0, dtype=dtype) for lines in self.entries.split(256))
+        return sum(others, first)[: self.rows]
 
     def rewire(self, stand_ins: Tensor | None, kept: Tensor | None = None, own_offset: int | None = None) -> None:
         """Before its first use: read `stand_ins[source]` in place of each source, and only for the `kept` rows.

@@ -110,7 +110,7 @@ def _wrap_record_stream() -> None:
             plain(self, s)
             torch._lazy_clone(self)
 
-    Tensor.record_stream = record_stream  # type: ignore[method-assign]
+    Tensor.record_stream = record_stream  # type: ignore[method-assign, assignment]
 
 
 def _equal(tensor: Tensor, original: Tensor) -> bool:

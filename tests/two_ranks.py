@@ -179,6 +179,7 @@ def stand_in_for_the_gpu():
 
 def main(rank, folder, device, norms):
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # The bound is that of whole fp32.
     rank, device, synced = int(rank), torch.device(device), norms == "synced"
     store = Path(folder, "store").as_uri()
     dist.init_process_group("gloo", store, datetime.timedelta(seconds=120), world_size=2, rank=rank)

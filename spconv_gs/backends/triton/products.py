@@ -4,6 +4,8 @@ fp32 reaches the matrix units as two or three bfloat16 parts, which keep its ran
 products, those below the last part's weight are left out: "bf16x3" takes three, and "bf16x6" six.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -12,7 +14,7 @@ from spconv_gs.backends.triton.launch import ASCEND, INTERPRETED
 PARTS = {"bf16x3": 2, "bf16x6": 3}
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
-_is_cuda = None if ASCEND else tl.target_info.is_cuda
+_is_cuda: Any = None if ASCEND else tl.target_info.is_cuda
 _LARGEST_BFLOAT16 = tl.constexpr((2 - 2**-7) * 2**127)
 
 

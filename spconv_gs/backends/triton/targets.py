@@ -90,7 +90,7 @@ def _vendor_tile(problem: Problem) -> Tile:
 
 
 def _split_wgrad_tile(problem: Problem, processors: int) -> tuple[Tile, int]:
-    m, (n, tail) = _block(problem.width, 64 if 128 < problem.width <= 192 else 128), _columns(problem.depth)
+    m, (n, tail) = _block(problem.width, 128), _columns(problem.depth)
     if m * (n + tail) <= 32 * 32:
         return Tile(m, n, 32, 1, 5, tail), 8 * processors
     if m * (n + tail) <= 64 * 32:

@@ -60,6 +60,14 @@ def test_a_sorted_table_keeps_one_copy_of_its_entries_and_can_restore_the_other(
     assert torch.equal(table.entries, entries)
 
 
+def test_entries_whose_address_was_handed_out_outlast_the_sort():
+    sites = HashedSites.index(cloud(40, (9, 9)), None, None)
+    table = sites.search(sites, Geometry.of("submanifold", 2, 3), True)
+    unsorted, address = weakref.ref(table.sheaf.unsorted), tiles.address_of_entries(table)
+    tiles.tiles_of(table)
+    assert table.sheaf.unsorted is None and unsorted().data_ptr() == address
+
+
 @pytest.mark.parametrize(("rows", "spacing", "slots"), [(400, 1, 2048), (200, 4, 4096), (300, 4, 8192)])
 def test_a_hash_table_is_small_on_a_surface_and_grows_for_scattered_voxels(rows, spacing, slots):
     """Each of the scattered ones reaches eight sites, which nearly fill the first table, or overflow it."""

@@ -15,7 +15,7 @@ from spconv_gs.backends.triton.activations import constants_of
 from spconv_gs.backends.triton.launch import Launcher, addresses_of, aligned, ceil_div, stream_of
 from spconv_gs.backends.triton.pairs import pairs_of
 from spconv_gs.backends.triton.products import PARTS
-from spconv_gs.backends.triton.tiles import bundle_size, tiles_of
+from spconv_gs.backends.triton.tiles import address_of_entries, bundle_size, tiles_of
 from spconv_gs.backends.triton.vendors import Tile, target_of
 from spconv_gs.backends.triton.weights import needs_preparing, preparer
 
@@ -79,13 +79,13 @@ def fused(problem: Problem, transposed: bool) -> Conv:
         sizes = (table.rows, table.pitch // tile_rows, offsets)
         found: tuple[tuple[int, ...], ...]
         if narrow:
-            found = ((table.entries.data_ptr(), *sizes),)
+            found = ((address_of_entries(table), *sizes),)
         elif tiles_of in table.views or table.rows > few_rows or (sort and not _sort_can_wait(table, sources)):
             (entries, order, schedule, _), first_block = tiles_of(table)
             shared = (entries.data_ptr(), order.data_ptr(), schedule.data_ptr(), *sizes)
             found = (*shared, 0, 1, first_block), (*shared, 1, 1, first_block)
         else:
-            shared = (table.entries.data_ptr(),) * 3 + sizes
+            shared = (address_of_entries(table),) * 3 + sizes
             found = (*shared, 0, 0, 0), (*shared, 1, 0, 0)
             if sort:
                 return found

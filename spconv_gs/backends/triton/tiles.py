@@ -38,7 +38,7 @@ class Tiles(NamedTuple):
 class Sheaf:
     """Tables of one kernel size that lie in one buffer, and are sorted into tiles together.
 
-    The sorted entries replace the unsorted ones, which then last only as long as a table that has shown its `entries`.
+    The sorted entries replace the unsorted ones, which then last only as long as a table that has handed them out.
     """
 
     def __init__(self, entries: Tensor, ends: Ends, kernel_size: Shape) -> None:
@@ -99,6 +99,14 @@ def sheaf_of(table: Table) -> tuple[Sheaf, int]:
     return Sheaf(table.entries, ends_of([table.pitch]), table.kernel_size), 0
 
 
+def address_of_entries(table: Table) -> int:
+    """In the order of its rows, for as long as it lives. Making a view of them would cost the host more."""
+    if not isinstance(table, SheafTable) or (buffer := table.sheaf.unsorted) is None:
+        return table.entries.data_ptr()
+    table.views["unsorted"] = buffer
+    return buffer.data_ptr() + 4 * table.first_block * ROW_ALIGNMENT * table.offsets
+
+
 def bundle_size(offsets: int) -> int:
     return ceil_div(offsets, MASK_BITS.value)
 
@@ -115,7 +123,7 @@ def tiles_of(table: Table) -> tuple[Tiles, int]:
 def addresses_in_sheaf(table: Table, arranged: bool) -> tuple[int, int, int]:
     """Of the table's own entries, order and schedule of large tiles. Unless `arranged`, the last two are null."""
     if not arranged:
-        return table.entries.data_ptr(), 0, 0
+        return address_of_entries(table), 0, 0
     tiles, first_block = tiles_of(table)
     first_row = first_block * ROW_ALIGNMENT
     large_tiles = SCHEDULE_WORDS_PER_BLOCK.value * first_block + 2 * table.pitch // SMALL_TILE.value

@@ -125,6 +125,7 @@ def untried(monkeypatch, tmp_path):
     """Hardware that the suite has not run on, where the automatic choice is Triton."""
     load = backends.load
     monkeypatch.setattr(backends, "load", lambda name, *rest: load("triton" if name == "cpu" else name, *rest))
+    monkeypatch.setattr("spconv_gs.backends.cutlass.toolchain.is_wanted", lambda: False)
     monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
     levels._searcher.cache_clear()
     with pretending(vendors.target_of(DEVICE)._replace(architecture="untried"), proven=False):

@@ -51,6 +51,7 @@ def sorted_table(coords):
 
 
 def test_a_sorted_table_keeps_one_copy_of_its_entries_and_can_restore_the_other():
+    sorted_table(cloud(9, (15, 15)))  # A kernel's first launch may hold on to its arguments.
     table, unsorted, entries = sorted_table(cloud(300, (15, 15)))
     assert unsorted() is None and not torch.equal(table.stored()[0], entries)
     sources, targets, counts = pairs_of(table)

@@ -55,7 +55,7 @@ def _padded(channels: int, whole_tiles: bool) -> int:
 
 
 def _pad(tensor: Tensor, groups: int, extra: int) -> Tensor:
-    """Each group's channels followed by so many zeros, or less so many. Torch's own padding takes twice as long."""
+    """Each group's channels followed by so many zeros, or less so many. Torch's own padding is slower."""
     if not extra:
         return tensor
     channels = tensor.shape[-1] // groups

@@ -1,6 +1,6 @@
 """An fp32 layer's weight as the matrix units take it, made once a call: split into parts, with its inputs innermost.
 
-Hopper reads TF32 in no other order, and transposing each tile takes six times as long as multiplying it.
+Hopper reads TF32 in no other order, and transposing each tile costs far more than multiplying it.
 """
 
 import functools

@@ -5,7 +5,7 @@ RUN = $(VENV)/bin/python
 PIP = -m pip install --quiet --disable-pip-version-check
 INSTALL = $(RUN) $(PIP) --constraint constraints.txt
 SUITE = -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
-ENGINE_TESTS = $(foreach name,conv layers fused maps errors,tests/test_$(name).py)
+ENGINE_TESTS = $(foreach name,conv layers fused maps errors,tests/engine/test_$(name).py)
 
 .PHONY: demo test test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-oldest report lint wheel
 
@@ -42,7 +42,7 @@ test-ascend: $(VENV)/dev.installed $(PORTS)/tools.installed $(PORTS)/ascend.inst
 test-oldest: $(PORTS)/oldest.installed
 	CUDA_VISIBLE_DEVICES= $(PORTS)/oldest/bin/python $(SUITE) -k 'not inductor'
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(PORTS)/oldest/own $(PORTS)/oldest/bin/python -m pytest --noconftest \
-		tests/test_compile.py -k inductor
+		tests/engine/test_compile.py -k inductor
 
 # It sees the torch and Triton of the environment that runs make, and installs nothing there.
 report:
@@ -51,7 +51,7 @@ report:
 	$(PYTHON) -c 'import sys; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' \
 		> "$$($(PORTS)/report/bin/python -c 'import site; print(site.getsitepackages()[0])')/vendor.pth"
 	$(PORTS)/report/bin/python $(PIP) --editable '.[examples]' build hatchling hypothesis pytest
-	$(PORTS)/report/bin/python tests/hardware_report.py
+	$(PORTS)/report/bin/python tests/support/hardware_report.py
 
 lint: $(VENV)/dev.installed
 	$(RUN) -m ruff check .

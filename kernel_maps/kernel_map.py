@@ -40,7 +40,7 @@ class KernelMap:
         if not 0 <= k < self.num_offsets:
             raise IndexError(f"offset {k} is outside this map's {self.num_offsets} offsets")
         # The forward table reads the sum of duplicate inputs; the reverse table lists each of them.
-        from_inputs = self._tables.inputs.has_twins and self._tables.geometry.kind != "submanifold"
+        from_inputs = self._tables.inputs.has_duplicates and self._tables.geometry.kind != "submanifold"
         sources, targets = self._tables.gather(from_inputs).table.pairs[k]
         if from_inputs == self._reverse:
             return sources.clone(), targets.clone()

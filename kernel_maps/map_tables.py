@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
+from kernel_maps.duplicates import Duplicates
 from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
-from kernel_maps.twins import Twins
 
 # Where a row can have at most one in so many offsets, a pool is worth a table of its own.
 _MOSTLY_EMPTY = 128
@@ -18,8 +18,8 @@ class Gather(NamedTuple):
     table: Table
     # The table's offset k stands for the map's offset K - 1 - k.
     mirrored: bool = False
-    # The table reads features that `twins.append_sums` has extended.
-    twins: Twins | None = None
+    # The table reads features that `duplicates.append_sums` has extended.
+    duplicates: Duplicates | None = None
 
 
 class MapTables:
@@ -60,9 +60,11 @@ class MapTables:
         """As `gather`, for a caller that treats all offsets alike. The table may then be far smaller."""
         if not (reverse and self.avoids_reverse_table()):
             return self.gather(reverse)
-        table, _, twins = self.gather(False)
+        table, _, duplicates = self.gather(False)
         if self._readers is None:
-            self._readers = Gather(table.readers(self.inputs.rows, None if twins is None else twins.stand_ins))
+            self._readers = Gather(
+                table.readers(self.inputs.rows, None if duplicates is None else duplicates.stand_ins)
+            )
         return self._readers
 
     def avoids_reverse_table(self) -> bool:
@@ -72,7 +74,9 @@ class MapTables:
             return False
         # The taps of an axis that lead from one fine site to coarse ones lie `stride / gcd` apart.
         taps = math.prod(-(-k * math.gcd(s, d) // s) for k, s, d in zip(size, stride, dilation, strict=True))
-        return self.geometry.offsets >= _MOSTLY_EMPTY * taps and not (self.inputs.lists_pairs or self.outputs.has_twins)
+        return self.geometry.offsets >= _MOSTLY_EMPTY * taps and not (
+            self.inputs.lists_pairs or self.outputs.has_duplicates
+        )
 
     def build_like(self, other: "MapTables") -> None:
         """Build now whatever another map has needed so far."""
@@ -84,21 +88,21 @@ class MapTables:
     def _resampling(self, reverse: bool) -> Gather:
         sources, targets = (self.outputs, self.inputs) if reverse else (self.inputs, self.outputs)
         table = sources.search(targets, self.geometry, toward_fine=reverse == (self.geometry.kind == "transposed"))
-        if not sources.has_twins:
+        if not sources.has_duplicates:
             return Gather(table)
-        table.rewire(sources.twins.stand_ins)
-        return Gather(table, twins=sources.twins)
+        table.rewire(sources.duplicates.stand_ins)
+        return Gather(table, duplicates=sources.duplicates)
 
     def _submanifold(self, reverse: bool) -> Gather:
         sites = self.inputs
-        if reverse and not sites.has_twins and all(size % 2 for size in self.geometry.size):
+        if reverse and not sites.has_duplicates and all(size % 2 for size in self.geometry.size):
             return Gather(self.gather(False).table, mirrored=True)
         table = sites.search(sites, self.geometry, toward_fine=not reverse)
-        if not sites.has_twins:
+        if not sites.has_duplicates:
             return Gather(table)
         if not reverse:
             table.rewire(None, own_offset=self.geometry.centre)
             return Gather(table)
         # Only a site's first row was read by its neighbours, and by every row of theirs.
-        table.rewire(sites.twins.stand_ins, sites.twins.is_first, self.geometry.centre)
-        return Gather(table, twins=sites.twins)
+        table.rewire(sites.duplicates.stand_ins, sites.duplicates.is_first, self.geometry.centre)
+        return Gather(table, duplicates=sites.duplicates)

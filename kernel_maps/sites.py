@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from kernel_maps.box import Box
+from kernel_maps.duplicates import Duplicates
 from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
 from kernel_maps.streams import StreamOrder
 from kernel_maps.table import ROW_ALIGNMENT, Table
-from kernel_maps.twins import Twins
 
 # Half of int32, as the sums of duplicates are numbered after the rows.
 MAX_ROWS = 2**30 - ROW_ALIGNMENT
@@ -51,11 +51,11 @@ class Sites(ABC):
     # Whether its tables hold only the pairs that exist, or an entry for each offset and row.
     lists_pairs = False
 
-    def __init__(self, coords: Tensor, box: Box, has_twins: bool, streams: StreamOrder) -> None:
+    def __init__(self, coords: Tensor, box: Box, has_duplicates: bool, streams: StreamOrder) -> None:
         self.coords = coords
         self.rows = coords.shape[0]
         self.box = box
-        self.has_twins = has_twins
+        self.has_duplicates = has_duplicates
         self.streams = streams
 
     @classmethod
@@ -72,6 +72,6 @@ class Sites(ABC):
         """The output sites within `output_shape`, ordered by the first (row, offset) that reaches each."""
 
     @cached_property
-    def twins(self) -> Twins:
+    def duplicates(self) -> Duplicates:
         itself = Geometry.of("submanifold", self.coords.shape[1] - 1, 1)
-        return Twins(self.search(self, itself, True).entries[0, : self.rows].long())
+        return Duplicates(self.search(self, itself, True).entries[0, : self.rows].long())

@@ -7,8 +7,8 @@ import sys
 import torch
 
 from spconv_gs import __version__, backends, prebuild, selfcheck
-from spconv_gs.backends import cache
-from spconv_gs.backends.build import BuildError
+from spconv_gs.backends.jit import cache
+from spconv_gs.backends.jit.build import BuildError
 
 
 def _devices() -> dict[torch.device, str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernel_maps.geometry import Geometry
 from spconv_gs.compiling import is_compiling
-from spconv_gs.operators import grids as operators
+from spconv_gs.custom_ops import grids as operators
 
 if TYPE_CHECKING:
     from spconv_gs.grid import Grid

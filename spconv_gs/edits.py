@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from spconv_gs.autograd.function import untransformed, unwrapped_coords
 from spconv_gs.compiling import is_compiling
-from spconv_gs.ops.function import untransformed, unwrapped_coords
 
 _is_markable = operator.attrgetter("is_cuda")
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from kernel_maps.segments import sum_rows
 from spconv_gs import backends
+from spconv_gs.autograd.function import Function, check_allocated, outer_tangents, product_rule, save
+from spconv_gs.autograd.profiling import recorded
 from spconv_gs.backends.base import Gemm
-from spconv_gs.ops.function import Function, check_allocated, outer_tangents, product_rule, save
-from spconv_gs.ops.profiling import recorded
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INDEX_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64)

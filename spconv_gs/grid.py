@@ -14,13 +14,13 @@ from kernel_maps.map_tables import MapTables
 from kernel_maps.sites import Sites, check_layout, owned_coords
 from spconv_gs import edits, serialization
 from spconv_gs.ancestry import Origin, same_origin, way_back
+from spconv_gs.autograd.function import untransformed, unwrapped_coords
+from spconv_gs.autograd.profiling import recorded
+from spconv_gs.autograd.samples import Samples
 from spconv_gs.backends.base import Backend
 from spconv_gs.compiling import is_compiling
-from spconv_gs.operators import grids as operators
-from spconv_gs.operators.cache import encode
-from spconv_gs.ops.function import untransformed, unwrapped_coords
-from spconv_gs.ops.profiling import recorded
-from spconv_gs.ops.samples import Samples
+from spconv_gs.custom_ops import grids as operators
+from spconv_gs.custom_ops.cache import encode
 
 
 class _Level:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from spconv_gs.backends.build import BuildError
 from spconv_gs.backends.cutlass import libraries
+from spconv_gs.backends.jit.build import BuildError
 
 
 def architectures_here() -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from spconv_gs.ops.function import transformed
+from spconv_gs.autograd.function import transformed
 
 
 class Bounds:

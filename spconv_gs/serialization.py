@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kernel_maps.geometry import Geometry
-from spconv_gs.operators.cache import decode
+from spconv_gs.custom_ops.cache import decode
 
 VERSION = 1
 

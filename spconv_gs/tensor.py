@@ -12,11 +12,11 @@ from kernel_maps.box import MAX_COORDINATE
 from kernel_maps.geometry import MAX_DIMENSIONS, PerAxis, Shape, per_axis
 from kernel_maps.segments import sum_rows
 from spconv_gs import ancestry, pytree, serialization
+from spconv_gs.autograd.dense import densified
 from spconv_gs.compiling import is_compiling
 from spconv_gs.conversions import Conversions
+from spconv_gs.custom_ops import grids as operators
 from spconv_gs.grid import Grid, traced_sizes
-from spconv_gs.operators import grids as operators
-from spconv_gs.ops.dense import densified
 
 _CHECKS_TAKE_NO_MESSAGE = torch.__version__ < "2.11"
 

@@ -12,9 +12,9 @@ from kernel_maps.box import MAX_COORDINATE, Box
 from kernel_maps.geometry import MAX_DIMENSIONS, Geometry
 from kernel_maps.segments import accumulator_dtype, group_by_first_appearance, sum_rows, take_rows
 from spconv_gs import backends
+from spconv_gs.autograd.function import untransformed, unwrapped_coords
 from spconv_gs.grid import Grid
 from spconv_gs.indices import row_indices, voxelized
-from spconv_gs.ops.function import untransformed, unwrapped_coords
 from spconv_gs.tensor import SparseTensor, check_sparse
 
 # With so many floats to a voxel's side, rounding to them moves at most 1 point in 32 into the next voxel.
@@ -83,9 +83,13 @@ def devoxelize(
     geometry = Geometry.of("regular", corners.ndim, 2 if mode == "trilinear" else 1)
     backend = backends.choose(x.device, x.dtype if x.dtype.is_floating_point else torch.float32)
     with untransformed():
-        table, _, twins = corners.map_from(x._grid, geometry, backend).gather(False)
+        table, _, duplicates = corners.map_from(x._grid, geometry, backend).gather(False)
         rows = table.entries[:, : table.rows].long() + 1
-    features = x.features if twins is None else sum_rows(x.features, twins.stand_ins.long(), twins.rows_with_sums)
+    features = (
+        x.features
+        if duplicates is None
+        else sum_rows(x.features, duplicates.stand_ins.long(), duplicates.rows_with_sums)
+    )
     # Absent corners read a row of zeros, so that a NaN elsewhere cannot reach them.
     features = torch.nn.functional.pad(features, (0, 0, 1, 0))
     if mode == "nearest":

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 import interpreter
 import spconv_gs as sg
 from helpers import DEVICE, has_cutlass
-from spconv_gs.backends.triton import foresight
+from spconv_gs.backends.gpu_maps import map_history
 
 # They need toolchains of their own, which `make test-cuda` and `make test-ports` set up.
 collect_ignore = ["cuda", "ports"]
@@ -38,9 +38,9 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def nothing_foreseen():
+def no_map_history():
     """So that which path a test takes does not depend on the tests before it."""
-    foresight._forecasts.clear()
+    map_history._predictions.clear()
 
 
 BACKENDS = ["reference", "cpu", "triton"] if DEVICE.type == "cpu" else ["reference", "triton"]

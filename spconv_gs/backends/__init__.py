@@ -11,12 +11,12 @@ from types import ModuleType
 
 import torch
 
+from spconv_gs.backends import vendors
 from spconv_gs.backends.base import Backend
-from spconv_gs.backends.checked import Checked
 from spconv_gs.backends.cpu.backend import Cpu
 from spconv_gs.backends.cutlass import libraries, toolchain
 from spconv_gs.backends.reference import Reference
-from spconv_gs.backends.triton import vendors
+from spconv_gs.backends.selfcheck.checked import Checked
 
 NAMES = ("reference", "cpu", "triton", "cutlass")
 # Those whose maps, norms and pools are Triton's kernels on a GPU.

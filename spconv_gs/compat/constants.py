@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from spconv_gs.ops import precision
+from spconv_gs.autograd import precision
 
 ALL_WEIGHT_IS_KRSC = True
 FILTER_HWIO = False

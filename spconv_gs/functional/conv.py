@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from kernel_maps.geometry import Geometry
-from spconv_gs import backends
+from spconv_gs import backends, planning
+from spconv_gs.autograd.conv import ConvCall, convolve
+from spconv_gs.autograd.precision import fp32_precision
 from spconv_gs.backends.base import Backend, Plan, Precision
 from spconv_gs.compiling import is_compiling
+from spconv_gs.custom_ops import conv as operators
+from spconv_gs.custom_ops.cache import encode
 from spconv_gs.grid import Grid, refuse_tracing
-from spconv_gs.operators import conv as operators
-from spconv_gs.operators.cache import encode
-from spconv_gs.ops import planning
-from spconv_gs.ops.conv import Route, convolve
-from spconv_gs.ops.precision import fp32_precision
 from spconv_gs.tensor import SparseTensor, check_sparse, on_grid
 
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -40,7 +39,7 @@ def conv(
     target = None if onto is None else _target(x, onto, geometry)
     if is_compiling():
         return on_grid(*conv_on_grid(x._features, x._grid, weight, bias, geometry, groups, inverse, target))
-    features, route, grid = routed(x._features, x._grid, weight, bias, geometry, groups, inverse, target)
+    features, route, grid = prepare(x._features, x._grid, weight, bias, geometry, groups, inverse, target)
     return on_grid(convolve(features, weight, bias, route), grid)
 
 
@@ -58,11 +57,11 @@ def conv_on_grid(
         features = features.to(_checked_dtype(*_operands(features, grid, weight, bias, geometry, groups)))
         inputs, outputs, grid = grid.traced_map(geometry, features.dtype, inverse, target)
         return operators.conv(features, weight, bias, inputs, outputs, encode(geometry), groups, inverse, False), grid
-    features, route, grid = routed(features, grid, weight, bias, geometry, groups, inverse, target)
+    features, route, grid = prepare(features, grid, weight, bias, geometry, groups, inverse, target)
     return convolve(features, weight, bias, route), grid
 
 
-def routed(
+def prepare(
     features: Tensor,
     grid: Grid,
     weight: Tensor,
@@ -71,7 +70,7 @@ def routed(
     groups: int,
     inverse: bool = False,
     target: Grid | None = None,
-) -> tuple[Tensor, Route, Grid]:
+) -> tuple[Tensor, ConvCall, Grid]:
     """All of an eager convolution but the product: the features in the dtype to compute in, and the output's grid."""
     operands = _operands(features, grid, weight, bias, geometry, groups)
     dtype = operands[4]

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends
+from spconv_gs.autograd.pool import MaxPool, SumPool
+from spconv_gs.autograd.samples import Samples
 from spconv_gs.compiling import is_compiling
+from spconv_gs.custom_ops import pool as operators
+from spconv_gs.custom_ops.cache import encode
 from spconv_gs.functional.conv import check_axes
 from spconv_gs.grid import refuse_tracing
-from spconv_gs.operators import pool as operators
-from spconv_gs.operators.cache import encode
-from spconv_gs.ops.pool import MaxPool, SumPool
-from spconv_gs.ops.samples import Samples
 from spconv_gs.tensor import SparseTensor, check_sparse, on_grid
 
 Reduction = Literal["max", "mean", "sum"]

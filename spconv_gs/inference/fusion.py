@@ -10,13 +10,13 @@ from torch.fx import Node
 
 from kernel_maps.map_tables import MapTables
 from kernel_maps.segments import accumulator_dtype
+from spconv_gs.autograd.conv import conv_forward
 from spconv_gs.backends.base import Activation, Epilogue
+from spconv_gs.custom_ops.cache import map_between
+from spconv_gs.custom_ops.grids import LEAST_ROWS
 from spconv_gs.inference.nodes import arguments_of, expression_of, is_repeatable, name_of, sizes_of, value_of
 from spconv_gs.inference.program import Program, call_target, substituted
-from spconv_gs.operators.cache import map_between
-from spconv_gs.operators.grids import LEAST_ROWS
-from spconv_gs.ops.conv import finished
-from spconv_gs.ops.planning import plan_for
+from spconv_gs.planning import plan_for
 
 _COPIES = {"alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as"}
 
@@ -38,7 +38,7 @@ class FusedConv:
 
     def over(self, tables: MapTables, features: Tensor, residual: Tensor | None) -> Tensor:
         route = (plan_for(features, self.weight, self.groups), tables, self.reverse, False)
-        return finished(features, self.weight, route, self.epilogue._replace(residual=residual))
+        return conv_forward(features, self.weight, route, self.epilogue._replace(residual=residual))
 
 
 def fuse(program: Program) -> Counter[str]:

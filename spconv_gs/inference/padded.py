@@ -14,16 +14,16 @@ from kernel_maps.map_tables import MapTables
 from kernel_maps.segments import accumulator_dtype
 from kernel_maps.sites import owned_coords
 from spconv_gs import backends
+from spconv_gs.autograd import pool
+from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
+from spconv_gs.backends.gpu_maps.static_maps import StaticMaps
+from spconv_gs.backends.gpu_maps.tiles import tiles_of
 from spconv_gs.backends.triton.conv import expect_reuse
-from spconv_gs.backends.triton.hashed_sites import HashedSites
-from spconv_gs.backends.triton.reserved import Reservation
-from spconv_gs.backends.triton.tiles import tiles_of
+from spconv_gs.custom_ops.cache import decode
 from spconv_gs.inference.fusion import FusedConv
 from spconv_gs.inference.nodes import arguments_of, name_of
 from spconv_gs.inference.partition import GIVEN, Partition, dims_of, is_reversed, reduces_rows
 from spconv_gs.inference.program import call_target
-from spconv_gs.operators.cache import decode
-from spconv_gs.ops import pool
 
 _NEUTRAL = {"sum": 0.0, "mean": 0.0, "amax": -math.inf, "max": -math.inf, "amin": math.inf, "min": math.inf}
 
@@ -34,7 +34,7 @@ class PaddedPass:
     def __init__(
         self,
         partition: Partition,
-        reservation: Reservation,
+        reservation: StaticMaps,
         earlier: "PaddedPass | None" = None,
         side: torch.cuda.Stream | None = None,
     ) -> None:

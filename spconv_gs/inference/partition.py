@@ -8,11 +8,11 @@ from torch.fx import Node
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends
-from spconv_gs.backends.triton.foresight import MOST_HALVINGS, halving
+from spconv_gs.backends.gpu_maps.map_history import MOST_HALVINGS, halving
+from spconv_gs.custom_ops.cache import decode
 from spconv_gs.inference.fusion import FusedConv
 from spconv_gs.inference.nodes import arguments_of, expression_of, has_tag, is_repeatable, name_of, value_of
 from spconv_gs.inference.program import Program
-from spconv_gs.operators.cache import decode
 
 # Each sample is reduced by a pass of its own.
 MOST_SAMPLES = 32

@@ -9,14 +9,14 @@ from torch.fx import Node
 
 from kernel_maps.geometry import Shape
 from kernel_maps.streams import StreamOrder
-from spconv_gs.backends.triton.levels import Header
-from spconv_gs.backends.triton.reserved import Reservation, rows_in
+from spconv_gs.backends.gpu_maps.levels import Header
+from spconv_gs.backends.gpu_maps.static_maps import StaticMaps, rows_in
+from spconv_gs.custom_ops.grids import LEAST_ROWS
 from spconv_gs.inference.call import Call
 from spconv_gs.inference.nodes import arguments_of, sizes_of
 from spconv_gs.inference.padded import PaddedPass
 from spconv_gs.inference.partition import GIVEN, Partition
 from spconv_gs.inference.program import Program, Steps, Values
-from spconv_gs.operators.grids import LEAST_ROWS
 
 
 class Unfit(Exception):
@@ -30,7 +30,7 @@ class Overflow(Unfit):
 class Replay:
     def __init__(self, program: Program, partition: Partition, rooms: list[int], call: Call) -> None:
         self.rooms, self._program, self._partition = rooms, program, partition
-        self._reservation, self._streams = Reservation(rooms, call.device), StreamOrder(call.device)
+        self._reservation, self._streams = StaticMaps(rooms, call.device), StreamOrder(call.device)
         self._buffers = [
             tensor.new_zeros(rooms[GIVEN], *tensor.shape[1:]) if by_row else tensor.new_zeros(tensor.shape)
             for tensor, by_row in zip(call.tensors, call.by_row, strict=True)

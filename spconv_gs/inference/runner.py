@@ -13,12 +13,12 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
+from spconv_gs.autograd.function import transformed
+from spconv_gs.custom_ops.grids import LEAST_ROWS
 from spconv_gs.inference.call import Call, Untraceable
 from spconv_gs.inference.executor import Executor
 from spconv_gs.inference.nodes import name_of
 from spconv_gs.inference.tracing import Pins, trace
-from spconv_gs.operators.grids import LEAST_ROWS
-from spconv_gs.ops.function import transformed
 
 MOST_TRACES = 8
 

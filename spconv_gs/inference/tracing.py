@@ -14,11 +14,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree
 
 from spconv_gs.compat.pytorch.core import SparseConvTensor
+from spconv_gs.custom_ops.grids import LEAST_ROWS
 from spconv_gs.inference.call import Call, Untraceable, is_sparse
 from spconv_gs.inference.program import Program, Values
 from spconv_gs.inference.quiet import quietly
 from spconv_gs.inference.results import INPUT_KEYS, Recipe
-from spconv_gs.operators.grids import LEAST_ROWS
 from spconv_gs.tensor import SparseTensor
 
 _ROWS = -1

@@ -10,16 +10,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import ancestry, backends
+from spconv_gs.autograd.conv import ConvCall
+from spconv_gs.autograd.function import transformed
+from spconv_gs.autograd.norm import Step, norm_step
 from spconv_gs.backends.base import Activation, Norm, NormProblem, Running
 from spconv_gs.compiling import is_compiling
-from spconv_gs.functional.conv import routed
+from spconv_gs.functional.conv import prepare
 from spconv_gs.nn import conv, rowwise
 from spconv_gs.nn.conv import parameters_of
 from spconv_gs.nn.norm import BatchNorm, batch_norm
 from spconv_gs.nn.wrappers import unwrapped
-from spconv_gs.ops.conv import Route
-from spconv_gs.ops.function import transformed
-from spconv_gs.ops.norm import Step, norm_step
 from spconv_gs.tensor import SparseTensor, on_grid
 
 _ACTIVATIONS: dict[Any, Any] = {
@@ -89,12 +89,12 @@ def _with_convolution(
     if bias is not None:
         return None
     if inverse is not None:
-        features, route, grid = routed(x._features, x._grid, weight, None, layer._geometry, layer.groups, inverse)
+        features, route, grid = prepare(x._features, x._grid, weight, None, layer._geometry, layer.groups, inverse)
     elif x._features.shape[1] == layer.in_features and backends.choose(x.device, x.dtype).name in backends.ON_TRITON:
         # As a convolution of size 1, since cuBLAS spends far longer on choosing a kernel for each new row count.
         geometry = _itself(x._grid.ndim)
         weight = weight.view(-1, *geometry.size, layer.in_features)
-        features, route, grid = routed(x._features, x._grid, weight, None, geometry, 1)
+        features, route, grid = prepare(x._features, x._grid, weight, None, geometry, 1)
     else:
         return None
     size, added = (grid.rows, weight.shape[0]), None
@@ -147,7 +147,7 @@ def _takes_sparse(module: nn.Module) -> bool:
 
 
 def _step(
-    size: tuple[int, ...], like: Tensor, residual: Tensor | None, norm: Any, module: Any, route: Route | None
+    size: tuple[int, ...], like: Tensor, residual: Tensor | None, norm: Any, module: Any, route: ConvCall | None
 ) -> Any:
     """`NormStep`'s arguments after the first two, or None if the children must run one by one."""
     bn, (rows, channels), dtype = _plain_norm(norm), size, like.dtype

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from kernel_maps.segments import accumulator_dtype
+from spconv_gs.autograd.batch_norm import AccurateStatistics, needs_accurate_statistics
 from spconv_gs.functional.pool import samples_of
-from spconv_gs.ops.batch_norm import AccurateStatistics, needs_accurate_statistics
 from spconv_gs.tensor import SparseTensor, check_channels, on_grid
 
 _OF_THE_CHILD = frozenset(

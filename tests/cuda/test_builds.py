@@ -13,8 +13,8 @@ import triton
 
 from helpers import EVERYTHING
 from spconv_gs import prebuild
-from spconv_gs.backends import build
 from spconv_gs.backends.cutlass import abi, libraries
+from spconv_gs.backends.jit import build
 
 HALF = torch.float16
 API = build.sources_of("cuda") / "api.h"

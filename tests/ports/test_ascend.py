@@ -17,10 +17,10 @@ import spconv_gs as sg
 from helpers import DEVICE, KINDS, assert_close, check_layer, cloud, make_layer, sparse
 from oracle import cube
 from spconv_gs import backends
-from spconv_gs.backends import probes, verdicts
-from spconv_gs.backends.triton import ascend
-from spconv_gs.backends.triton.formulations import readable
-from spconv_gs.backends.triton.launch import Launcher, kernel
+from spconv_gs.backends.ascend import backend as ascend
+from spconv_gs.backends.jit.formulations import readable
+from spconv_gs.backends.jit.launch import Launcher, kernel
+from spconv_gs.backends.selfcheck import probes, verdicts
 
 
 @pytest.fixture(params=["start", "end"])

@@ -13,7 +13,7 @@ import spconv_gs as sg
 from hardware import pretending
 from helpers import cloud, make_layer, sparse
 from oracle import cube
-from spconv_gs.backends.triton import vendors
+from spconv_gs.backends import vendors
 
 
 def describe(source):

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from kernel_maps.geometry import MAX_DIMENSIONS
-from spconv_gs.backends import build
 from spconv_gs.backends.cpu import targets
+from spconv_gs.backends.jit import build
 
 ACTIVATIONS = (None, "relu", "leaky_relu", "gelu", "silu")
 

@@ -28,7 +28,7 @@ class NativeSites(Sites):
 
     def search(self, queries: Sites, geometry: Geometry, toward_fine: bool) -> Table:
         centred = geometry.kind == "submanifold" and all(size % 2 for size in geometry.size)
-        symmetric = centred and queries is self and not self.has_twins
+        symmetric = centred and queries is self and not self.has_duplicates
         ordered = queries._handle if isinstance(queries, NativeSites) else _indexed(queries.coords, queries.box)
         sets, pairs = (self._handle.pointer, ordered.pointer, _coords(queries.coords)), abi.Pairs()
         window = _window(geometry, toward_fine)

@@ -3,11 +3,11 @@
 import torch
 
 from spconv_gs.backends.base import Gemm, Plan, Problem
-from spconv_gs.backends.build import BuildError
 from spconv_gs.backends.cutlass import fused, gemms, libraries, shapes
+from spconv_gs.backends.jit.build import BuildError
+from spconv_gs.backends.jit.launch import ceil_div
 from spconv_gs.backends.triton import conv
 from spconv_gs.backends.triton.backend import MAX_WEIGHTS, Triton
-from spconv_gs.backends.triton.launch import ceil_div
 from spconv_gs.backends.triton.padding import padded_problem, with_padding
 from spconv_gs.backends.triton.wgrad import plan_wgrad
 

@@ -9,12 +9,12 @@ from kernel_maps.table import Table
 from spconv_gs.backends.base import Conv, Epilogue, Problem, Wgrad
 from spconv_gs.backends.cutlass import abi, libraries, shapes
 from spconv_gs.backends.cutlass.libraries import Unit, function_of
+from spconv_gs.backends.gpu_maps.tiles import addresses_in_batch, bundle_size, tiles_of
+from spconv_gs.backends.jit.launch import aligned, ceil_div, stream_of
 from spconv_gs.backends.triton.conv import always_sorted
-from spconv_gs.backends.triton.launch import aligned, ceil_div, stream_of
-from spconv_gs.backends.triton.tiles import addresses_in_sheaf, bundle_size, tiles_of
-from spconv_gs.backends.triton.vendors import target_of
 from spconv_gs.backends.triton.weights import preparer
 from spconv_gs.backends.triton.wgrad import Multiplier, over_shares
+from spconv_gs.backends.vendors import target_of
 
 _MOST_SHARES = 192
 
@@ -54,7 +54,7 @@ def conv(problem: Problem, transposed: bool) -> Conv:
 
     def tiles_for(table: Table, settled: bool) -> tuple[bytes, ...]:
         """As it is and mirrored."""
-        found = (*addresses_in_sheaf(table, sort or tiles_of in table.views), table.rows, table.pitch, bundle)
+        found = (*addresses_in_batch(table, sort or tiles_of in table.views), table.rows, table.pitch, bundle)
         return abi.tiles(*found, False, settled), abi.tiles(*found, True, settled)
 
     def run(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:

@@ -7,9 +7,9 @@ from kernel_maps.table import Table
 from spconv_gs.backends.base import Conv, Epilogue, Gemm, Problem, Wgrad
 from spconv_gs.backends.cutlass import abi
 from spconv_gs.backends.cutlass.libraries import Unit, function_of
-from spconv_gs.backends.triton.launch import aligned, ceil_div
-from spconv_gs.backends.triton.pairs import pairs_of
-from spconv_gs.backends.triton.vendors import target_of
+from spconv_gs.backends.gpu_maps.pairs import pairs_of
+from spconv_gs.backends.jit.launch import aligned, ceil_div
+from spconv_gs.backends.vendors import target_of
 
 _TILE = 128
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from spconv_gs.backends import build, cache
 from spconv_gs.backends.cutlass import abi, shapes, toolchain
 from spconv_gs.backends.cutlass.shapes import Shape
+from spconv_gs.backends.jit import build, cache
 
 HOPPER = "sm_90a"
 # Each nvcc takes up to a gigabyte.

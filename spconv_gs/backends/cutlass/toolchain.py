@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from spconv_gs.backends.build import BuildError, version_of
+from spconv_gs.backends.jit.build import BuildError, version_of
 
 _LEAST_NVCC = (12, 3)
 _LEAST_CUTLASS = (4, 2)

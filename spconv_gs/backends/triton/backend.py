@@ -6,16 +6,16 @@ from torch import Tensor
 
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
-from spconv_gs.backends import triton_cache
 from spconv_gs.backends.base import Backend, Gemm, Norm, NormProblem, Plan, Problem
+from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
+from spconv_gs.backends.jit import triton_cache
+from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED
 from spconv_gs.backends.triton import channelwise, conv
 from spconv_gs.backends.triton.gemm import gs_gemm
-from spconv_gs.backends.triton.hashed_sites import HashedSites
-from spconv_gs.backends.triton.launch import ASCEND, INTERPRETED
 from spconv_gs.backends.triton.norm import TritonNorm
 from spconv_gs.backends.triton.padding import padded_problem, with_padding
-from spconv_gs.backends.triton.vendors import how_to_install, target_of
 from spconv_gs.backends.triton.wgrad import plan_wgrad
+from spconv_gs.backends.vendors import how_to_install, target_of
 
 MAX_WEIGHTS = 2**31 - 1
 
@@ -79,7 +79,7 @@ class Triton(Backend):
 
 def backend_for(device: torch.device) -> type[Triton]:
     if ASCEND and device.type == "npu":
-        from spconv_gs.backends.triton.ascend import Ascend
+        from spconv_gs.backends.ascend.backend import Ascend
 
         return Ascend
     return Triton

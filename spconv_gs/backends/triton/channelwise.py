@@ -10,11 +10,11 @@ from torch import Tensor
 
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Epilogue
+from spconv_gs.backends.jit.formulations import readable
+from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel
 from spconv_gs.backends.triton.activations import constants_of
 from spconv_gs.backends.triton.conv import aligned_terms
 from spconv_gs.backends.triton.conv_kernels import below, finish, place_of
-from spconv_gs.backends.triton.formulations import readable
-from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div, kernel
 from spconv_gs.backends.triton.targets import channelwise_tile
 
 

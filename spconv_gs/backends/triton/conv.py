@@ -10,14 +10,14 @@ from torch import Tensor
 
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Activation, Conv, Epilogue, Problem
+from spconv_gs.backends.gpu_maps.pairs import pairs_of
+from spconv_gs.backends.gpu_maps.tiles import address_of_entries, bundle_size, tiles_of
+from spconv_gs.backends.jit.launch import Launcher, addresses_of, aligned, ceil_div, stream_of
 from spconv_gs.backends.triton import conv_kernels, targets
 from spconv_gs.backends.triton.activations import constants_of
-from spconv_gs.backends.triton.launch import Launcher, addresses_of, aligned, ceil_div, stream_of
-from spconv_gs.backends.triton.pairs import pairs_of
 from spconv_gs.backends.triton.products import PARTS
-from spconv_gs.backends.triton.tiles import address_of_entries, bundle_size, tiles_of
-from spconv_gs.backends.triton.vendors import Tile, target_of
 from spconv_gs.backends.triton.weights import needs_preparing, preparer
+from spconv_gs.backends.vendors import Tile, target_of
 
 _NARROW_DEPTH = 8
 # With so few offsets and weights, sorting rows into tiles costs more than the products that it saves.

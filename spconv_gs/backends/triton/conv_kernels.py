@@ -8,12 +8,12 @@ such as 96 a program takes a TAIL of further channels.
 import triton
 import triton.language as tl
 
+from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS
+from spconv_gs.backends.gpu_maps.tiles import SCHEDULE_WORDS_PER_BLOCK, count_bits
+from spconv_gs.backends.jit.formulations import readable, scattered
+from spconv_gs.backends.jit.launch import kernel
 from spconv_gs.backends.triton.activations import activate
-from spconv_gs.backends.triton.formulations import readable, scattered
-from spconv_gs.backends.triton.launch import kernel
-from spconv_gs.backends.triton.parts import BLOCK_ROWS
 from spconv_gs.backends.triton.products import dot, dot_with_parts
-from spconv_gs.backends.triton.tiles import SCHEDULE_WORDS_PER_BLOCK, count_bits
 
 
 @triton.jit

@@ -5,9 +5,9 @@ import functools
 import triton.language as tl
 
 from spconv_gs.backends.base import Gemm
-from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel
+from spconv_gs.backends.jit.launch import Launcher, ceil_div, kernel
 from spconv_gs.backends.triton.products import dot
-from spconv_gs.backends.triton.vendors import Tile, target_of
+from spconv_gs.backends.vendors import Tile, target_of
 
 
 def gs_gemm(gemm: Gemm) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from spconv_gs.backends.base import Norm, NormProblem, Running
+from spconv_gs.backends.jit.launch import Launcher, addresses_of, ceil_div, power_of_two, stream_of
 from spconv_gs.backends.triton import norm_kernels as kernels
 from spconv_gs.backends.triton.activations import constants_of
-from spconv_gs.backends.triton.launch import Launcher, addresses_of, ceil_div, power_of_two, stream_of
 from spconv_gs.backends.triton.targets import norm_tile
 
 _MERGED_CHANNELS = 4

@@ -6,9 +6,9 @@ Sums over rows are split into shares, which take the tiles in turn and are then 
 import triton
 import triton.language as tl
 
+from spconv_gs.backends.jit.launch import kernel
 from spconv_gs.backends.triton.activations import activate, pull_back
 from spconv_gs.backends.triton.conv_kernels import below, place_of
-from spconv_gs.backends.triton.launch import kernel
 
 
 @triton.jit

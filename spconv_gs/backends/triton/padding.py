@@ -8,8 +8,8 @@ from torch import Tensor
 
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Conv, Epilogue, Plan, Problem
-from spconv_gs.backends.triton.launch import Launcher, aligned, ceil_div, kernel, power_of_two
-from spconv_gs.backends.triton.vendors import target_of
+from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, power_of_two
+from spconv_gs.backends.vendors import target_of
 
 
 def padded_problem(problem: Problem) -> Problem:

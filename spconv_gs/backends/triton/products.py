@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from spconv_gs.backends.triton.launch import ASCEND, INTERPRETED
+from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED
 
 PARTS = {"bf16x3": 2, "bf16x6": 3}
 

@@ -3,9 +3,9 @@
 import torch
 
 from spconv_gs.backends.base import Problem
-from spconv_gs.backends.triton.launch import ceil_div, power_of_two
+from spconv_gs.backends.jit.launch import ceil_div, power_of_two
 from spconv_gs.backends.triton.products import PARTS
-from spconv_gs.backends.triton.vendors import Tile, target_of
+from spconv_gs.backends.vendors import Tile, target_of
 
 
 def conv_tile(problem: Problem) -> Tile:

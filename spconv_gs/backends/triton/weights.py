@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spconv_gs.backends.base import Problem
-from spconv_gs.backends.triton.launch import Launcher, ceil_div, kernel
+from spconv_gs.backends.jit.launch import Launcher, ceil_div, kernel
 from spconv_gs.backends.triton.products import PARTS, split
 
 _BLOCK = 32

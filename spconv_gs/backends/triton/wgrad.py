@@ -14,10 +14,10 @@ from torch import Tensor
 
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Problem, Wgrad
+from spconv_gs.backends.gpu_maps.pairs import pairs_of
+from spconv_gs.backends.jit.formulations import gather_as_columns, readable, span_holding
+from spconv_gs.backends.jit.launch import Launcher, addresses_of, ceil_div, kernel, power_of_two, stream_of
 from spconv_gs.backends.triton.conv_kernels import below, gather, place_of, tail_of
-from spconv_gs.backends.triton.formulations import gather_as_columns, readable, span_holding
-from spconv_gs.backends.triton.launch import Launcher, addresses_of, ceil_div, kernel, power_of_two, stream_of
-from spconv_gs.backends.triton.pairs import pairs_of
 from spconv_gs.backends.triton.products import PARTS, dot, dot_with_parts, split
 from spconv_gs.backends.triton.targets import reduction_block, summed_shares, wgrad_tile
 

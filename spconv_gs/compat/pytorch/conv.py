@@ -7,16 +7,16 @@ import torch
 from torch import nn
 
 from kernel_maps.geometry import Geometry, PerAxis, per_axis
+from spconv_gs.autograd.conv import convolve
 from spconv_gs.compat.core import ConvAlgo
 from spconv_gs.compat.pytorch.core import SparseConvTensor, check_tensor
 from spconv_gs.compat.pytorch.voxels import IndiceData, Voxels
 from spconv_gs.compat.pytorch.windowed import WindowedModule
 from spconv_gs.compiling import is_compiling
-from spconv_gs.functional.conv import conv_on_grid, pointwise, routed
+from spconv_gs.functional.conv import conv_on_grid, pointwise, prepare
 from spconv_gs.grid import Grid
 from spconv_gs.nn.conv import initialise, parameters_of, weight_shape
 from spconv_gs.nn.layouts import MarksLayout
-from spconv_gs.ops.conv import convolve
 from spconv_gs.tensor import checked_features, on_grid
 
 
@@ -103,7 +103,7 @@ class SparseConvolution(MarksLayout, WindowedModule):
             same = input._voxels.describes(grid)
             output = input.replace_feature(features) if same else input._moved(features, grid, Voxels(None, grid))
         else:
-            features, route, _ = routed(features, grid, weight, bias, self._geometry, self.groups)
+            features, route, _ = prepare(features, grid, weight, bias, self._geometry, self.groups)
             output = input.replace_feature(convolve(features, weight, bias, route))
             if self.indice_key not in input.indice_dict and self.indice_key is not None:
                 input.indice_dict[self.indice_key] = IndiceData(input._voxels, grid, self._geometry)

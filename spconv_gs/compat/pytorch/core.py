@@ -14,8 +14,8 @@ from spconv_gs.ancestry import common_parent
 from spconv_gs.compat.core import ConvAlgo
 from spconv_gs.compat.pytorch.voxels import IndiceData, IndiceDict, Voxels, sizes_of
 from spconv_gs.conversions import Conversions
+from spconv_gs.custom_ops.cache import encode
 from spconv_gs.grid import Grid
-from spconv_gs.operators.cache import encode
 from spconv_gs.tensor import SparseTensor, checked_features, on_grid
 
 __all__ = ["SparseConvTensor"]

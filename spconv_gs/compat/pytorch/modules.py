@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from spconv_gs.autograd.batch_norm import AccurateStatistics, needs_accurate_statistics
 from spconv_gs.compat.pytorch.core import SparseConvTensor
 from spconv_gs.nn import FusedBlock
 from spconv_gs.nn.norm import batch_norm
 from spconv_gs.nn.wrappers import unwrapped
-from spconv_gs.ops.batch_norm import AccurateStatistics, needs_accurate_statistics
 
 _MAY_NORMALISE = (nn.modules.batchnorm._BatchNorm, nn.Sequential)
 

@@ -1,0 +1,330 @@
+"""Kernels over a hash table of site keys.
+
+Slots are probed linearly and keep the larger of two keys, pushing the smaller on. That needs only `atomic_max`,
+gives one layout whatever the order of the threads, and ends a miss at the first smaller key. Most probes miss.
+
+A candidate is one tap of one row's window, numbered `row * TAPS + tap`. Beside each key lies its owner: the first
+candidate to reach the site, and later the site's row. Keys are stored plus one and owners with their bits
+flipped, so that zero is empty and the maximum is the first.
+
+One launch can fill the tables of several levels. Level n holds the sites of level 0 halved n times.
+"""
+
+import triton
+import triton.language as tl
+
+from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS, part_of, span_of
+from spconv_gs.backends.jit.launch import kernel
+
+# A level's header: what is known of its sites, kept on the device so that no kernel waits for the host.
+# REPEATS is 1 if two candidates reached one site, or CROWDED if a key found no slot. LOW and HIGH are the box, and
+# SHAPE is zero if unbounded.
+ROWS, REPEATS, LOW, HIGH, SHAPE, HEADER_WORDS = (tl.constexpr(index) for index in (0, 1, 2, 7, 12, 16))
+CROWDED = tl.constexpr(2)
+_FLIP = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def _window_key(
+    coords: tl.tensor,
+    row: tl.tensor,
+    tap: tl.tensor,
+    valid: tl.tensor,
+    header: tl.tensor,
+    halvings: tl.tensor,
+    AXES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TOWARD_FINE: tl.constexpr,
+) -> tl.tensor:
+    """The stored key of the site at one tap of a row's window, or 0 if it is outside the header's box."""
+    at = coords + row.to(tl.int64) * (AXES + 1)
+    key = tl.load(at, valid, 0).to(tl.int64) - tl.load(header + LOW)
+    inside = valid & (key >= 0) & (key <= tl.load(header + HIGH) - tl.load(header + LOW))
+    for axis in tl.static_range(AXES):
+        low = tl.load(header + LOW + 1 + axis)
+        extent = tl.load(header + HIGH + 1 + axis) - low + 1
+        position = (tl.load(at + 1 + axis, valid, 0) >> halvings).to(tl.int64)
+        site, exists = _along_axis(position, tap, low, WINDOW, axis, TOWARD_FINE)
+        inside &= exists & (site < extent)
+        key = key * extent + site
+    # A box beyond the limit is refused after the read-back; until then its keys must only stay positive.
+    return tl.where(inside, (key & (2**62 - 1)) + 1, 0)
+
+
+@triton.jit
+def _along_axis(
+    position: tl.tensor,
+    tap: tl.tensor,
+    low: tl.tensor,
+    WINDOW: tl.constexpr,
+    AXIS: tl.constexpr,
+    TOWARD_FINE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    SIZE: tl.constexpr = WINDOW[6 * AXIS]
+    STRIDE: tl.constexpr = WINDOW[6 * AXIS + 1]
+    PADDING: tl.constexpr = WINDOW[6 * AXIS + 2]
+    DILATION: tl.constexpr = WINDOW[6 * AXIS + 3]
+    TAPS: tl.constexpr = WINDOW[6 * AXIS + 4]
+    INNER_TAPS: tl.constexpr = WINDOW[6 * AXIS + 5]
+    step = (tap // INNER_TAPS % TAPS).to(tl.int64)
+    if TOWARD_FINE:
+        site = position * STRIDE - PADDING - low + step * DILATION
+        exists = site >= 0
+    else:
+        # Counted from the box's corner, since division truncates toward zero.
+        fine = position + PADDING - low * STRIDE
+        if TAPS < SIZE:
+            step = tl.maximum(fine, 0) % STRIDE + step * STRIDE
+        fine = fine - step * DILATION
+        site = fine // STRIDE
+        exists = (fine >= 0) & (site * STRIDE == fine) & (step < SIZE)
+    return site, exists
+
+
+@triton.jit
+def _home(key: tl.tensor, last_slot: tl.tensor) -> tl.tensor:
+    mixed = key.to(tl.uint64) * 0x2545F4914F6CDD1D
+    mixed = (mixed ^ (mixed >> 32)) * 0x2545F4914F6CDD1D
+    return (mixed >> 33).to(tl.int32) & last_slot
+
+
+@triton.jit
+def _find(keys: tl.tensor, key: tl.tensor, last_slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    slot = _home(key, last_slot)
+    held = tl.load(keys + slot, key > 0, 0)
+    while tl.max((held > key).to(tl.int32)) > 0:
+        onward = held > key
+        slot = (slot + onward.to(tl.int32)) & last_slot
+        held = tl.where(onward, tl.load(keys + slot, onward, 0), held)
+    return slot, (held == key) & (key > 0)
+
+
+@triton.jit
+def _first_slot(level: tl.tensor, last_slot: tl.tensor) -> tl.tensor:
+    return level.to(tl.int64) * last_slot + level
+
+
+@kernel
+def reset(
+    keys: tl.tensor,
+    owners: tl.tensor,
+    headers: tl.tensor,
+    levels: tl.int32,
+    rows: tl.int64,
+    low0: tl.int64, low1: tl.int64, low2: tl.int64, low3: tl.int64, low4: tl.int64,
+    high0: tl.int64, high1: tl.int64, high2: tl.int64, high3: tl.int64, high4: tl.int64,
+    size1: tl.int64, size2: tl.int64, size3: tl.int64, size4: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    program = tl.program_id(0)
+    slot = program.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(keys + slot, 0)
+    tl.store(owners + slot, 0)
+    if program < levels:
+        header = headers + program * HEADER_WORDS
+        tl.store(header + ROWS, tl.where(program == 0, rows, 0))
+        tl.store(header + REPEATS, 0)
+        box, shape = (low0, low1, low2, low3, low4, high0, high1, high2, high3, high4), (size1, size2, size3, size4)
+        for word in tl.static_range(len(box)):
+            tl.store(header + LOW + word, box[word])
+        for axis in tl.static_range(len(shape)):
+            tl.store(header + SHAPE + axis, shape[axis] >> program)
+
+
+@kernel
+def measure_box(
+    coords: tl.tensor, headers: tl.tensor, levels: tl.int32, AXES: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Level 0 gets the exact box, for the checks. The others end with their shapes."""
+    row = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.load(headers + ROWS) - 1)
+    level = tl.arange(0, 8)
+    for column in tl.static_range(AXES + 1):
+        values = tl.load(coords + row * (AXES + 1) + column)
+        halvings = level * (column > 0)
+        low, high = tl.min(values).to(tl.int64) >> halvings, tl.max(values).to(tl.int64) >> halvings
+        if column > 0:
+            size = tl.load(headers + SHAPE + column - 1)
+            high = tl.where((size > 0) & (level > 0), tl.minimum(high, (size >> level) - 1), high)
+        tl.atomic_min(headers + level * HEADER_WORDS + LOW + column, low, level < levels, sem="relaxed")
+        tl.atomic_max(headers + level * HEADER_WORDS + HIGH + column, high, level < levels, sem="relaxed")
+
+
+@triton.jit
+def _candidates(
+    coords: tl.tensor,
+    source_header: tl.tensor,
+    headers: tl.tensor,
+    room: tl.tensor,
+    blocks: tl.tensor,
+    AXES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TAPS: tl.constexpr,
+    TOWARD_FINE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's level, candidates and keys. `coords` has `room` rows, which a header's count can overflow."""
+    level, candidate = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    row, header = candidate // TAPS, headers + level * HEADER_WORDS
+    valid = row < tl.minimum(tl.load(source_header + ROWS), room)
+    return level, candidate, _window_key(coords, row, candidate % TAPS, valid, header, level, AXES, WINDOW, TOWARD_FINE)
+
+
+@kernel
+def insert(
+    coords: tl.tensor,
+    source_headers: tl.tensor,
+    headers: tl.tensor,
+    keys: tl.tensor,
+    source_level: tl.int32,
+    room: tl.int32,
+    blocks: tl.int32,
+    last_slot: tl.int32,
+    probes: tl.int32,
+    AXES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TAPS: tl.constexpr,
+    TOWARD_FINE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    source = source_headers + source_level * HEADER_WORDS
+    level, _, key = _candidates(coords, source, headers, room, blocks, AXES, WINDOW, TAPS, TOWARD_FINE, BLOCK)
+    keys += _first_slot(level, last_slot)
+    slot = _home(key, last_slot)
+    while (tl.max(key) > 0) & (probes > 0):
+        held = tl.atomic_max(keys + slot, key, key > 0, sem="relaxed")
+        key = tl.where((key > 0) & (held != key), tl.minimum(held, key), 0)
+        slot = (slot + 1) & last_slot
+        probes -= 1
+    if probes == 0:
+        tl.atomic_max(headers + level * HEADER_WORDS + REPEATS, CROWDED, sem="relaxed")
+
+
+@kernel
+def claim(
+    coords: tl.tensor,
+    source_headers: tl.tensor,
+    headers: tl.tensor,
+    keys: tl.tensor,
+    owners: tl.tensor,
+    slots: tl.tensor,
+    source_level: tl.int32,
+    room: tl.int32,
+    blocks: tl.int32,
+    last_slot: tl.int32,
+    AXES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TAPS: tl.constexpr,
+    TOWARD_FINE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Keys move while others are inserted, so owners and each candidate's slot are settled afterwards."""
+    source = source_headers + source_level * HEADER_WORDS
+    level, candidate, key = _candidates(coords, source, headers, room, blocks, AXES, WINDOW, TAPS, TOWARD_FINE, BLOCK)
+    # In a full table, the search for a key that was left out might never end.
+    key = tl.where(tl.load(headers + level * HEADER_WORDS + REPEATS) == CROWDED, 0, key)
+    slot, found = _find(keys + _first_slot(level, last_slot), key, last_slot)
+    earlier = tl.atomic_max(owners + _first_slot(level, last_slot) + slot, candidate ^ _FLIP, found, sem="relaxed")
+    tl.store(slots + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.where(found, slot, -1))
+    if tl.max(tl.where(found, earlier, 0)) > 0:
+        tl.atomic_max(headers + level * HEADER_WORDS + REPEATS, 1, sem="relaxed")
+
+
+@triton.jit
+def _first_to_reach(
+    slots: tl.tensor, owners: tl.tensor, level: tl.tensor, blocks: tl.tensor, last_slot: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where each candidate's site lies among all levels' slots, and whether the candidate owns it."""
+    candidate = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(slots + level * blocks * BLOCK + candidate)
+    at = _first_slot(level, last_slot) + slot
+    return at, tl.load(owners + at, slot >= 0, 0) == (candidate ^ _FLIP)
+
+
+@kernel
+def count_sites(
+    slots: tl.tensor,
+    owners: tl.tensor,
+    headers: tl.tensor,
+    counts: tl.tensor,
+    first_level: tl.int32,
+    blocks: tl.int32,
+    last_slot: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    level = first_level + tl.program_id(0) // blocks
+    _, first = _first_to_reach(slots, owners, level, blocks, last_slot, BLOCK)
+    count = tl.sum(first.to(tl.int32)).to(tl.int64)
+    tl.store(counts + tl.program_id(0), count)
+    tl.atomic_add(headers + level * HEADER_WORDS + ROWS, count, sem="relaxed")
+
+
+@kernel
+def number_sites(
+    slots: tl.tensor,
+    owners: tl.tensor,
+    headers: tl.tensor,
+    totals: tl.tensor,
+    keys: tl.tensor,
+    coords: tl.tensor,
+    first_level: tl.int32,
+    blocks: tl.int32,
+    last_slot: tl.int32,
+    end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
+    AXES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Give each site its row and its coordinates. Sites beyond a level's room all land on its last row.
+
+    Another program may read an owner before or after it turns into a row. Neither can equal that program's
+    candidate, which comes after the first one, while a row never exceeds its first candidate.
+    """
+    part = tl.program_id(0) // blocks
+    header = headers + (first_level + part) * HEADER_WORDS
+    at, first = _first_to_reach(slots, owners, first_level + part, blocks, last_slot, BLOCK)
+    start, row_blocks = span_of(part, end0, end1, end2, end3, end4, end5)
+    row = tl.load(totals + tl.program_id(0)) - tl.sum(first.to(tl.int32)) + tl.cumsum(first.to(tl.int32), 0) - 1
+    row = tl.minimum(row, row_blocks * BLOCK_ROWS - 1)
+    tl.store(owners + at, row ^ _FLIP, first)
+    key = tl.load(keys + at, first, 1) - 1
+    for column in tl.static_range(AXES, -1, -1):
+        low = tl.load(header + LOW + column)
+        extent = tl.maximum(tl.load(header + HIGH + column) - low + 1, 1)
+        tl.store(coords + (start * BLOCK_ROWS + row) * (AXES + 1) + column, key % extent + low, first)
+        key //= extent
+
+
+@kernel
+def search(
+    first_coords: tl.tensor,
+    later_coords: tl.tensor,
+    query_headers: tl.tensor,
+    headers: tl.tensor,
+    keys: tl.tensor,
+    owners: tl.tensor,
+    entries: tl.tensor,
+    query_level: tl.int32,
+    level: tl.int32,
+    last_slot: tl.int32,
+    end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
+    AXES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TAPS: tl.constexpr,
+    TOWARD_FINE: tl.constexpr,
+    BLOCK_TAPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One table for each part: part n looks for the rows of `query_level + n` in `level + n`."""
+    TAP_BLOCKS: tl.constexpr = (TAPS + BLOCK_TAPS - 1) // BLOCK_TAPS
+    block = tl.program_id(0) // TAP_BLOCKS
+    part = part_of(block, end0, end1, end2, end3, end4)
+    start, blocks = span_of(part, end0, end1, end2, end3, end4, end5)
+    coords = first_coords
+    if part > 0:
+        coords = later_coords + (start - end0).to(tl.int64) * (BLOCK_ROWS * (AXES + 1))
+    row = ((block - start) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[None, :]
+    tap = (tl.program_id(0) % TAP_BLOCKS * BLOCK_TAPS + tl.arange(0, BLOCK_TAPS))[:, None]
+    valid = row < tl.load(query_headers + (query_level + part) * HEADER_WORDS + ROWS)
+    key = _window_key(coords, row, tap, valid, headers + (level + part) * HEADER_WORDS, 0, AXES, WINDOW, TOWARD_FINE)
+    first_slot = _first_slot(level + part, last_slot)
+    slot, found = _find(keys + first_slot, tl.where(tap < TAPS, key, 0), last_slot)
+    source = tl.where(found, tl.load(owners + first_slot + slot, found, 0) ^ _FLIP, -1)
+    tl.store(entries + (start.to(tl.int64) * TAPS + tap.to(tl.int64) * blocks) * BLOCK_ROWS + row, source, tap < TAPS)

@@ -1,0 +1,181 @@
+"""The hash tables of a grid and of its halvings, in shared buffers, so that one launch serves them all."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernel_maps.box import Box
+from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
+from kernel_maps.table import ROW_ALIGNMENT
+from spconv_gs.backends.gpu_maps import hash_kernels as kernels
+from spconv_gs.backends.gpu_maps.parts import ends_of
+from spconv_gs.backends.gpu_maps.tiles import TableBatch
+from spconv_gs.backends.jit.launch import Launcher, ceil_div, power_of_two
+
+_BLOCK = 256
+_RESET_BLOCK = 2048
+_BOX_BLOCK = 1024
+_SEARCH_TAPS = 4
+_FULLEST, _MOST_PROBES = 0.7, 256
+MAX_CANDIDATES = 2**30
+
+_ROWS, _REPEATS, _LOW, _HIGH = (word.value for word in (kernels.ROWS, kernels.REPEATS, kernels.LOW, kernels.HIGH))
+_reset = Launcher(kernels.reset, BLOCK=_RESET_BLOCK)
+_count_sites = Launcher(kernels.count_sites, BLOCK=_BLOCK)
+
+
+class Header(NamedTuple):
+    """A level's header, read back."""
+
+    rows: int
+    repeats: int
+    box: Box
+
+    @classmethod
+    def of(cls, words: list[int], columns: int) -> "Header":
+        box = Box(tuple(words[_LOW : _LOW + columns]), tuple(words[_HIGH : _HIGH + columns]))
+        return cls(words[_ROWS], words[_REPEATS], box)
+
+
+class Levels:
+    """Built by `reset`, then `index` or `fill`, then `count` and `number`. Only `read` waits for the device."""
+
+    def __init__(
+        self, levels: int, most_sites: int, columns: int, device: torch.device, headers: Tensor | None = None
+    ) -> None:
+        # Fuller tables save memory and lengthen probes. Given headers are a graph's, where only GPU time counts.
+        slots = min(max(power_of_two((5 if headers is None else 6) * most_sites // 2), _RESET_BLOCK), 2**31)
+        self.levels, self.columns, self._last_slot = levels, columns, slots - 1
+        self._keys = torch.empty(levels * slots, dtype=torch.int64, device=device)
+        self._owners = torch.empty(levels * slots, dtype=torch.int32, device=device)
+        self.headers = self._keys.new_empty(levels, kernels.HEADER_WORDS.value) if headers is None else headers
+        self.coords: list[Tensor] = []
+
+    def reset(self, rows: int, box: Box | None, shape: Shape | None) -> None:
+        """Empty the tables and start the headers. Without `box`, `index` measures it."""
+        unused = (0,) * (MAX_DIMENSIONS + 1 - self.columns)
+        bounds = INSIDE_OUT if box is None else (*box.low, *unused, *box.high, *unused)
+        self._reset(self.levels, rows, *bounds, *((0,) * MAX_DIMENSIONS if shape is None else shape + unused))
+
+    def empty(self) -> None:
+        """As `reset`, for headers that were started elsewhere."""
+        self._reset(0, 0, *INSIDE_OUT, *(0,) * MAX_DIMENSIONS)
+
+    def _reset(self, *numbers: int) -> None:
+        _reset(self.levels * (self._last_slot + 1) // _RESET_BLOCK, (self._keys, self._owners, self.headers), *numbers)
+
+    def index(self, coords: Tensor) -> Tensor:
+        """Take `coords` as level 0, and insert their halvings into the other levels. Returns as `fill` does."""
+        measure_box, _, itself = _for_axes(self.columns - 1)
+        measure_box(ceil_div(coords.shape[0], _BOX_BLOCK), (coords, self.headers), self.levels)
+        self.coords.append(coords)
+        return self.fill(self, 0, itself)
+
+    def fill(self, source: "Levels", level: int, geometry: Geometry, may_crowd: bool = False) -> Tensor:
+        """Insert every site in the windows of a level of `source`. Returns the candidates' slots, level by level.
+
+        If there may be more sites than the table was made for, the result counts only if it `holds` them.
+        """
+        coords, (insert, claim, taps) = source.coords[level], _fillers(geometry)
+        rows = coords.shape[0]
+        blocks = ceil_div(rows * taps, _BLOCK)
+        slots = self._owners.new_empty(self.levels, blocks * _BLOCK)
+        pointers, sizes = (coords, source.headers, self.headers, self._keys), (level, rows, blocks, self._last_slot)
+        insert(self.levels * blocks, pointers, *sizes, _MOST_PROBES if may_crowd else 2**31 - 1)
+        claim(self.levels * blocks, (*pointers, self._owners, slots), *sizes)
+        return slots
+
+    def count(self, slots: Tensor) -> Tensor:
+        """Count the sites of the levels that lack coordinates. Returns running totals, block by block."""
+        given, blocks = len(self.coords), slots.shape[1] // _BLOCK
+        counts = self._keys.new_empty(self.levels - given, blocks)
+        pointers = (slots, self._owners, self.headers, counts)
+        _count_sites((self.levels - given) * blocks, pointers, given, blocks, self._last_slot)
+        return counts.cumsum_(1)
+
+    def read(self) -> list[Header]:
+        return [Header.of(words, self.columns) for words in self.headers.tolist()]
+
+    def holds(self, header: Header) -> bool:
+        """Whether every site found a slot, and enough are left for searches to end soon."""
+        return header.repeats != kernels.CROWDED.value and header.rows <= _FULLEST * self._last_slot
+
+    def number(self, slots: Tensor, totals: Tensor, rooms: Sequence[int], dtype: torch.dtype) -> None:
+        """Write the counted levels' coordinates, with so many rows of room for each."""
+        ends, blocks = ends_of(rooms), totals.shape[1]
+        coords = self._keys.new_empty(ends[-1] * ROW_ALIGNMENT, self.columns, dtype=dtype)
+        pointers = (slots, self._owners, self.headers, totals, self._keys, coords)
+        if ends[-1]:
+            number_sites = _for_axes(self.columns - 1)[1]
+            number_sites(len(rooms) * blocks, pointers, len(self.coords), blocks, self._last_slot, *ends)
+        for start, room in zip((0, *ends), rooms, strict=False):
+            self.coords.append(coords[start * ROW_ALIGNMENT : start * ROW_ALIGNMENT + room])
+
+    def search(
+        self,
+        level: int,
+        queries: Sequence[Tensor],
+        query_headers: Tensor,
+        query_level: int,
+        geometry: Geometry,
+        toward_fine: bool,
+    ) -> TableBatch:
+        """A table for the coordinates of each of some consecutive levels, into `level` and those after it."""
+        ends, offsets = ends_of([coords.shape[0] for coords in queries]), geometry.offsets
+        entries = self._owners.new_empty(ends[-1] * ROW_ALIGNMENT * offsets)
+        coords = (queries[0], queries[len(queries) > 1])
+        pointers = (*coords, query_headers, self.headers, self._keys, self._owners, entries)
+        programs = ends[-1] * ceil_div(offsets, _SEARCH_TAPS)
+        _searcher(geometry, toward_fine)(programs, pointers, query_level, level, self._last_slot, *ends)
+        return TableBatch(entries, ends, geometry.size)
+
+
+INSIDE_OUT = (2**63 - 1,) * (MAX_DIMENSIONS + 1) + (1 - 2**63,) * (MAX_DIMENSIONS + 1)
+
+
+def candidates_of(rows: int, geometry: Geometry) -> int:
+    taps = _fillers(geometry)[2]
+    if rows * taps > MAX_CANDIDATES:
+        raise ValueError(
+            f"{rows} voxels that each reach {taps} outputs give {rows * taps} candidate sites; "
+            f"the limit is {MAX_CANDIDATES}"
+        )
+    return rows * taps
+
+
+def window_of(geometry: Geometry, taps: Shape) -> tuple[int, ...]:
+    inner = [math.prod(taps[axis + 1 :]) for axis in range(len(taps))]
+    axes = zip(geometry.size, geometry.stride, geometry.padding, geometry.dilation, taps, inner, strict=True)
+    return tuple(number for axis in axes for number in axis)
+
+
+def _window(geometry: Geometry, toward_fine: bool, taps: Shape) -> dict[str, Any]:
+    return {"AXES": len(taps), "WINDOW": window_of(geometry, taps), "TAPS": math.prod(taps), "TOWARD_FINE": toward_fine}
+
+
+@functools.cache
+def _fillers(geometry: Geometry) -> tuple[Launcher, Launcher, int]:
+    toward_fine = geometry.kind != "regular"
+    # Undilated, only every stride-th tap lands on a coarse site: one tap in all for size 2, stride 2.
+    axes = zip(geometry.size, geometry.stride, geometry.dilation, strict=True)
+    taps = tuple(size if toward_fine or dilation > 1 else ceil_div(size, stride) for size, stride, dilation in axes)
+    constants = _window(geometry, toward_fine, taps) | {"BLOCK": _BLOCK}
+    return Launcher(kernels.insert, **constants), Launcher(kernels.claim, **constants), constants["TAPS"]
+
+
+@functools.cache
+def _searcher(geometry: Geometry, toward_fine: bool) -> Launcher:
+    return Launcher(kernels.search, **_window(geometry, toward_fine, geometry.size), BLOCK_TAPS=_SEARCH_TAPS)
+
+
+@functools.cache
+def _for_axes(axes: int) -> tuple[Launcher, Launcher, Geometry]:
+    return (
+        Launcher(kernels.measure_box, AXES=axes, BLOCK=_BOX_BLOCK),
+        Launcher(kernels.number_sites, AXES=axes, BLOCK=_BLOCK),
+        Geometry.of("submanifold", axes, 1),
+    )

@@ -1,0 +1,1 @@
+"""Compiling on first use, and the caches of what was compiled."""

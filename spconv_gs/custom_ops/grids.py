@@ -1,0 +1,197 @@
+"""Operators that make and compare grids."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_maps.box import Box
+from kernel_maps.segments import group_by_first_appearance
+from kernel_maps.sites import check_layout, owned_coords
+from spconv_gs.autograd.dense import densified
+from spconv_gs.autograd.function import untransformed
+from spconv_gs.custom_ops.cache import Entry, decode, entry_of, file_under, operator
+from spconv_gs.edits import refuse_edits_of_shown
+
+# Torch's batch norm treats 0 and 1 rows apart, so a graph must know that neither occurs.
+LEAST_ROWS = 2
+
+
+def _check_level(rows: int) -> None:
+    if rows < LEAST_ROWS:
+        raise ValueError(
+            f"a compiled or exported model needs at least {LEAST_ROWS} voxels at every level, but one has {rows}. "
+            "Run this cloud through the eager model"
+        )
+
+
+def _unknown_rows() -> Any:
+    return torch.library.get_ctx().new_dynamic_size(min=LEAST_ROWS)
+
+
+@operator
+def grid(coords: Tensor, shape: list[int] | None, batch_size: int | None, owned: bool) -> Tensor:
+    """The engine's copy of `coords`. `owned` says that they are already one, whose maps may be kept."""
+    bounds = None if shape is None else tuple(shape)
+    if owned:
+        refuse_edits_of_shown(coords)
+    entry = entry_of(coords, bounds, batch_size) if owned else Entry(owned_coords(coords), bounds, batch_size)
+    if not owned and coords.device.type == "cpu":
+        Box.around(coords).check(bounds, batch_size)
+    return file_under(entry.coords.clone(), entry)
+
+
+@grid.register_fake
+def _(coords: Tensor, shape: list[int] | None, batch_size: int | None, owned: bool) -> Tensor:
+    return coords.new_empty(coords.shape, dtype=check_layout(coords))
+
+
+@operator
+def generate(coords: Tensor, geometry: list[int], shape: list[int] | None, dtype: torch.dtype) -> Tensor:
+    """The output sites of a layer over a grid of `shape`. `dtype` is the features', and chooses the back end."""
+    window = decode(tuple(geometry))
+    output_shape = window.output_shape(None if shape is None else tuple(shape))
+    inputs = entry_of(coords).sites(dtype)
+    inputs.streams.join()
+    sites = inputs.generate(window.reach, output_shape)
+    _check_level(sites.rows)
+    if sites.coords.dtype != coords.dtype:
+        raise ValueError(f"coordinates grow to {sites.box.high[1:]}, beyond int32: give a compiled model int64 coords")
+    return file_under(sites.coords.clone(), Entry(sites.coords, output_shape, None, sites))
+
+
+@generate.register_fake
+def _(coords: Tensor, geometry: list[int], shape: list[int] | None, dtype: torch.dtype) -> Tensor:
+    return coords.new_empty(_unknown_rows(), coords.shape[1])
+
+
+@operator
+def select(coords: Tensor, keep: Tensor) -> Tensor:
+    """The rows where the mask `keep` is true."""
+    if len(keep) != len(coords):
+        raise ValueError(f"keep must have one entry for each of {len(coords)} rows, got {tuple(keep.shape)}")
+    rows = keep.nonzero()[:, 0].to(coords.device)
+    _check_level(len(rows))
+    return rows
+
+
+@select.register_fake
+def _(coords: Tensor, keep: Tensor) -> Tensor:
+    return coords.new_empty(_unknown_rows(), dtype=torch.int64)
+
+
+@operator
+def count_samples(coords: Tensor) -> int:
+    return Box.around(coords).check().high[0] + 1
+
+
+@count_samples.register_fake
+def _(coords: Tensor) -> Any:
+    return torch.library.get_ctx().new_dynamic_size(min=1)
+
+
+def united(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The sites of two sets of coordinates, and the row there of each of their rows."""
+    coords, _, keys = _keyed([first, second])
+    sites, row_of = group_by_first_appearance(keys)
+    return coords[sites], row_of
+
+
+def _keyed(parts: list[Tensor]) -> tuple[Tensor, Box, Tensor]:
+    with untransformed():
+        coords = torch.cat(parts)
+        box = Box.around(coords).check()
+        return coords, box, box.keys(coords)
+
+
+@operator
+def union(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """As `united`, except that equal coordinates keep their rows, duplicates included."""
+    if first.shape == second.shape and bool((first == second).all()):
+        coords = first.to(torch.promote_types(first.dtype, second.dtype), copy=True)
+        row_of = torch.arange(len(first), device=first.device).repeat(2)
+    else:
+        coords, row_of = united(first, second)
+    _check_level(len(coords))
+    return coords, row_of
+
+
+@union.register_fake
+def _(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    coords = first.new_empty(_unknown_rows(), first.shape[1], dtype=torch.promote_types(first.dtype, second.dtype))
+    return coords, first.new_empty(first.shape[0] + second.shape[0], dtype=torch.int64)
+
+
+def enclosing(parts: list[Tensor]) -> Tensor:
+    """The part that has the sites of all, or else those sites in ascending order. The parts' order has no effect."""
+    coords, box, keys = _keyed(parts)
+    sites, keyed = keys.unique(), zip(parts, keys.split(list(map(len, parts))), strict=True)
+    whole = [(part, its_keys) for part, its_keys in keyed if len(its_keys.unique()) == len(sites)]
+    return functools.reduce(_preferred, whole)[0] if whole else box.coords(sites).to(coords.dtype)
+
+
+def _preferred(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Of coordinates and their keys, the longer, or else the one that is lower where they first differ."""
+    if len(first[1]) != len(second[1]):
+        return max(first, second, key=lambda pair: len(pair[1]))
+    steps = first[1] - second[1]
+    return second if bool((steps[steps != 0][:1] > 0).any()) else first
+
+
+@operator
+def enclose(parts: list[Tensor]) -> Tensor:
+    coords = enclosing(parts)
+    _check_level(len(coords))
+    return coords.to(_widest(parts), copy=True)
+
+
+@enclose.register_fake
+def _(parts: list[Tensor]) -> Tensor:
+    return parts[0].new_empty(_unknown_rows(), parts[0].shape[1], dtype=_widest(parts))
+
+
+def _widest(parts: list[Tensor]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, [part.dtype for part in parts])
+
+
+def differing_voxels(user: str, rows: int, other_rows: int) -> ValueError:
+    return ValueError(
+        f"{user} needs the same voxels in the same order, but the coordinates differ ({rows} and {other_rows} rows)"
+    )
+
+
+@operator
+def same_rows(features: Tensor, coords: Tensor, onto: Tensor, user: str) -> Tensor:
+    """`features`, once their `coords` are known to equal `onto`."""
+    if coords.shape != onto.shape or not bool((coords == onto).all()):
+        raise differing_voxels(user, len(onto), len(coords))
+    return features.clone(memory_format=torch.contiguous_format)
+
+
+@same_rows.register_fake
+def _(features: Tensor, coords: Tensor, onto: Tensor, user: str) -> Tensor:
+    return features.new_empty(onto.shape[0], features.shape[1])
+
+
+same_rows.register_autograd(
+    lambda ctx, gradient: (same_rows(gradient, *ctx.saved_tensors, "a gradient"), None, None, None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[2], inputs[1]),
+)
+
+
+@operator
+def dense(features: Tensor, coords: Tensor, batch_size: int, shape: list[int]) -> Tensor:
+    with torch.no_grad():
+        return densified(features, coords, batch_size, tuple(shape))
+
+
+@dense.register_fake
+def _(features: Tensor, coords: Tensor, batch_size: int, shape: list[int]) -> Tensor:
+    return features.new_empty(batch_size, features.shape[1], *shape)
+
+
+dense.register_autograd(
+    lambda ctx, gradient: (gradient.movedim(1, -1)[ctx.saved_tensors[0].unbind(1)], None, None, None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+)

@@ -1,0 +1,169 @@
+"""What is particular to the native CPU back end: instruction sets, threads and forks."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import spconv_gs as sg
+from helpers import DEVICE, check_layer, cloud, make_layer, sparse
+from oracle import cube
+from spconv_gs import backends
+from spconv_gs.backends.cpu import abi, targets
+from spconv_gs.backends.jit import build
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the helpers put tensors on the GPU")
+X86 = {"avx512": 16, "avx2": 8, "portable": 4}
+ONE_LAYER = (
+    "import torch, spconv_gs as sg\n"
+    "for dtype in (torch.float32, torch.bfloat16):\n"
+    "    x = sg.SparseTensor(torch.ones(2, 1, dtype=dtype), torch.tensor([[0, 0], [0, 1]]))\n"
+    "    print(sg.nn.SumPool1d(2)(x).features.item())"
+)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=X86)
+def target(request, monkeypatch):
+    if targets.best() not in list(X86)[: list(X86).index(request.param) + 1]:
+        pytest.skip(f"this processor has no {request.param}")
+    monkeypatch.setattr(targets, "best", lambda: request.param)
+    return request.param
+
+
+def step(rows=3000):
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(
+        make_layer("SubMConv", 5, 70, cube(3)),
+        make_layer("Conv", 70, 24, cube(3, 2), groups=2),
+        make_layer("SubMConv", 24, 24, cube(3), groups=24),
+        sg.nn.MaxPool3d(2),
+        sg.nn.Unpool3d(2),
+    )
+    for layer in net[:3]:
+        layer.bias = None  # Its gradient is torch's own sum.
+    x = sparse(cloud(rows, (20, 20, 20)), 5)
+    y = net(x).features
+    return [y.detach(), *torch.autograd.grad(y, [x.features, *net.parameters()], y.detach())]
+
+
+def test_it_is_the_default_except_in_float64():
+    assert [backends.choose(DEVICE, dtype).name for dtype in (torch.float32, torch.float64)] == ["cpu", "reference"]
+
+
+def test_each_x86_path(target):
+    assert abi.library().sg_lanes() == X86[target]
+    for channels, groups in [((3, 4), 1), ((19, 33), 1), ((48, 96), 1), ((130, 70), 2), ((6, 6), 6)]:
+        for kind in ("SubMConv", "Conv"):
+            check_layer(kind, cloud(300, (20, 20)), cube(3, 2, ndim=2), channels, groups=groups)
+
+
+@pytest.mark.parametrize("dataflow", ["fused", "per_offset"])
+@pytest.mark.parametrize(("depth", "width", "groups"), [(32, 96, 1), (67, 101, 2), (130, 192, 1), (97, 259, 1)])
+def test_skipping_zeros_changes_no_bit(target, dataflow, depth, width, groups):
+    """Rows that are half zeros skip them on their own, but not when they are few among full rows."""
+
+    def results(rows):
+        x = sg.SparseTensor(features[:rows].requires_grad_(), coords[:rows])
+        with sg.use_backend(f"cpu:{dataflow}"):
+            y = layer(x).features
+            return y[:few], torch.autograd.grad(y, x.features, upstream[:rows])[0][:few]
+
+    layer = make_layer("SubMConv", depth * groups, width * groups, cube(3, ndim=2), groups=groups)
+    scan = cloud(300, (20, 20), 1)
+    few, coords = len(scan), torch.cat([scan + torch.tensor([batch, 0, 0], dtype=scan.dtype) for batch in range(6)])
+    features, upstream = torch.randn(len(coords), depth * groups), torch.randn(len(coords), width * groups)
+    for values in (features, upstream):
+        values[:few].relu_()
+        values[0], values[1, -1], values[2, 0] = 0, torch.nan, torch.inf
+    torch.testing.assert_close(results(few), results(len(coords)), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_zero_times_a_weight_that_is_not_finite_is_nan(target, value):
+    x, layer = sparse(cloud(50, (9, 9)), 67), make_layer("SubMConv", 67, 100, cube(3, ndim=2), bias=False)
+    with torch.no_grad():
+        layer.weight[99, 1, 1, 66] = value
+        y = layer(x.with_features(torch.zeros_like(x.features))).features
+    assert y[:, 99].isnan().all() and not y[:, :99].any()
+
+
+def test_neon_under_an_emulator(tmp_path):
+    tools = ("aarch64-linux-gnu-g++", "qemu-aarch64")
+    if not all(map(shutil.which, tools)):
+        pytest.skip(f"needs {' and '.join(tools)}")
+    folder, program = build.sources_of("cpu"), tmp_path / "check"
+    sources = [Path(__file__).with_name("native_check.cpp"), *folder.glob("*.cpp")]
+    subprocess.run([tools[0], *targets.flags_of("neon"), "-static", f"-I{folder}", *sources, "-o", program], check=True)
+    assert subprocess.run([tools[1], program], capture_output=True, text=True).stdout == "right with 4 lanes\n"
+
+
+def test_any_number_of_threads_gives_the_same_bits(threads):
+    threads(1)
+    want = step()
+    for count in (2, 3, 7):
+        threads(count)
+        assert abi.pool().threads == count and abi.pool().parallel
+        assert all(map(torch.equal, step(), want))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_it_starts_no_threads_of_its_own(threads):
+    threads(3)
+    torch.ones(2**22).sum()
+    before = set(os.listdir("/proc/self/task"))
+    step()
+    assert set(os.listdir("/proc/self/task")) <= before
+
+
+def test_other_python_threads_run_during_a_kernel(threads):
+    threads(1)
+    x, layer = sparse(cloud(4000, (16, 16, 16), 1), 256), make_layer("SubMConv", 256, 256, cube(3))
+    layer(x)
+    worker, ticks = threading.Thread(target=layer, args=(x,)), [time.perf_counter()]
+    worker.start()
+    while worker.is_alive():
+        ticks.append(time.perf_counter())
+    assert torch.tensor(ticks, dtype=torch.float64).diff().max() < (ticks[-1] - ticks[0]) / 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_workers_run_it_after_the_pool_has_started(threads):
+    def output(_):
+        with torch.no_grad():
+            return layer(sg.SparseTensor(x.features, x.coords)).features
+
+    threads(2)
+    x, layer = sparse(cloud(3000, (20, 20, 20)), 16), make_layer("SubMConv", 16, 16, cube(3))
+    want = output(0)
+    loader = torch.utils.data.DataLoader(
+        range(2), collate_fn=output, num_workers=1, multiprocessing_context="fork", timeout=60
+    )
+    assert [torch.equal(got, want) for got in loader] == [True, True]
+
+
+def test_without_a_compiler_the_reference_serves_after_one_warning(tmp_path):
+    environment = {**os.environ, "PATH": str(tmp_path), "CXX": ""}
+    result = subprocess.run([sys.executable, "-c", ONE_LAYER], env=environment, capture_output=True, text=True)
+    assert result.stdout.split() == ["2.0", "2.0"] and result.stderr.count("install g++ or clang++") == 1
+    environment[backends.VARIABLE] = "cpu"
+    result = subprocess.run([sys.executable, "-c", ONE_LAYER], env=environment, capture_output=True, text=True)
+    assert result.returncode and "the cpu back end cannot run torch.float32 on cpu: it needs a C++17" in result.stderr
+
+
+def test_the_instruction_set_is_never_the_builders_own(monkeypatch):
+    monkeypatch.setenv("CXXFLAGS", "-march=native -g")
+    flags = [targets.flags_of(target) for target in X86]
+    assert len(set(map(tuple, flags))) == 3 and all("-g" in each and "-march=native" not in each for each in flags)

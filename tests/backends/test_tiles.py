@@ -1,0 +1,93 @@
+"""How a GPU stores its maps: the order of rows in tiles, which decides the padding, and the memory that they take."""
+
+import functools
+import math
+import operator
+import weakref
+
+import pytest
+import torch
+
+import oracle
+import spconv_gs as sg
+from helpers import DEVICE, assert_close, cloud, make_layer, sparse
+from kernel_maps.geometry import Geometry
+from kernel_maps.table import ROW_ALIGNMENT
+from spconv_gs import backends
+from spconv_gs.backends.gpu_maps import tiles
+from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
+from spconv_gs.backends.gpu_maps.pairs import pairs_of
+from spconv_gs.backends.gpu_maps.sort_order import key_groups
+
+
+@pytest.mark.parametrize("size", [(1,), (28,), (1, 3), (2, 2, 2), (3, 3, 3), (2, 2, 7), (5, 5, 5), (3, 3, 3, 3)])
+def test_the_key_fits_and_only_the_centre_may_be_left_out(size):
+    offsets, bits = math.prod(size), tiles.MASK_BITS.value
+    bundle = tiles.bundle_size(offsets)
+    groups, every = key_groups(size, bundle, bits), 2 ** math.ceil(offsets / bundle) - 1
+    assert len(groups) <= bits and all(groups)
+    assert every ^ functools.reduce(operator.or_, groups) in (0, 1 << offsets // 2 // bundle)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 1, 0)])
+def test_tiles_on_thinly_sampled_walls_hold_little_padding(axes):
+    """Without the sides in the key, they multiply over 2.5 times the useful rows."""
+    u, v = torch.rand(2, 3, 1500, generator=torch.Generator().manual_seed(0)) * 48
+    walls = [torch.stack([u[n], v[n], 60 + 0.2 * u[n]]).roll(n, 0) for n in range(3)]
+    points = torch.cat(walls, 1)[list(axes)].T.to(DEVICE)
+    grid = sg.voxelize(points, points, 1.0)[0]._grid
+    triton = backends.load("triton", None, DEVICE, torch.float16)
+    table = grid.convolved(Geometry.of("submanifold", 3, 3), triton)[0].gather(False).table
+    used = tiles.tiles_of(table)[0].entries.view(27, -1, ROW_ALIGNMENT) >= 0
+    assert used.any(2).sum() * ROW_ALIGNMENT / used.sum() < 2.35
+
+
+def sorted_table(coords):
+    sites = HashedSites.index(coords, None, None)
+    table = sites.search(sites, Geometry.of("submanifold", 2, 3), True)
+    unsorted, entries = weakref.ref(table.batch.unsorted), table.stored()[0].clone()
+    tiles.tiles_of(table)
+    return table, unsorted, entries
+
+
+def test_a_sorted_table_keeps_one_copy_of_its_entries_and_can_restore_the_other():
+    sorted_table(cloud(9, (15, 15)))  # A kernel's first launch may hold on to its arguments.
+    table, unsorted, entries = sorted_table(cloud(300, (15, 15)))
+    assert unsorted() is None and not torch.equal(table.stored()[0], entries)
+    sources, targets, counts = pairs_of(table)
+    for line, count, its_sources, its_targets in zip(entries, counts, sources, targets, strict=True):
+        assert torch.equal(its_targets[:count].long(), (line >= 0).nonzero()[:, 0])
+        assert torch.equal(its_sources[:count], line[line >= 0])
+    assert torch.equal(table.entries, entries)
+
+
+def test_entries_whose_address_was_handed_out_outlast_the_sort():
+    sites = HashedSites.index(cloud(40, (9, 9)), None, None)
+    table = sites.search(sites, Geometry.of("submanifold", 2, 3), True)
+    unsorted, address = weakref.ref(table.batch.unsorted), tiles.address_of_entries(table)
+    tiles.tiles_of(table)
+    assert table.batch.unsorted is None and unsorted().data_ptr() == address
+
+
+@pytest.mark.parametrize(("rows", "spacing", "slots"), [(400, 1, 2048), (200, 4, 4096), (300, 4, 8192)])
+def test_a_hash_table_is_small_on_a_surface_and_grows_for_scattered_voxels(rows, spacing, slots):
+    """Each of the scattered ones reaches eight sites, which nearly fill the first table, or overflow it."""
+    coords = cloud(rows, (20, 20, 1), batch=1)
+    coords[:, 1:] = coords[:, 1:] * spacing + 1
+    found = HashedSites.index(coords, None, None).generate(Geometry.of("regular", 3, 3, 2, 1), None)
+    assert sorted(map(tuple, found.coords.tolist())) == sorted(oracle.sites(coords, oracle.cube(3, 2, 1)))
+    assert len(found.pyramid.levels._keys) == slots
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16][: 1 + (DEVICE.type == "cuda")], ids=str)
+def test_a_light_table_between_levels_is_sorted_at_its_second_use(dtype):
+    layer, x = make_layer("Conv", 16, 16, oracle.cube(3, 2, ndim=2), dtype), sparse(cloud(400, (30, 30)), 16, dtype)
+    results, is_sorted = [], []
+    with sg.use_backend("triton"):
+        for _ in range(2):
+            results.append(layer(x).features)
+            table = x._grid.convolved(layer._geometry, backends.choose(DEVICE, x.dtype))[0].gather(False).table
+            is_sorted.append(tiles.tiles_of in table.views)
+    assert is_sorted == [False, True]
+    # NumPy's products, which the interpreter uses, round a row according to its place.
+    assert_close(*results, 0 if DEVICE.type == "cuda" else 2e-7)

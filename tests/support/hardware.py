@@ -1,0 +1,46 @@
+"""Lets the test device pass for other hardware."""
+
+import contextlib
+from unittest import mock
+
+from spconv_gs import backends, planning
+from spconv_gs.backends import vendors
+from spconv_gs.functional import conv
+from spconv_gs.nn import fused
+
+
+def forget_plans():
+    for cache in (
+        conv._plan,
+        planning.plan,
+        fused._kernels,
+        backends.resolve,
+        backends._resolve_gemm,
+        backends._warn_once,
+        vendors.target_of,
+    ):
+        cache.cache_clear()
+
+
+@contextlib.contextmanager
+def unchecked():
+    """For tests that tamper with kernels, whose self-check would fail and be remembered."""
+    forget_plans()
+    with mock.patch.object(vendors, "PROVEN", mock.MagicMock(__contains__=lambda self, architecture: True)):
+        try:
+            yield
+        finally:
+            forget_plans()
+
+
+@contextlib.contextmanager
+def pretending(target, proven=True):
+    with (
+        mock.patch.object(vendors, "_identify", lambda device: target),
+        mock.patch.object(vendors, "PROVEN", (target.architecture,) * proven),
+    ):
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()

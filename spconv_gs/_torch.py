@@ -3,10 +3,30 @@
 Those that a layer calls are the C functions themselves, as a wrapper would cost the host more than they do.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch._C._profiler import _RecordFunctionFast as ProfilerRange
+from torch._functorch.utils import unwrap_dead_wrappers
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad, profiler
+from torch.nn.modules import module as _module
+from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_mode_stack
+
+__all__ = [
+    "AnyBatchNorm",
+    "FakeTensor",
+    "ProfilerRange",
+    "dispatch_mode_stack",
+    "no_dispatch_modes",
+    "pytree",
+    "unwrap_dead_wrappers",
+]
 
 _C: Any = torch._C
 
@@ -14,8 +34,65 @@ _C: Any = torch._C
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+# Came with torch 2.9. The public attributes cost the host ten times as much.
+fp32_setting: Any = getattr(_C, "_get_fp32_precision_getter", None)
+
 storage_at = _C._construct_storage_from_data_pointer
+is_copy_on_write = _C._is_cow_tensor
+lazy_clone = torch._lazy_clone
 
 dispatch_modes = _C._len_torch_dispatch_stack
+jit_trace = _C._get_tracing_state
+not_compiled = torch._disable_dynamo
+check = torch._check
+assert_on_device = torch._assert_async
 
-__all__ = ["pytree"]
+graph_is_kept = _C._autograd._get_current_graph_task_keep_graph
+tangents_enabled = forward_ad._set_fwd_grad_enabled
+transforms_active = _C._are_functorch_transforms_active
+no_transforms = _C._DisableFuncTorch
+is_wrapped = _C._functorch.is_functorch_wrapped_tensor
+is_batched = _C._functorch.is_batchedtensor
+unwrapped = _C._functorch.get_unwrapped
+
+
+def has_tangents() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def transformed() -> bool:
+    """Whether tensors may carry tangents or be torch.func's wrappers. A kernel would see neither."""
+    return forward_ad._current_level >= 0 or transforms_active()
+
+
+def profiled() -> bool:
+    """Whether the profiler or a dispatch mode, such as the FLOP counter, is watching."""
+    return profiler._is_profiler_enabled or dispatch_modes() > 0
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only torch.func needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Any) -> Tensor | None:
+    return getattr(tensor, "_base", None)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )

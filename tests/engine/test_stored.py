@@ -9,7 +9,7 @@ import spconv_gs as sg
 from helpers import assert_close
 from stored.layers import APIS, input_for, parts
 
-RELEASES = ["ec72b75"]
+RELEASES = ["ec72b75", "ed09846"]
 each_api = pytest.mark.parametrize("api", APIS)
 
 

@@ -1,10 +1,9 @@
-"""The API of spconv 2.3.8, as a thin skin over the native engine."""
+"""Other libraries' APIs, one to a folder. spconv's can also be imported from here, as `spconv_gs.compat.pytorch`."""
 
-from spconv_gs.compat import constants, pytorch, utils
-from spconv_gs.compat.aliasing import install
-from spconv_gs.compat.core import ConvAlgo
+from spconv_gs.compat import spconv
+from spconv_gs.compat.aliasing import alias_submodules, install
+from spconv_gs.compat.spconv import SPCONV_VERSION_NUMBERS, ConvAlgo, __version__, constants, core, pytorch, utils
 
-# Callers parse this, so it carries no suffix.
-__version__ = "2.3.8"
-SPCONV_VERSION_NUMBERS = [2, 3, 8]
-__all__ = ["SPCONV_VERSION_NUMBERS", "ConvAlgo", "constants", "install", "pytorch", "utils"]
+alias_submodules(spconv, __name__)
+
+__all__ = ["SPCONV_VERSION_NUMBERS", "ConvAlgo", "__version__", "constants", "core", "install", "pytorch", "utils"]

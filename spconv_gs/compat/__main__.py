@@ -1,32 +1,34 @@
-"""Run a program written for spconv on this engine.
+"""Run a program written for spconv on this engine."""
 
-usage: python -m spconv_gs.compat SCRIPT [ARG...]
-       python -m spconv_gs.compat -m MODULE [ARG...]
-"""
-
+import argparse
 import runpy
 import sys
 from pathlib import Path
 
-from spconv_gs.compat import install
+from spconv_gs.compat.aliasing import install
 
 
-def main(arguments: list[str]) -> None:
-    if arguments[:1] in (["-h"], ["--help"]):
-        print(__doc__)
-    elif arguments[:1] == ["-m"] and len(arguments) > 1:
-        install()
-        sys.argv = arguments[1:]
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-    elif arguments and Path(arguments[0]).exists():
+def main() -> None:
+    usage = "%(prog)s [-h] (SCRIPT | -m MODULE) [ARG ...]"
+    parser = argparse.ArgumentParser("python -m spconv_gs.compat", usage, __doc__)
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
+    options = parser.parse_args()
+    if not options.command:
+        parser.error("name a script or a module")
+    program = options.command[0]
+    if not options.is_module:
+        if not Path(program).exists():
+            parser.error(f"no such script: {program}")
         # As under `python SCRIPT`, the script's folder takes the working directory's place on the path.
-        sys.path[: 0 if getattr(sys.flags, "safe_path", False) else 1] = [str(Path(arguments[0]).resolve().parent)]
-        install()
-        sys.argv = arguments
-        runpy.run_path(arguments[0], run_name="__main__")
+        sys.path[: 0 if getattr(sys.flags, "safe_path", False) else 1] = [str(Path(program).resolve().parent)]
+    install()
+    sys.argv = options.command
+    if options.is_module:
+        runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:
-        sys.exit(f"error: no such script: {arguments[0]}" if arguments and arguments != ["-m"] else __doc__)
+        runpy.run_path(program, run_name="__main__")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

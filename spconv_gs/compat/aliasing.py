@@ -1,12 +1,14 @@
-"""Making `import spconv` find this package."""
+"""Making a package answer to another name."""
 
 import importlib.util
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 
-_PACKAGE = "spconv_gs.compat"
-_STAND_INS = Path(__file__).parent / "standins"
+from spconv_gs.compat import spconv
+
+_STAND_INS = Path(spconv.__file__).parent / "standins"
 
 
 def install() -> None:
@@ -15,12 +17,18 @@ def install() -> None:
     source = Path(getattr(loaded, "__file__", None) or "")
     if loaded is not None and _STAND_INS.parent not in source.parents:
         raise RuntimeError(f"spconv is already imported, from {source}: call install() before anything imports it")
-    for name, module in list(sys.modules.items()):
-        if name == _PACKAGE or name.startswith(_PACKAGE + "."):
-            sys.modules["spconv" + name.removeprefix(_PACKAGE)] = module
+    sys.modules["spconv"] = spconv
+    alias_submodules(spconv, "spconv")
     _put_on_path(_STAND_INS / "spconv_name")
     if importlib.util.find_spec("cumm") is None:
         _put_on_path(_STAND_INS / "cumm_name")
+
+
+def alias_submodules(package: ModuleType, alias: str) -> None:
+    """The modules themselves, or an import by the other name would make second copies of their classes."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{package.__name__}."):
+            sys.modules[alias + name.removeprefix(package.__name__)] = module
 
 
 def _put_on_path(folder: Path) -> None:

@@ -6,20 +6,23 @@ import pickle
 import subprocess
 import sys
 import weakref
+from importlib import import_module
 
 import numpy as np
 import pytest
 import torch
+from spconv_gs.compat.pytorch.functional import sparse_add
+from spconv_gs.compat.pytorch.utils import PointToVoxel
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import oracle
+import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
 from helpers import DEVICE, TOLERANCE, assert_close, cloud
 from oracle import cube
-from spconv_gs.compat.pytorch.functional import sparse_add
-from spconv_gs.compat.pytorch.utils import PointToVoxel
+from spconv_gs.compat import __main__ as launcher
 
 SHAPE = [7, 6, 5]
 
@@ -282,12 +285,33 @@ if __name__ == "__main__":
 def test_the_launcher_reaches_spawned_workers_and_subprocesses(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "neighbour.py").touch()
-    command = [sys.executable, "-m", "spconv_gs.compat", tmp_path / "train.py", "--epochs", "3"]
+    command = [sys.executable, "-m", "spconv_gs.compat", tmp_path / "train.py", "--", "-m", "3", "-h"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert result.stdout.splitlines() == [
-        "spconv_gs.compat.pytorch.conv spconv_gs.compat.pytorch.conv ['--epochs', '3']",
-        "2.3.8 spconv_gs.compat.utils",
+        "spconv_gs.compat.spconv.pytorch.conv spconv_gs.compat.spconv.pytorch.conv ['--', '-m', '3', '-h']",
+        "2.3.8 spconv_gs.compat.spconv.utils",
     ], result.stderr
+
+
+def test_the_launcher_runs_a_module_and_names_a_missing_script(monkeypatch, capsys):
+    ran = []
+    monkeypatch.setattr(launcher, "install", lambda: None)
+    monkeypatch.setattr(launcher.runpy, "run_module", lambda name, **_: ran.append((name, sys.argv)))
+    monkeypatch.setattr(sys, "argv", ["compat", "-m", "tools.train", "-h", "-m", "x"])
+    launcher.main()
+    assert ran == [("tools.train", ["tools.train", "-h", "-m", "x"])]
+    for arguments, message in (["absent.py"], "no such script: absent.py"), (["-m"], "name a script"):
+        sys.argv = ["compat", *arguments]
+        with pytest.raises(SystemExit):
+            launcher.main()
+        assert message in capsys.readouterr().err
+
+
+def test_both_names_of_a_module_lead_to_one():
+    for name in ("constants", "core", "utils", "pytorch", "pytorch.conv", "pytorch.windowed"):
+        assert import_module(f"spconv_gs.compat.{name}") is import_module(f"spconv_gs.compat.spconv.{name}")
+    layers = spconv.SubMConv1d(1, 1, 1), spconv.SparseMaxPool1d(2), sg.nn.SubMConv1d(1, 1, 1)
+    assert list(map(spconv.modules.is_sparse_conv, layers)) == [True, False, False]
 
 
 def test_install_needs_neither_spconv_nor_cumm_and_comes_first():
@@ -303,7 +327,7 @@ sys.path[:] = [entry for entry in sys.path if not (compat.aliasing.Path(entry) /
 compat.install()
 import spconv, cumm.tensorview as tv
 voxeliser = spconv.utils.Point2VoxelCPU3d([1, 1, 1], [0, 0, 0, 4, 4, 4], 3, 9, 2)
-print(spconv is compat, voxeliser.point_to_voxel(tv.from_numpy(numpy.float32([[1, 2, 3]])))[1].numpy().tolist())
+print(spconv is compat.spconv, voxeliser.point_to_voxel(tv.from_numpy(numpy.float32([[1, 2, 3]])))[1].numpy().tolist())
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout.splitlines() == ["True", "True [[3, 2, 1]]"], result.stderr

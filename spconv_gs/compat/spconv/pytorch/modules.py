@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 
 from spconv_gs.autograd.batch_norm import AccurateStatistics, needs_accurate_statistics
-from spconv_gs.compat.pytorch.core import SparseConvTensor
+from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
 from spconv_gs.nn import FusedBlock
+from spconv_gs.nn.layouts import MarksLayout
 from spconv_gs.nn.norm import batch_norm
 from spconv_gs.nn.wrappers import unwrapped
 
@@ -113,9 +114,8 @@ def is_spconv_module(module: object) -> bool:
 
 
 def is_sparse_conv(module: object) -> bool:
-    from spconv_gs.compat.pytorch.conv import SparseConvolution
-
-    return isinstance(module, SparseConvolution)
+    """Of spconv's layers, only convolutions have a weight to lay out."""
+    return isinstance(module, SparseModule) and isinstance(module, MarksLayout)
 
 
 def assign_name_for_sparse_modules(module: nn.Module) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from spconv_gs.compat.pytorch.core import SparseConvTensor
-from spconv_gs.compat.pytorch.functional import sparse_add
-from spconv_gs.compat.pytorch.modules import SparseModule
+from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
+from spconv_gs.compat.spconv.pytorch.functional import sparse_add
+from spconv_gs.compat.spconv.pytorch.modules import SparseModule
 from spconv_gs.tensor import cat
 
 

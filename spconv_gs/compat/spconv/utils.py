@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from spconv_gs.compat.pytorch.utils import PointToVoxel
+from spconv_gs.compat.spconv.pytorch.utils import PointToVoxel
 
 __all__ = [
     "Point2VoxelCPU1d",

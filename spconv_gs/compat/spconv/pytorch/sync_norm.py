@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from kernel_maps.segments import accumulator_dtype
-from spconv_gs.compat.pytorch.core import SparseConvTensor
+from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
 
 
 def wrap_sync_batch_norm() -> None:

@@ -5,10 +5,10 @@ from typing import ClassVar
 from torch import Tensor
 
 from kernel_maps.geometry import PerAxis
-from spconv_gs.compat.core import ConvAlgo
-from spconv_gs.compat.pytorch.core import SparseConvTensor, check_tensor
-from spconv_gs.compat.pytorch.modules import SparseModule
-from spconv_gs.compat.pytorch.windowed import WindowedModule
+from spconv_gs.compat.spconv.core import ConvAlgo
+from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor, check_tensor
+from spconv_gs.compat.spconv.pytorch.modules import SparseModule
+from spconv_gs.compat.spconv.pytorch.windowed import WindowedModule
 from spconv_gs.functional.pool import global_pool, pool
 
 

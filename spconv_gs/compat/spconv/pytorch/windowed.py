@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from kernel_maps.geometry import Geometry, PerAxis, per_axis
-from spconv_gs.compat.core import ConvAlgo
-from spconv_gs.compat.pytorch.core import SparseConvTensor
-from spconv_gs.compat.pytorch.modules import SparseModule
+from spconv_gs.compat.spconv.core import ConvAlgo
+from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
+from spconv_gs.compat.spconv.pytorch.modules import SparseModule
 from spconv_gs.convert import VOXEL_COUNT
 from spconv_gs.grid import Grid
 from spconv_gs.tensor import SparseTensor

@@ -1,8 +1,8 @@
 """`spconv.pytorch`."""
 
-from spconv_gs.compat.core import ConvAlgo
-from spconv_gs.compat.pytorch import conv, core, functional, modules, pool, tables, utils
-from spconv_gs.compat.pytorch.conv import (
+from spconv_gs.compat.spconv.core import ConvAlgo
+from spconv_gs.compat.spconv.pytorch import conv, core, functional, modules, pool, tables, utils
+from spconv_gs.compat.spconv.pytorch.conv import (
     SparseConv1d,
     SparseConv2d,
     SparseConv3d,
@@ -20,8 +20,8 @@ from spconv_gs.compat.pytorch.conv import (
     SubMConv3d,
     SubMConv4d,
 )
-from spconv_gs.compat.pytorch.core import SparseConvTensor
-from spconv_gs.compat.pytorch.modules import (
+from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
+from spconv_gs.compat.spconv.pytorch.modules import (
     Identity,
     RemoveGrid,
     SparseBatchNorm,
@@ -32,7 +32,7 @@ from spconv_gs.compat.pytorch.modules import (
     ToDense,
     assign_name_for_sparse_modules,
 )
-from spconv_gs.compat.pytorch.pool import (
+from spconv_gs.compat.spconv.pytorch.pool import (
     SparseAvgPool1d,
     SparseAvgPool2d,
     SparseAvgPool3d,
@@ -44,8 +44,8 @@ from spconv_gs.compat.pytorch.pool import (
     SparseMaxPool3d,
     SparseMaxPool4d,
 )
-from spconv_gs.compat.pytorch.sync_norm import wrap_sync_batch_norm
-from spconv_gs.compat.pytorch.tables import AddTable, ConcatTable, JoinTable
+from spconv_gs.compat.spconv.pytorch.sync_norm import wrap_sync_batch_norm
+from spconv_gs.compat.spconv.pytorch.tables import AddTable, ConcatTable, JoinTable
 
 wrap_sync_batch_norm()
 

@@ -1,6 +1,6 @@
 """spconv's sums of tensors on different voxels."""
 
-from spconv_gs.compat.pytorch.core import SparseConvTensor
+from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
 
 __all__ = ["sparse_add", "sparse_add_hash_based"]
 

@@ -11,8 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from kernel_maps.geometry import Geometry
 from spconv_gs import pytree, serialization
 from spconv_gs.ancestry import common_parent
-from spconv_gs.compat.core import ConvAlgo
-from spconv_gs.compat.pytorch.voxels import IndiceData, IndiceDict, Voxels, sizes_of
+from spconv_gs.compat.spconv.core import ConvAlgo
+from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, IndiceDict, Voxels, sizes_of
 from spconv_gs.conversions import Conversions
 from spconv_gs.custom_ops.cache import encode
 from spconv_gs.grid import Grid

@@ -8,10 +8,10 @@ from torch import nn
 
 from kernel_maps.geometry import Geometry, PerAxis, per_axis
 from spconv_gs.autograd.conv import convolve
-from spconv_gs.compat.core import ConvAlgo
-from spconv_gs.compat.pytorch.core import SparseConvTensor, check_tensor
-from spconv_gs.compat.pytorch.voxels import IndiceData, Voxels
-from spconv_gs.compat.pytorch.windowed import WindowedModule
+from spconv_gs.compat.spconv.core import ConvAlgo
+from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor, check_tensor
+from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, Voxels
+from spconv_gs.compat.spconv.pytorch.windowed import WindowedModule
 from spconv_gs.compiling import is_compiling
 from spconv_gs.functional.conv import conv_on_grid, pointwise, prepare
 from spconv_gs.grid import Grid

@@ -1,0 +1,9 @@
+"""The API of spconv 2.3.8, as a thin skin over the native engine."""
+
+from spconv_gs.compat.spconv import constants, pytorch, utils
+from spconv_gs.compat.spconv.core import ConvAlgo
+
+# Callers parse this, so it carries no suffix.
+__version__ = "2.3.8"
+SPCONV_VERSION_NUMBERS = [2, 3, 8]
+__all__ = ["SPCONV_VERSION_NUMBERS", "ConvAlgo", "constants", "pytorch", "utils"]

@@ -1,24 +1,45 @@
 """From a layer's operands to a back end's plan. On one scan the host is the bottleneck, so plans are cached."""
 
-import functools
-import math
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from spconv_gs import backends
-from spconv_gs.autograd.precision import fp32_precision
+from spconv_gs._torch import fp32_setting
 from spconv_gs.backends.base import Plan, Precision, Problem
 
-
-@functools.cache
-def plan(
-    request: str, device: torch.device, dtype: torch.dtype, weight: torch.Size, groups: int, precision: Precision
-) -> Plan:
-    problem = Problem(device, dtype, math.prod(weight[1:-1]), groups, weight[-1], weight[0] // groups, precision)
-    return backends.resolve(request, device, dtype).plan(problem)
+# Callers file a plan under whatever they can look up most cheaply, so one plan has several keys.
+cache: dict[Hashable, Plan] = {}
+# spconv's `constants.SPCONV_ALLOW_TF32`.
+tf32_requested = False
 
 
-def plan_for(features: Tensor, weight: Tensor, groups: int) -> Plan:
-    precision = fp32_precision() if features.dtype is torch.float32 else "ieee"
-    return plan(backends.requested(), features.device, features.dtype, weight.shape, groups, precision)
+def fp32_precision() -> Precision:
+    """How fp32 is multiplied, as torch's switches and spconv's say. Where they disagree, accuracy wins."""
+    if fp32_setting is None:
+        convolutions, products = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    else:
+        convolutions, products = fp32_setting("cuda", "conv") == "tf32", fp32_setting("cuda", "matmul") == "tf32"
+    if not convolutions:
+        return "bf16x6"
+    return "tf32" if products or tf32_requested else "bf16x3"
+
+
+def plan(problem: Problem) -> Plan:
+    key = backends.requested(), problem
+    if key not in cache:
+        backend = backends.choose(problem.device, problem.dtype)
+        cache[key] = backend.plan(problem)._replace(backend=backend, dtype=problem.dtype)
+    return cache[key]
+
+
+def plan_for(features: Tensor, weight: Tensor, groups: int = 1) -> Plan:
+    """For a weight [out, *kernel, in / groups], and features in the dtype to compute in."""
+    device, dtype, size = features.device, features.dtype, weight.shape
+    precision = fp32_precision() if dtype is torch.float32 else "ieee"
+    key = backends.requested(), precision, device, dtype, size, weight.dtype, groups
+    found = cache.get(key)
+    if found is None:
+        found = cache[key] = plan(Problem.of(device, dtype, size, groups, precision))
+    return found

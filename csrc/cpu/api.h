@@ -51,9 +51,9 @@ typedef struct {
   double slope;
 } sg_epilogue;
 
-// Each group takes `depth` channels to `width`.
+// Channels are counted within a group.
 typedef struct {
-  int64_t groups, depth, width;
+  int64_t groups, in_channels, out_channels;
 } sg_channels;
 
 typedef struct sg_sites sg_sites;
@@ -87,12 +87,13 @@ SG_API int sg_count_sources(const sg_pairs* pairs, int32_t* counts);
 // `own_offset` each target becomes its own source instead.
 SG_API int sg_rewire_pairs(const sg_pairs* pairs, const int32_t* stand_ins, const uint8_t* kept, int64_t own_offset);
 
-// The weight is [groups * width, offsets, depth], or if `transposed`, [groups * depth, offsets, width]. `mirrored`
-// takes its offsets last to first. Only `count` of the pairs' offsets are summed, from `first` on.
+// The weight is [groups * out_channels, offsets, in_channels], or if `transposed`, [groups * in_channels, offsets,
+// out_channels]. `mirrored` takes its offsets last to first. Only `count` of the pairs' offsets are summed, from
+// `first` on.
 SG_API int sg_conv(const sg_pool* pool, const sg_pairs* pairs, const sg_channels* channels, const float* features,
                    const float* weight, int64_t transposed, int64_t mirrored, int64_t first, int64_t count,
                    const sg_epilogue* epilogue, float* out);
-// `out` is [groups * width, offsets, depth]. The pairs' sources are rows of the features unless `swapped`.
+// `out` is [groups * out_channels, offsets, in_channels]. The pairs' sources are rows of the features unless `swapped`.
 SG_API int sg_wgrad(const sg_pool* pool, const sg_pairs* pairs, const sg_channels* channels, const float* features,
                     int64_t feature_rows, const float* gradient, int64_t gradient_rows, int64_t swapped, float* out);
 

@@ -27,30 +27,32 @@ struct Convolution {
 
   bool skips_zeros = skipping_pays(channels, features, pairs.sources + pairs.starts[first_offset * pairs.blocks],
                                    pairs.sources + pairs.starts[(first_offset + offsets) * pairs.blocks]);
-  Panels panels{channels.width, skips_zeros ? kMostSkippingVectors : kMostVectors};
+  Panels panels{channels.out_channels, skips_zeros ? kMostSkippingVectors : kMostVectors};
   int64_t columns = channels.groups * panels.count;
-  int64_t matrix_floats = channels.depth * panels.floats;
-  // [column, offset, depth, panel], and one matrix more, so that what is fetched ahead always exists.
-  Buffer<float> packed{(columns * offsets + 1) * matrix_floats + channels.depth * kLineFloats};
+  int64_t matrix_floats = channels.in_channels * panels.floats;
+  // [column, offset, in_channels, panel], and one matrix more, so that what is fetched ahead always exists.
+  Buffer<float> packed{(columns * offsets + 1) * matrix_floats + channels.in_channels * kLineFloats};
   // Zero times a weight that is not finite is NaN, which must reach the output.
   std::atomic<bool> needs_zeros{false};
 
   void pack(int64_t matrix) const {
-    const auto [groups, depth, width] = channels;
+    const auto [groups, in_channels, out_channels] = channels;
     const int64_t column = matrix / offsets, group = column / panels.count,
                   first = column % panels.count * panels.floats;
     const int64_t offset = first_offset + matrix % offsets, tap = mirrored ? pairs.offsets - 1 - offset : offset;
-    const int64_t live = std::min(width - first, panels.floats);
+    const int64_t live = std::min(out_channels - first, panels.floats);
     float* to = packed + matrix * matrix_floats;
     if (live < panels.floats) std::fill_n(to, matrix_floats, 0.0f);
     if (transposed) {
-      for (int64_t k = 0; k < depth; k++) {
-        std::copy_n(weight + ((group * depth + k) * pairs.offsets + tap) * width + first, live, to + k * panels.floats);
+      for (int64_t k = 0; k < in_channels; k++) {
+        std::copy_n(weight + ((group * in_channels + k) * pairs.offsets + tap) * out_channels + first, live,
+                    to + k * panels.floats);
       }
       return;
     }
-    const int64_t stride = pairs.offsets * depth;
-    transpose(weight + ((group * width + first) * pairs.offsets + tap) * depth, stride, live, depth, to, panels.floats);
+    const int64_t stride = pairs.offsets * in_channels;
+    transpose(weight + ((group * out_channels + first) * pairs.offsets + tap) * in_channels, stride, live, in_channels,
+              to, panels.floats);
   }
 
   template <int Vectors>
@@ -77,7 +79,7 @@ struct Convolution {
         rows = end - pair >= 2 * kRows ? kRows : end - pair > kRows ? (end - pair + 1) / 2 : end - pair;
         const int64_t next = std::min(pair + rows < end ? pair + rows : following, last_tile);
         const float* later_weights = products.weights + (fetched < matrix_floats ? matrix_floats + fetched : 0);
-        fetched += channels.depth * kLineFloats;
+        fetched += channels.in_channels * kLineFloats;
         with_constant<kRows>(rows, [&](auto Rows) {
           multiply_tile<Rows, Vectors>(products, pairs.sources + pair, pairs.targets + pair,
                                        next < 0 ? nothing : pairs.sources + next, later_weights);
@@ -89,12 +91,13 @@ struct Convolution {
   void compute(int64_t column, int64_t first_block, int64_t end_block, float* sums) const {
     const int64_t first_row = first_block * SG_BLOCK_ROWS;
     const int64_t rows = std::min(end_block * SG_BLOCK_ROWS, pairs.rows) - first_row;
-    const int64_t first = column % panels.count * panels.floats, live = std::min(channels.width - first, panels.floats);
-    const int64_t channel = column / panels.count * channels.width + first;
+    const int64_t first = column % panels.count * panels.floats,
+                  live = std::min(channels.out_channels - first, panels.floats);
+    const int64_t channel = column / panels.count * channels.out_channels + first;
     std::fill_n(sums, rows * panels.floats, 0.0f);
-    const Products products{features + column / panels.count * channels.depth,
-                            channels.groups * channels.depth,
-                            channels.depth,
+    const Products products{features + column / panels.count * channels.in_channels,
+                            channels.groups * channels.in_channels,
+                            channels.in_channels,
                             packed + column * offsets * matrix_floats,
                             sums,
                             first_row};
@@ -106,13 +109,13 @@ struct Convolution {
                                   [&](auto Vectors) { add_tiles<Vectors>(products, first_block, end_block); });
     }
     for (int64_t row = 0; row < rows; row++) {
-      const int64_t at = (first_row + row) * channels.groups * channels.width + channel;
+      const int64_t at = (first_row + row) * channels.groups * channels.out_channels + channel;
       finish(epilogue, sums + row * panels.floats, live, channel, at, out);
     }
   }
 
   void run(const sg_pool& pool) {
-    prefer_huge_pages(out, pairs.rows * channels.groups * channels.width);
+    prefer_huge_pages(out, pairs.rows * channels.groups * channels.out_channels);
     run_tasks(pool, columns * offsets, [&](int64_t matrix) {
       pack(matrix);
       if (skips_zeros && !all_finite(packed + matrix * matrix_floats, matrix_floats)) needs_zeros = true;

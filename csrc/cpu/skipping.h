@@ -17,15 +17,16 @@ namespace sg {
 
 // With fewer sums in flight, each multiplication waits for the one before it.
 constexpr int kLeastSkippingVectors = 6, kMostSkippingVectors = 12;
-constexpr int64_t kLeastSkippingDepth = 32;
+constexpr int64_t kLeastSkippingInputs = 32;
 constexpr int64_t kSampledRows = 64;
 
 // Judged on a sample of the rows that `sources` name.
 inline bool skipping_pays(const sg_channels& channels, const float* features, const int32_t* sources,
                           const int32_t* sources_end) {
-  if (channels.depth < kLeastSkippingDepth || channels.width < kLeastSkippingVectors * kLanes) return false;
+  if (channels.in_channels < kLeastSkippingInputs || channels.out_channels < kLeastSkippingVectors * kLanes)
+    return false;
   const int64_t pairs = sources_end - sources, rows = std::min(pairs, kSampledRows);
-  const int64_t stride = channels.groups * channels.depth;
+  const int64_t stride = channels.groups * channels.in_channels;
   int64_t nonzero = 0;
   for (int64_t n = 0; n < rows; n++) {
     const float* row = features + sources[n * pairs / rows] * stride;
@@ -51,11 +52,11 @@ inline int64_t first_cache_bytes() {
 #endif
 }
 
-// The depth is cut into even spans, whose weights stay in the first cache and whose channels have a bit in one word.
-inline int64_t span_of(int64_t depth, int64_t panel_floats) {
+// The inputs are cut into even spans, whose weights stay in the first cache and whose channels have a bit in one word.
+inline int64_t span_of(int64_t in_channels, int64_t panel_floats) {
   const int64_t fitting = first_cache_bytes() * 3 / 4 / (panel_floats * sizeof(float));
   const int64_t most = std::min<int64_t>(fitting, 64) / kLanes * kLanes;
-  return ceil_div(depth, ceil_div(depth, most) * kLanes) * kLanes;
+  return ceil_div(in_channels, ceil_div(in_channels, most) * kLanes) * kLanes;
 }
 
 inline uint64_t nonzero_bits(const float* values, int64_t count) {
@@ -89,14 +90,14 @@ void multiply_skipping(const Products& p, const int32_t* sources, const int32_t*
                        bool needs_zeros) {
   constexpr int64_t kFloats = Vectors * kLanes, kPairsAhead = 3, kWeightLinesPerPair = 8;
   if (!pairs) return;
-  const int64_t span = span_of(p.depth, kFloats);
+  const int64_t span = span_of(p.in_channels, kFloats);
   auto sums_of = [&](int64_t pair) { return p.sums + (targets[pair] - p.first_row) * kFloats; };
-  for (int64_t k = 0; k < p.depth; k += span) {
-    const int64_t count = std::min(span, p.depth - k);
+  for (int64_t k = 0; k < p.in_channels; k += span) {
+    const int64_t count = std::min(span, p.in_channels - k);
     const uint64_t forced = needs_zeros ? ~uint64_t{0} >> (64 - count) : 0;
     auto row_of = [&](int64_t pair) { return p.features + sources[pair] * p.stride + k; };
     const float *weights = p.weights + k * kFloats, *later = weights + count * kFloats;
-    const float* later_end = later + std::min(span, p.depth) * kFloats;
+    const float* later_end = later + std::min(span, p.in_channels) * kFloats;
     uint64_t bits = nonzero_bits(row_of(0), count);
     for (int64_t pair = 0; pair < pairs; pair++) {
       const int64_t next = std::min(pair + 1, pairs - 1), ahead = std::min(pair + kPairsAhead, pairs - 1);

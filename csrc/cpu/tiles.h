@@ -10,8 +10,8 @@ namespace sg {
 // One offset's pairs within a task, and where their operands lie.
 struct Products {
   const float* features;
-  int64_t stride, depth;
-  const float* weights;  // [depth, panel]
+  int64_t stride, in_channels;
+  const float* weights;  // [in_channels, panel]
   float* sums;           // [rows, panel]
   int64_t first_row;
 };
@@ -35,7 +35,7 @@ __attribute__((noinline)) void multiply_tile(const Products& p, const int32_t* s
   do {
     SG_UNROLLED for (int r = 0; r < kUpcomingRows; r++)
       __builtin_prefetch(p.features + upcoming[r] * p.stride + k);
-    const int64_t end = std::min(k + kLineFloats, p.depth);
+    const int64_t end = std::min(k + kLineFloats, p.in_channels);
     do {
       Vector w[Vectors];
       SG_UNROLLED for (int v = 0; v < Vectors; v++)
@@ -47,7 +47,7 @@ __attribute__((noinline)) void multiply_tile(const Products& p, const int32_t* s
       }
       weights += kFloats;
     } while (++k < end);
-  } while (k < p.depth);
+  } while (k < p.in_channels);
   SG_UNROLLED for (int r = 0; r < Rows; r++) {
     float* at = p.sums + (targets[r] - p.first_row) * kFloats;
     SG_UNROLLED for (int v = 0; v < Vectors; v++)

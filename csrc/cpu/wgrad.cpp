@@ -25,7 +25,7 @@ struct Side {
   const float* values;
   const int32_t* row_of_pair;
   int64_t rows, channels, stride;
-  // What one channel adds to an element's place in a group's [width, offsets, depth].
+  // What one channel adds to an element's place in a group's [out_channels, offsets, in_channels].
   int64_t step;
 };
 
@@ -197,7 +197,7 @@ void sum_shares(const sg_pool& pool, const sg_pairs& pairs, const Products& prod
         const float* partial = partials + (share * groups + group) * floats;
         for (int64_t n = 0; n < floats; n++) sums[n] += partial[n];
       }
-      products.unpack(sums, out + (group * channels.width * pairs.offsets + offset) * channels.depth);
+      products.unpack(sums, out + (group * channels.out_channels * pairs.offsets + offset) * channels.in_channels);
     };
   });
 }
@@ -214,15 +214,19 @@ int sg_wgrad(const sg_pool* pool, const sg_pairs* pairs, const sg_channels* chan
              int64_t feature_rows, const float* gradient, int64_t gradient_rows, int64_t swapped, float* out) {
   using namespace sg;
   return guarded([&] {
-    const auto [groups, depth, width] = *channels;
-    const Side x{features, swapped ? pairs->targets : pairs->sources, feature_rows, depth, groups * depth, 1};
-    const Side g{gradient,       swapped ? pairs->sources : pairs->targets,
-                 gradient_rows,  width,
-                 groups * width, pairs->offsets * depth};
-    if (depth == 1 && width == 1)
+    const auto [groups, in_channels, out_channels] = *channels;
+    const Side x{features, swapped ? pairs->targets : pairs->sources, feature_rows, in_channels, groups * in_channels,
+                 1};
+    const Side g{gradient,
+                 swapped ? pairs->sources : pairs->targets,
+                 gradient_rows,
+                 out_channels,
+                 groups * out_channels,
+                 pairs->offsets * in_channels};
+    if (in_channels == 1 && out_channels == 1)
       return sum_shares(*pool, *pairs, Elementwise{x, g, pairs->offsets}, 1, *channels, out);
     // The side that wastes fewer lanes goes into the vectors.
-    const bool vectors_of_x = padded(depth) * width <= padded(width) * depth;
+    const bool vectors_of_x = padded(in_channels) * out_channels <= padded(out_channels) * in_channels;
     sum_shares(*pool, *pairs, vectors_of_x ? OuterProducts(g, x) : OuterProducts(x, g), groups, *channels, out);
   });
 }

@@ -11,10 +11,10 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-// Each of `groups` takes `depth` channels to `width`. The weight is [groups * width, offsets, depth], or, when
-// `transposed`, [groups * depth, offsets, width].
+// Channels are counted within a group. The weight is [groups * out_channels, offsets, in_channels], or, when
+// `transposed`, [groups * in_channels, offsets, out_channels].
 typedef struct {
-  int64_t device, offsets, groups, depth, width, transposed;
+  int64_t device, offsets, groups, in_channels, out_channels, transposed;
 } SgLayer;
 
 // For each offset a line of `pitch` pairs, of which `counts[offset]` are real. -1 follows them up to a multiple of 128.
@@ -75,17 +75,17 @@ const char* sg_gs_gemm(const SgGemm* gemm);
 
 // Adds to `out`, which is fp32.
 const char* sg_offset_conv(const SgLayer* layer, const SgPairs* pairs, const SgOperands* operands, int32_t mirrored);
-// `out` is the weight's gradient in fp32. `scratch` holds `shares * width * depth` floats.
+// `out` is the weight's gradient in fp32. `scratch` holds `shares * out_channels * in_channels` floats.
 const char* sg_offset_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgOperands* operands, int32_t shares);
 
 // Only a layer that is not transposed takes an epilogue. In fp32 none is, and the weight is split as split_sums.cuh
-// says, with its depth filled up with zeros to a multiple of 32. `scratch` may hold anything. With more than one share
-// it needs this many bytes for each thread block.
+// says, with its inputs filled up with zeros to a multiple of 32. `scratch` may hold anything. With more than one
+// share it needs this many bytes for each thread block.
 int32_t sg_fused_scratch(void);
 const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const SgTiles* tiles,
                           const SgOperands* operands, const SgEpilogue* epilogue);
 // `scratch` is the plan: offset k has the shares from `plan[k]` up to `plan[k + 1]`, which take its steps of 64 pairs
-// in turn. `out` is fp32 [shares, groups * width, depth].
+// in turn. `out` is fp32 [shares, groups * out_channels, in_channels].
 const char* sg_fused_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgOperands* operands, int32_t shares);
 
 #pragma GCC visibility pop

@@ -26,7 +26,7 @@ struct Arguments {
   Scratch* scratch;
   uint64_t token;
   Epilogue epilogue;
-  int rows, groups, depth, width;
+  int rows, groups, in_channels, out_channels;
   // TMA is slow to fill rows beyond the weight with zeros, so a box has no more rows than it needs. For that, blocks
   // take equal numbers of columns.
   int block_columns, box_rows;
@@ -38,7 +38,8 @@ struct Place {
   int group = blockIdx.y, share = blockIdx.z, first_column, columns;
 
   __device__ explicit Place(const Arguments& given)
-      : first_column(blockIdx.x * given.block_columns), columns(min(given.block_columns, given.width - first_column)) {}
+      : first_column(blockIdx.x * given.block_columns),
+        columns(min(given.block_columns, given.out_channels - first_column)) {}
 
   __device__ int block_of(int share) const { return (share * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; }
 };

@@ -66,7 +66,7 @@ __device__ inline void gather(Shared<kTransposed>& shared, const Arguments& give
     if (task.kind == Task::kStop) break;
 
     const bool finishes = task.kind == Task::kFinish;
-    const int channels = finishes ? given.width : given.depth, first = finishes ? place.first_column : 0;
+    const int channels = finishes ? given.out_channels : given.in_channels, first = finishes ? place.first_column : 0;
     const Element* matrix = (finishes ? given.epilogue.residual : given.features) + (place.group * channels + first);
     const int live = finishes ? place.columns : channels, rows = finishes ? given.rows : INT32_MAX;
     const auto fill = [&](auto&& gather, int chunk) {
@@ -110,7 +110,7 @@ __device__ inline void bring_weights(Shared<kTransposed>& shared, const Argument
         stages.fill_by_stores(stage);
       } else if (cute::elect_one_sync()) {
         uint64_t* barrier = stages.barrier(stage);
-        const int rows = kTransposed ? depth_of(given.depth, k / kStepDepth) : given.box_rows;
+        const int rows = kTransposed ? depth_of(given.in_channels, k / kStepDepth) : given.box_rows;
         const int panels = kTransposed ? kColumnChunks : 1;
         cutlass::arch::ClusterTransactionBarrier::arrive_and_expect_tx(barrier, panels * rows * kRowBytes);
         if constexpr (kTransposed) {

@@ -18,8 +18,8 @@ class Multiplier {
 
   __device__ void run() {
     const Place place(given_);
-    const int first_channel = place.group * given_.width + place.first_column;
-    const Destination out{given_.out + first_channel, given_.groups * given_.width, place.columns};
+    const int first_channel = place.group * given_.out_channels + place.first_column;
+    const Destination out{given_.out + first_channel, given_.groups * given_.out_channels, place.columns};
     await_earlier_kernel();
     if (given_.epilogue.given) {
       shared_.affine.load(given_.epilogue, first_channel, out.live);
@@ -78,7 +78,7 @@ class Multiplier {
   __device__ void multiply_slabs(Own& sums, const Task& task) {
 #pragma unroll 1
     for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
-      if (is_whole(given_.depth, chunk))
+      if (is_whole(given_.in_channels, chunk))
         step<kFirst, kEnd, kStepDepth>(sums);
       else
         step<kFirst, kEnd, kStepDepth / 2>(sums);

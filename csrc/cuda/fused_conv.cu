@@ -52,8 +52,9 @@ inline const char* describe_weights(CUtensorMap& map, const SgLayer& layer, cons
                                                                       : driver);
   }();
   if (!encode) return "the driver has no cuTensorMapEncodeTiled";
-  const int64_t depth = kSplits ? ceil_div(layer.depth, kStepDepth) * kStepDepth : layer.depth;
-  const cuuint64_t inner = layer.transposed ? layer.width : depth, outer = depth * layer.width / inner;
+  const int64_t in_channels = kSplits ? ceil_div(layer.in_channels, kStepDepth) * kStepDepth : layer.in_channels;
+  const cuuint64_t inner = layer.transposed ? layer.out_channels : in_channels,
+                   outer = in_channels * layer.out_channels / inner;
   const cuuint64_t sizes[] = {inner, cuuint64_t(layer.offsets), outer, cuuint64_t(layer.groups)};
   const cuuint64_t line = inner * sizeof(Element), strides[] = {line, line * sizes[1], line * sizes[1] * outer};
   const cuuint32_t box[] = {kStepDepth, 1, cuuint32_t(box_rows), 1}, ones[] = {1, 1, 1, 1};
@@ -78,7 +79,7 @@ inline Workload<kBlocks> workload_of(const SgLayer& layer, const SgSharing& shar
   work.least_steps = sharing.least_steps;
   work.finish_steps = sharing.finish_steps;
   work.bundle = tiles.bundle;
-  work.chunks = ceil_div(layer.depth, kStepDepth);
+  work.chunks = ceil_div(layer.in_channels, kStepDepth);
   work.shares = sharing.shares;
   work.rounds = ceil_div(ceil_div(work.blocks, kBlocks), work.shares);
   return work;
@@ -94,15 +95,15 @@ inline Arguments arguments_of(const SgLayer& layer, const SgSharing& sharing, co
                   static_cast<Scratch*>(operands.scratch),
                   next_token()};
   given.rows = tiles.rows, given.mirrored = tiles.mirrored, given.settled = tiles.settled;
-  given.groups = layer.groups, given.depth = layer.depth, given.width = layer.width;
-  given.block_columns = ceil_div(ceil_div(given.width, ceil_div(given.width, kColumns)), 8) * 8;
-  given.box_rows = layer.transposed ? depth_of(given.depth, given.work.chunks - 1) : given.block_columns;
+  given.groups = layer.groups, given.in_channels = layer.in_channels, given.out_channels = layer.out_channels;
+  given.block_columns = ceil_div(ceil_div(given.out_channels, ceil_div(given.out_channels, kColumns)), 8) * 8;
+  given.box_rows = layer.transposed ? depth_of(given.in_channels, given.work.chunks - 1) : given.block_columns;
   return given;
 }
 
 template <bool kTransposed>
 const char* launch_conv(int device, void* stream, const CUtensorMap& weights, const Arguments& given) {
-  const dim3 grid(ceil_div(given.width, given.block_columns), given.groups, given.work.shares);
+  const dim3 grid(ceil_div(given.out_channels, given.block_columns), given.groups, given.work.shares);
   const Launch how{grid, kThreads, sizeof(Shared<kTransposed>) + kSharedAlignment, stream, true};
   return launch<hopper_conv<kTransposed>>(device, how, weights, given);
 }
@@ -121,7 +122,7 @@ const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const 
   const OnDevice on(layer->device);
   if (on.error) return message_of(on.error);
 
-  if (tiles->pitch / kBlockRows * (layer->offsets * ceil_div(layer->depth, kStepDepth) + sharing->finish_steps) >
+  if (tiles->pitch / kBlockRows * (layer->offsets * ceil_div(layer->in_channels, kStepDepth) + sharing->finish_steps) >
       1 << 30)
     return "the layer has over 2^30 steps";
   Arguments given = arguments_of(*layer, *sharing, *tiles, *operands);

@@ -17,7 +17,7 @@ struct Arguments {
   SgPairs pairs;
   const int32_t* plan;
   float* sums;
-  int offsets, groups, depth, width, row_blocks, column_blocks;
+  int offsets, groups, in_channels, out_channels, row_blocks, column_blocks;
 };
 
 struct Shared {
@@ -78,13 +78,13 @@ __device__ inline void gather(Shared& shared, const Arguments& given, const Plac
     asm volatile("cp.async.wait_group %0;" ::"n"(kLookahead - 1) : "memory");
     __syncwarp();
     RowGather<kWarpRows, kStepDepth> sources(shared.ahead[warp][slot]), targets(shared.ahead[warp][slot] + kWarpRows);
-    sources.aim(given.features + (place.group * given.depth + place.first_column),
-                given.groups * given.depth * sizeof(Element));
-    targets.aim(given.gradient + (place.group * given.width + place.first_row),
-                given.groups * given.width * sizeof(Element));
+    sources.aim(given.features + (place.group * given.in_channels + place.first_column),
+                given.groups * given.in_channels * sizeof(Element));
+    targets.aim(given.gradient + (place.group * given.out_channels + place.first_row),
+                given.groups * given.out_channels * sizeof(Element));
     const int stage = stages.next_empty();
-    copy(targets, shared.stages[stage].gradient, given.width - place.first_row);
-    copy(sources, shared.stages[stage].features, given.depth - place.first_column);
+    copy(targets, shared.stages[stage].gradient, given.out_channels - place.first_row);
+    copy(sources, shared.stages[stage].features, given.in_channels - place.first_column);
     stages.fill_by_copies(stage);
     __syncwarp();
     look_ahead(slot, step + kLookahead * place.stride);
@@ -110,11 +110,12 @@ __device__ inline void multiply(Shared& shared, const Arguments& given, const Pl
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = place.first_row + slab * kSlabRows + sums.row(half);
-    float* line = given.sums + (int64_t(place.share * given.groups + place.group) * given.width + row) * given.depth;
+    float* line =
+        given.sums + (int64_t(place.share * given.groups + place.group) * given.out_channels + row) * given.in_channels;
 #pragma unroll
     for (int octet = 0; octet < kColumns / 8; ++octet) {
       const int column = place.first_column + sums.column(octet);
-      if (row < given.width && column < given.depth)
+      if (row < given.out_channels && column < given.in_channels)
         *reinterpret_cast<float2*>(line + column) = {sums.at(half, octet, 0), sums.at(half, octet, 1)};
     }
   }
@@ -143,8 +144,9 @@ const char* sg_fused_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgO
   if (on.error) return message_of(on.error);
   Arguments given{static_cast<const Element*>(operands->features), static_cast<const Element*>(operands->factor),
                   *pairs, static_cast<const int32_t*>(operands->scratch), static_cast<float*>(operands->out)};
-  given.offsets = layer->offsets, given.groups = layer->groups, given.depth = layer->depth, given.width = layer->width;
-  given.row_blocks = ceil_div(given.width, kRows), given.column_blocks = ceil_div(given.depth, kColumns);
+  given.offsets = layer->offsets, given.groups = layer->groups, given.in_channels = layer->in_channels,
+  given.out_channels = layer->out_channels;
+  given.row_blocks = ceil_div(given.out_channels, kRows), given.column_blocks = ceil_div(given.in_channels, kColumns);
   const dim3 grid(shares * given.groups * given.row_blocks * given.column_blocks);
   return launch<hopper_wgrad>(layer->device,
                               {grid, kThreads, sizeof(Shared) + kSharedAlignment, operands->stream, true}, given);

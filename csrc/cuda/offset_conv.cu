@@ -18,16 +18,16 @@ struct OverPairs {
 template <class WeightLayout>
 const char* add_offsets(const SgLayer& layer, const SgPairs& pairs, const SgOperands& operands, bool mirrored) {
   using Kernel = typename GatherScatter<WeightLayout, float>::GemmKernel;
-  const auto [device, offsets, groups, depth, width, transposed] = layer;
-  const int64_t inner = transposed ? width : depth;
+  const auto [device, offsets, groups, in_channels, out_channels, transposed] = layer;
+  const int64_t inner = transposed ? out_channels : in_channels;
   for (int64_t offset = 0; offset < offsets; ++offset) {
     const auto* weight =
         static_cast<const Element*>(operands.factor) + (mirrored ? offsets - 1 - offset : offset) * inner;
     const typename Kernel::Arguments arguments(
-        GemmUniversalMode::kBatched, {int(width), int(pairs.pitch), int(depth)}, groups, {1.f, 1.f}, weight,
-        operands.features, operands.out, operands.out, width * offsets * depth, depth, width, width, offsets * inner,
-        groups * depth, groups * width, groups * width, nullptr, pairs.sources + offset * pairs.pitch,
-        pairs.targets + offset * pairs.pitch);
+        GemmUniversalMode::kBatched, {int(out_channels), int(pairs.pitch), int(in_channels)}, groups, {1.f, 1.f},
+        weight, operands.features, operands.out, operands.out, out_channels * offsets * in_channels, in_channels,
+        out_channels, out_channels, offsets * inner, groups * in_channels, groups * out_channels, groups * out_channels,
+        nullptr, pairs.sources + offset * pairs.pitch, pairs.targets + offset * pairs.pitch);
     const OverPairs resize{pairs.counts + offset};
     if (auto error = launch_gemm<Kernel>(device, operands.stream, arguments.transposed_problem(), resize)) return error;
   }

@@ -23,13 +23,14 @@ struct AlongPairs {
   }
 };
 
-__global__ void add_shares(const float* sums, AlongPairs split, float* out, int elements, int depth, int offsets) {
+__global__ void add_shares(const float* sums, AlongPairs split, float* out, int elements, int in_channels,
+                           int offsets) {
   const int element = blockIdx.x * blockDim.x + threadIdx.x, shares = split.shares();
   if (element >= elements) return;
   float total = 0;
 #pragma unroll 8
   for (int share = 0; share < shares; ++share) total += sums[int64_t(share) * elements + element];
-  out[int64_t(element / depth) * offsets * depth + element % depth] = total;
+  out[int64_t(element / in_channels) * offsets * in_channels + element % in_channels] = total;
 }
 
 }  // namespace sg
@@ -38,26 +39,28 @@ const char* sg_offset_wgrad(const SgLayer* layer, const SgPairs* pairs, const Sg
   using namespace sg;
   using Kernel = Gemm<ColumnMajor, RowMajor, float, RowMajor, true, false>::GemmKernel;
   constexpr int kAdders = 128;
-  const auto [device, offsets, groups, depth, width, transposed] = *layer;
+  const auto [device, offsets, groups, in_channels, out_channels, transposed] = *layer;
   const auto [features, gradient, out, scratch, stream] = *operands;
-  const int elements = width * depth;
+  const int elements = out_channels * in_channels;
   const OnDevice on(device);
   if (on.error) return message_of(on.error);
   for (int64_t offset = 0; offset < offsets; ++offset) {
     const AlongPairs split{pairs->counts + offset, shares};
     for (int64_t group = 0; group < groups; ++group) {
       // This size gives a block to every share.
-      const cutlass::gemm::GemmCoord size(width, depth, shares * BlockShape::kK);
+      const cutlass::gemm::GemmCoord size(out_channels, in_channels, shares * BlockShape::kK);
       const Kernel::Arguments arguments(GemmUniversalMode::kGemmSplitKParallel, size, shares, {1.f, 0.f},
-                                        static_cast<const Element*>(gradient) + group * width,
-                                        static_cast<const Element*>(features) + group * depth, scratch, scratch, 0, 0,
-                                        0, elements, groups * width, groups * depth, depth, depth,
-                                        pairs->targets + offset * pairs->pitch, pairs->sources + offset * pairs->pitch);
+                                        static_cast<const Element*>(gradient) + group * out_channels,
+                                        static_cast<const Element*>(features) + group * in_channels, scratch, scratch,
+                                        0, 0, 0, elements, groups * out_channels, groups * in_channels, in_channels,
+                                        in_channels, pairs->targets + offset * pairs->pitch,
+                                        pairs->sources + offset * pairs->pitch);
       const char* error = pairs->pitch ? launch_gemm<Kernel>(device, stream, arguments, split) : nullptr;
-      float* block = static_cast<float*>(out) + (group * width * offsets + offset) * depth;
+      float* block = static_cast<float*>(out) + (group * out_channels * offsets + offset) * in_channels;
       const Launch how{dim3(ceil_div(elements, kAdders)), kAdders, 0, stream};
       if (!error)
-        error = launch<add_shares>(device, how, static_cast<float*>(scratch), split, block, elements, depth, offsets);
+        error =
+            launch<add_shares>(device, how, static_cast<float*>(scratch), split, block, elements, in_channels, offsets);
       if (error) return error;
     }
   }

@@ -1,4 +1,4 @@
-// A thread block as a pipeline. Some warps copy rows into a ring of stages, as far ahead as it has room, and the first
+// A thread block as a pipeline. Some warps copy rows into a ring of stages, as far ahead as they reach, and the first
 // two warpgroups multiply them.
 //
 // wgmma's reads keep shared memory busy, so other accesses to it are slow, and a warp issues its own in batches.

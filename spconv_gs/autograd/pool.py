@@ -43,13 +43,13 @@ class SumPool(NamedTuple):
     def __call__(self, features: Tensor) -> Tensor:
         with untransformed():
             scale = mean_scale(self.tables, self.reverse, features.dtype) if self.mean else None
-        return LinearMap.call(features, self._forward, self._adjoint, scale)
+        return LinearMap.call(features, self.sums, self.shares, scale)
 
-    def _forward(self, features: Tensor, scale: Tensor | None) -> Tensor:
+    def sums(self, features: Tensor, scale: Tensor | None) -> Tensor:
         with self._recorded(""):
             return window_sums(features, self.backend, self.tables, self.reverse, scale)
 
-    def _adjoint(self, gradient: Tensor, scale: Tensor | None) -> Tensor:
+    def shares(self, gradient: Tensor, scale: Tensor | None) -> Tensor:
         with self._recorded("_input_gradient"):
             shares = gradient if scale is None else gradient * scale[:, None]
             return window_sums(shares, self.backend, self.tables, not self.reverse, None).to(gradient.dtype)

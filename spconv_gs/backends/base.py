@@ -1,8 +1,9 @@
 """What a back end must offer. Planning a layer is separate from calling it, so that a call is cheap."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch import Tensor
 from kernel_maps.segments import accumulator_dtype
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
+
+if TYPE_CHECKING:
+    from spconv_gs.backends.gpu_maps.static_maps import StaticMaps
 
 # How matrix units may multiply fp32: as it is, rounded to TF32, or split into two or three bfloat16 parts, which takes
 # three or six products. A back end may be more accurate than it is asked to be.
@@ -43,18 +47,22 @@ class Epilogue(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """Each of `groups` takes `depth` channels to `width`. The weight is [groups * width, offsets, depth]."""
+    """Channels are counted within a group. The weight is [groups * out_channels, offsets, in_channels]."""
 
     device: torch.device
     dtype: torch.dtype
     offsets: int
     groups: int
-    depth: int
-    width: int
+    in_channels: int
+    out_channels: int
     precision: Precision = "ieee"
 
+    @classmethod
+    def of(cls, device: torch.device, dtype: torch.dtype, size: torch.Size, groups: int, mode: Precision) -> "Problem":
+        return cls(device, dtype, math.prod(size[1:-1]), groups, size[-1], size[0] // groups, mode)
+
     def transposed(self) -> "Problem":
-        return self._replace(depth=self.width, width=self.depth)
+        return self._replace(in_channels=self.out_channels, out_channels=self.in_channels)
 
 
 # (features, weight, table, mirrored, epilogue): `out[row] = sum over k of features[table[k, row]] @ weight[:, k].T`.
@@ -71,6 +79,8 @@ class Plan(NamedTuple):
     # The same weight, from its output side to its input side.
     transposed_conv: Conv
     wgrad: Wgrad
+    backend: Any = None
+    dtype: Any = None
 
 
 class Gemm(NamedTuple):
@@ -156,6 +166,8 @@ class Backend(ABC):
     name: str
     sites: type[Sites]
     default_dataflow: str
+    # Whether it builds maps, convolves and pools with the row counts on the device, as a captured graph must.
+    has_static_maps = False
 
     def __init__(self, dataflow: str | None = None) -> None:
         self.dataflow = dataflow or self.default_dataflow
@@ -170,6 +182,14 @@ class Backend(ABC):
     def plan_norm(self, problem: NormProblem) -> Norm | None:
         """None where torch's own layers are the best that this back end has."""
         return None
+
+    def static_maps(self, capacities: list[int], device: torch.device) -> "StaticMaps | None":
+        """Levels of so many rows each, if it `has_static_maps`."""
+        if not self.has_static_maps:
+            return None
+        from spconv_gs.backends.gpu_maps.static_maps import StaticMaps  # It needs Triton.
+
+        return StaticMaps(capacities, device)
 
     def gs_gemm(self, gemm: Gemm) -> None:
         """Torch's own operations serve unless a back end has a kernel."""

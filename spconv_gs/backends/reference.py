@@ -80,8 +80,8 @@ def _by_group(rows: Tensor, groups: int) -> Tensor:
 
 
 def _per_offset(features: Tensor, blocks: Tensor, table: Table) -> Tensor:
-    _, groups, _, width = blocks.shape
-    sums = features.new_zeros(table.rows, groups * width)
+    _, groups, _, out_channels = blocks.shape
+    sums = features.new_zeros(table.rows, groups * out_channels)
     for block, (sources, targets) in zip(blocks, table.pairs, strict=True):
         products = _by_group(features.index_select(0, sources), groups) @ block
         sums.index_add_(0, targets, products.transpose(0, 1).flatten(1))
@@ -89,12 +89,12 @@ def _per_offset(features: Tensor, blocks: Tensor, table: Table) -> Tensor:
 
 
 def _fused(features: Tensor, blocks: Tensor, table: Table) -> Tensor:
-    offsets, groups, depth, width = blocks.shape
+    offsets, groups, in_channels, out_channels = blocks.shape
     matrices = blocks.transpose(0, 1).flatten(1, 2)
     # An entry of -1 reads the row of zeros at the end.
     padded = _by_group(torch.nn.functional.pad(features, (0, 0, 0, 1)), groups)
-    sums = features.new_empty(table.rows, groups * width)
-    step = max(_GATHERED_ELEMENTS // (offsets * groups * depth), 1)
+    sums = features.new_empty(table.rows, groups * out_channels)
+    step = max(_GATHERED_ELEMENTS // (offsets * groups * in_channels), 1)
     for part, entries in zip(sums.split(step), table.entries.T[: table.rows].split(step), strict=True):
         _by_group(part, groups).copy_(padded[:, entries].flatten(2) @ matrices)
     return sums

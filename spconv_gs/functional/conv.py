@@ -9,12 +9,12 @@ from torch import Tensor
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends, planning
 from spconv_gs.autograd.conv import ConvCall, convolve
-from spconv_gs.autograd.precision import fp32_precision
-from spconv_gs.backends.base import Backend, Plan, Precision
+from spconv_gs.backends.base import Backend, Plan, Precision, Problem
 from spconv_gs.compiling import is_compiling
 from spconv_gs.custom_ops import conv as operators
 from spconv_gs.custom_ops.cache import encode
 from spconv_gs.grid import Grid, refuse_tracing
+from spconv_gs.planning import fp32_precision
 from spconv_gs.tensor import SparseTensor, check_sparse, on_grid
 
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -132,7 +132,7 @@ def _plan(request: str, precision: Precision, operands: tuple[Any, ...]) -> tupl
     dtype = _checked_dtype(*operands)
     return (
         backends.resolve(request, device, dtype),
-        planning.plan(request, device, dtype, weight[0], groups, precision),
+        planning.plan(Problem.of(device, dtype, weight[0], groups, precision)),
         dtype,
     )
 

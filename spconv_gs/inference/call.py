@@ -9,9 +9,9 @@ from torch.utils import _pytree
 
 from kernel_maps.geometry import MAX_DIMENSIONS
 from spconv_gs import backends
-from spconv_gs.autograd.precision import fp32_precision
 from spconv_gs.compat.pytorch.core import SparseConvTensor
 from spconv_gs.grid import Grid
+from spconv_gs.planning import fp32_precision
 from spconv_gs.tensor import SparseTensor
 
 PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)

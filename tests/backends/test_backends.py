@@ -101,7 +101,7 @@ def test_the_report_catches_a_wrong_kernel(monkeypatch, capsys, replanned):
 
 
 @pytest.mark.parametrize(
-    ("depth", "width", "groups", "activation", "function"),
+    ("in_channels", "out_channels", "groups", "activation", "function"),
     [
         (4, 16, 1, Activation("relu"), torch.nn.ReLU()),
         (16, 19, 1, Activation("leaky_relu", 0.2), torch.nn.LeakyReLU(0.2)),
@@ -109,15 +109,15 @@ def test_the_report_catches_a_wrong_kernel(monkeypatch, capsys, replanned):
         (1, 1, 6, Activation("silu"), torch.nn.SiLU()),
     ],
 )
-def test_the_epilogue(engine, depth, width, groups, activation, function):
+def test_the_epilogue(engine, in_channels, out_channels, groups, activation, function):
     x, layer = (
-        sparse(cloud(40, (30,)), depth * groups),
-        make_layer("SubMConv", depth * groups, width * groups, cube(3, ndim=1), groups=groups),
+        sparse(cloud(40, (30,)), in_channels * groups),
+        make_layer("SubMConv", in_channels * groups, out_channels * groups, cube(3, ndim=1), groups=groups),
     )
     backend = backends.choose(DEVICE, torch.float32)
     table = x._grid.convolved(layer._geometry, backend)[0].gather(False).table
-    scale, bias, residual = (torch.randn(*rows, width * groups, device=DEVICE) for rows in ((), (), (40,)))
-    plan = backend.plan(Problem(DEVICE, torch.float32, 3, groups, depth, width))
+    scale, bias, residual = (torch.randn(*rows, out_channels * groups, device=DEVICE) for rows in ((), (), (40,)))
+    plan = backend.plan(Problem(DEVICE, torch.float32, 3, groups, in_channels, out_channels))
     got = plan.conv(
         x.features.detach(), layer.weight.detach(), table, False, Epilogue(scale, bias, residual, activation)
     )

@@ -91,16 +91,18 @@ def test_large_layers(dataflow, rows, kind, window, channels, groups, dtype):
 @pytest.mark.parametrize(
     "activation", [None, *(Activation(name, 0.2) for name in ("relu", "leaky_relu", "gelu", "silu"))], ids=str
 )
-@pytest.mark.parametrize(("rows", "groups", "width"), [(700, 1, 256), (30_000, 1, 232), (30_000, 1, 96), (700, 2, 40)])
+@pytest.mark.parametrize(
+    ("rows", "groups", "out_channels"), [(700, 1, 256), (30_000, 1, 232), (30_000, 1, 96), (700, 2, 40)]
+)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_epilogue(activation, rows, groups, width, dtype):
+def test_every_epilogue(activation, rows, groups, out_channels, dtype):
     x = sparse(flat_cloud(rows), groups * 72, dtype)
-    layer = make_layer("SubMConv", groups * 72, groups * width, cube(3, ndim=2), dtype, groups=groups)
+    layer = make_layer("SubMConv", groups * 72, groups * out_channels, cube(3, ndim=2), dtype, groups=groups)
     backend = backends.resolve("cutlass:fused", DEVICE, dtype)
-    problem = Problem(DEVICE, dtype, 9, groups, 72, width, "bf16x3" if dtype is torch.float32 else "ieee")
+    problem = Problem(DEVICE, dtype, 9, groups, 72, out_channels, "bf16x3" if dtype is torch.float32 else "ieee")
     table = x._grid.convolved(layer._geometry, backend)[0].gather(False).table
-    scale, bias = torch.randn(2, groups * width, device=DEVICE)
-    residual = torch.randn(rows, groups * width, device=DEVICE).to(dtype)
+    scale, bias = torch.randn(2, groups * out_channels, device=DEVICE)
+    residual = torch.randn(rows, groups * out_channels, device=DEVICE).to(dtype)
     residual[5, 3] = torch.nan
     for terms in [
         (scale, bias, residual),

@@ -8,7 +8,7 @@ import spconv_gs as sg
 from helpers import DEVICE, EVERYTHING, cloud, sparse
 
 # The constants that only say how many channels a kernel steps over.
-_SIZES = ("DEPTH", "WIDTH", "CHANNELS", "ELEMENTS")
+_SIZES = ("IN_CHANNELS", "OUT_CHANNELS", "CHANNELS", "ELEMENTS")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 

@@ -10,9 +10,9 @@ from spconv_gs.nn import fused
 
 
 def forget_plans():
+    planning.cache.clear()
     for cache in (
         conv._plan,
-        planning.plan,
         fused._kernels,
         backends.resolve,
         backends._resolve_gemm,

@@ -26,6 +26,7 @@ class Ascend(Triton):
     name = "triton-ascend"
     # The hash tables need 64-bit atomics in a loop, which it lacks.
     sites = SortedSites
+    has_static_maps = False
     # The kernel reads and scatters under masks, so torch's own operations serve.
     gs_gemm = Backend.gs_gemm
 
@@ -39,9 +40,9 @@ class Ascend(Triton):
         return None
 
     def plan(self, problem: Problem) -> Plan:
-        if (weights := problem.groups * problem.depth * problem.width) > MOST_DIVIDED:
+        if (weights := problem.groups * problem.in_channels * problem.out_channels) > MOST_DIVIDED:
             raise ValueError(f"on Ascend a layer takes up to {MOST_DIVIDED} weights for each offset, got {weights}")
-        plan = self._depthwise(problem) if problem.depth == problem.width == 1 else super().plan(problem)
+        plan = self._depthwise(problem) if problem.in_channels == problem.out_channels == 1 else super().plan(problem)
 
         def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
             return plan.wgrad(features, gradient, _with_spare_rows(table), swapped, like)

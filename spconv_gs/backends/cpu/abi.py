@@ -48,7 +48,7 @@ class Epilogue(Structure):
 
 
 class Channels(Structure):
-    _fields_ = _fields(c_int64, "groups depth width")
+    _fields_ = _fields(c_int64, "groups in_channels out_channels")
 
 
 @functools.cache

@@ -28,7 +28,7 @@ class Cpu(Backend):
 
     def plan(self, problem: Problem) -> Plan:
         wgrad = functools.partial(_wgrad, problem)
-        if problem.depth == problem.width == 1:
+        if problem.in_channels == problem.out_channels == 1:
             return Plan(_depthwise, _depthwise, wgrad)
         conv = _fused if self.dataflow == "fused" else _per_offset
         return Plan(functools.partial(conv, problem, False), functools.partial(conv, problem.transposed(), True), wgrad)
@@ -62,7 +62,7 @@ def _new_rows(like: Tensor, table: Table, channels: int) -> Tensor:
 
 
 def _channels(problem: Problem) -> abi.Channels:
-    return abi.Channels(problem.groups, problem.depth, problem.width)
+    return abi.Channels(problem.groups, problem.in_channels, problem.out_channels)
 
 
 def _epilogue(epilogue: Epilogue | None) -> abi.Epilogue:
@@ -85,7 +85,7 @@ def _fused(
     mirrored: bool,
     epilogue: Epilogue | None,
 ) -> Tensor:
-    out = _new_rows(features, table, problem.groups * problem.width)
+    out = _new_rows(features, table, problem.groups * problem.out_channels)
     operands = (_channels(problem), _wide(features), _wide(weight), transposed, mirrored)
     _call("sg_conv", table, *operands, 0, table.offsets, _epilogue(epilogue), out)
     return out.to(features.dtype)
@@ -100,7 +100,7 @@ def _per_offset(
     mirrored: bool,
     epilogue: Epilogue | None,
 ) -> Tensor:
-    totals = _new_rows(features, table, problem.groups * problem.width).zero_()
+    totals = _new_rows(features, table, problem.groups * problem.out_channels).zero_()
     operands = (_channels(problem), _wide(features), _wide(weight), transposed, mirrored)
     for offset in range(table.offsets):
         _call("sg_conv", table, *operands, offset, 1, _epilogue(Epilogue(residual=totals)), totals)

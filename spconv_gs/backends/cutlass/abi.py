@@ -11,7 +11,7 @@ Function = Callable[..., bytes | None]
 
 ACTIVATIONS = {None: 0, "relu": 1, "leaky_relu": 2, "gelu": 3, "silu": 4}
 FIELDS = {
-    "SgLayer": "device offsets groups depth width transposed",
+    "SgLayer": "device offsets groups in_channels out_channels transposed",
     "SgPairs": "sources targets counts pitch",
     "SgTiles": "entries order schedule rows pitch bundle mirrored settled",
     "SgSharing": "shares least_steps finish_steps",
@@ -30,7 +30,9 @@ _layer, pairs, tiles, sharing, epilogue, operands, gemm = map(_packer, FIELDS)
 
 
 def layer(problem: Problem, transposed: bool = False) -> bytes:
-    return _layer(problem.device.index, problem.offsets, problem.groups, problem.depth, problem.width, transposed)
+    return _layer(
+        problem.device.index, problem.offsets, problem.groups, problem.in_channels, problem.out_channels, transposed
+    )
 
 
 def function(library: ctypes.CDLL, name: str) -> Function:

@@ -35,10 +35,12 @@ class Cutlass(Triton):
         return None
 
     def plan(self, problem: Problem) -> Plan:
-        if problem.depth == problem.width == 1:
+        if problem.in_channels == problem.out_channels == 1:
             return super().plan(problem)
-        padded = problem._replace(depth=ceil_div(problem.depth, 8) * 8, width=ceil_div(problem.width, 8) * 8)
-        if (weights := padded.groups * padded.depth * padded.width * padded.offsets) > MAX_WEIGHTS:
+        padded = problem._replace(
+            in_channels=ceil_div(problem.in_channels, 8) * 8, out_channels=ceil_div(problem.out_channels, 8) * 8
+        )
+        if (weights := padded.groups * padded.in_channels * padded.out_channels * padded.offsets) > MAX_WEIGHTS:
             raise ValueError(f"the cutlass back end takes up to {MAX_WEIGHTS} weights in a layer, got {weights}")
         if padded.groups > _MOST_GROUPS:
             raise ValueError(f"the cutlass back end takes up to {_MOST_GROUPS} groups, got {padded.groups}")

@@ -32,7 +32,7 @@ class _Kernel(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, shape: shapes.Shape) -> "_Kernel":
         device, dtype, unit = problem.device, problem.dtype, Unit("fused_conv", shape)
-        blocks = problem.groups * ceil_div(problem.width, shape.columns)
+        blocks = problem.groups * ceil_div(problem.out_channels, shape.columns)
         shares = min(max(target_of(device).processors // blocks, 1), _MOST_SHARES)
         library = libraries.loaded("fused", dtype, device)[unit]
         scratch_size = library.sg_fused_scratch() * shares * blocks if shares > 1 else 0
@@ -41,7 +41,12 @@ class _Kernel(NamedTuple):
 
 
 def conv(problem: Problem, transposed: bool) -> Conv:
-    device, dtype, channels, index = problem.device, problem.dtype, problem.groups * problem.width, problem.device.index
+    device, dtype, channels, index = (
+        problem.device,
+        problem.dtype,
+        problem.groups * problem.out_channels,
+        problem.device.index,
+    )
     for_many, for_few = (_Kernel.of(problem, shape) for shape in shapes.conv_shapes(problem))
     prepare = preparer(problem, transposed, interleaved=True)[0] if dtype is torch.float32 else None
     layer, bundle, sort = (
@@ -92,7 +97,7 @@ def wgrad(problem: Problem) -> Wgrad:
         if error := launch(layer, abi.pairs(sources, targets, counts, line_steps * shapes.STEP), operands, shares):
             abi.fail(error)
 
-    blocks = problem.groups * ceil_div(problem.width, shape.rows) * ceil_div(problem.depth, shape.columns)
+    blocks = problem.groups * ceil_div(problem.out_channels, shape.rows) * ceil_div(problem.in_channels, shape.columns)
     shares = target_of(problem.device).processors // blocks
     return over_shares(problem, Multiplier(multiply, 1, shares, shapes.STEP))
 

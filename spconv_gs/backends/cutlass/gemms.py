@@ -26,7 +26,7 @@ def conv(problem: Problem, transposed: bool) -> Conv:
     launch, layer = function_of(Unit("offset_conv"), problem.dtype, problem.device), abi.layer(problem, transposed)
 
     def run(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
-        totals = features.new_zeros(table.rows, problem.groups * problem.width, dtype=torch.float32)
+        totals = features.new_zeros(table.rows, problem.groups * problem.out_channels, dtype=torch.float32)
         held = aligned(features), aligned(weight), totals
         operands = abi.operands(*map(Tensor.data_ptr, held), 0, _stream_of(problem.device))
         if error := launch(layer, _pairs(table, False), operands, mirrored):
@@ -37,12 +37,14 @@ def conv(problem: Problem, transposed: bool) -> Conv:
 
 
 def wgrad(problem: Problem) -> Wgrad:
-    device, dtype, _, _, depth, width, _ = problem
+    device, dtype, _, _, in_channels, out_channels, _ = problem
     launch, layer = function_of(Unit("offset_wgrad"), dtype, device), abi.layer(problem)
-    shares = ceil_div(2 * target_of(device).processors, ceil_div(width, _TILE) * ceil_div(depth, _TILE))
+    shares = ceil_div(2 * target_of(device).processors, ceil_div(out_channels, _TILE) * ceil_div(in_channels, _TILE))
 
     def run(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
-        out, sums = (features.new_empty(size, dtype=torch.float32) for size in (like.shape, (shares, width, depth)))
+        out, sums = (
+            features.new_empty(size, dtype=torch.float32) for size in (like.shape, (shares, out_channels, in_channels))
+        )
         held = aligned(features), aligned(gradient), out, sums
         operands = abi.operands(*map(Tensor.data_ptr, held), _stream_of(device))
         if error := launch(layer, _pairs(table, swapped), operands, shares):

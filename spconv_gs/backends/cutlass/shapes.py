@@ -31,23 +31,25 @@ def conv_shapes(problem: Problem) -> tuple[Shape, Shape]:
 
     There most tiles are split among processors, and a narrower one has fewer sums to hand over.
     """
-    shape = _fitting(SPLIT_CONV if problem.dtype is torch.float32 else CONV, problem.width)
+    shape = _fitting(SPLIT_CONV if problem.dtype is torch.float32 else CONV, problem.out_channels)
     return shape, _SQUARE if shape.columns % _SQUARE.columns == 0 else shape
 
 
 def wgrad_shape(problem: Problem) -> Shape:
-    return _fitting(WGRAD, problem.depth)
+    return _fitting(WGRAD, problem.in_channels)
 
 
 def conv_wins(problem: Problem) -> bool:
     """Against Triton, as examples/benchmark_backends.py shows. With one step an offset, the longer start costs more."""
-    wide = problem.width > 64 if problem.dtype is torch.float32 else problem.width >= 64
-    return problem.offsets > 1 and problem.depth > STEP and wide
+    wide = problem.out_channels > 64 if problem.dtype is torch.float32 else problem.out_channels >= 64
+    return problem.offsets > 1 and problem.in_channels > STEP and wide
 
 
 def wgrad_wins(problem: Problem) -> bool:
     """Narrow tiles side by side gather the same rows again, which loses on large clouds."""
-    return min(problem.depth, problem.width) > 64 and (problem.depth > 128 or problem.width <= 128)
+    return min(problem.in_channels, problem.out_channels) > 64 and (
+        problem.in_channels > 128 or problem.out_channels <= 128
+    )
 
 
 def _fitting(shapes: tuple[Shape, ...], channels: int) -> Shape:

@@ -48,6 +48,10 @@ class Checked(Backend):
         return " and ".join(sorted(names, reverse=True))
 
     @cached_property
+    def has_static_maps(self) -> bool:  # type: ignore[override]
+        return all(self._for(family).has_static_maps for family in ("map", "convolution", "channelwise"))
+
+    @cached_property
     def sites(self) -> type[Sites]:  # type: ignore[override]
         return self._for("map").sites
 
@@ -55,7 +59,7 @@ class Checked(Backend):
         return self._probe.backend.refusal(device, dtype)
 
     def plan(self, problem: Problem) -> Plan:
-        depthwise = problem.depth == problem.width == 1
+        depthwise = problem.in_channels == problem.out_channels == 1
         return (self._for("channelwise") if depthwise else self._for("convolution", problem.precision)).plan(problem)
 
     def plan_norm(self, problem: NormProblem) -> Norm | None:

@@ -45,11 +45,19 @@ def _maps(probe: Probe) -> list[Tensor]:
     return [coarse.coords, *(table.entries for table in tables)]
 
 
-def _layer(probe: Probe, groups: int, depth: int, width: int, window: Geometry = _CUBE) -> list[Tensor]:
+def _layer(probe: Probe, groups: int, in_channels: int, out_channels: int, window: Geometry = _CUBE) -> list[Tensor]:
     table = probe.table(window)
-    plan = probe.backend.plan(Problem(probe.device, probe.dtype, table.offsets, groups, depth, width, probe.precision))
-    x, gradient = probe.random(table.rows, groups * depth, seed=1), probe.random(table.rows, groups * width, seed=2)
-    weight, bias = probe.random(groups * width, table.offsets, depth, seed=3), probe.random(groups * width, seed=4)
+    plan = probe.backend.plan(
+        Problem(probe.device, probe.dtype, table.offsets, groups, in_channels, out_channels, probe.precision)
+    )
+    x, gradient = (
+        probe.random(table.rows, groups * in_channels, seed=1),
+        probe.random(table.rows, groups * out_channels, seed=2),
+    )
+    weight, bias = (
+        probe.random(groups * out_channels, table.offsets, in_channels, seed=3),
+        probe.random(groups * out_channels, seed=4),
+    )
     return [
         plan.conv(x, weight, table, False, Epilogue(None, bias, gradient, _RELU)),
         plan.transposed_conv(gradient, weight, table, True, None),

@@ -24,6 +24,7 @@ class Triton(Backend):
     name = "triton"
     sites: type[Sites] = HashedSites
     default_dataflow = "fused"
+    has_static_maps = True
 
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if dtype not in (torch.float16, torch.bfloat16, torch.float32):
@@ -51,11 +52,11 @@ class Triton(Backend):
         return None
 
     def plan(self, problem: Problem) -> Plan:
-        if problem.depth == problem.width == 1:
+        if problem.in_channels == problem.out_channels == 1:
             return Plan(channelwise.depthwise, channelwise.depthwise, plan_wgrad(problem))
         problem = problem._replace(precision=target_of(problem.device).vendor.precision_for(problem.precision))
         padded = padded_problem(problem)
-        if (weights := padded.groups * padded.depth * padded.width * padded.offsets) > MAX_WEIGHTS:
+        if (weights := padded.groups * padded.in_channels * padded.out_channels * padded.offsets) > MAX_WEIGHTS:
             raise ValueError(f"the triton back end takes up to {MAX_WEIGHTS} weights in a layer, got {weights}")
         dataflow = conv.fused if self.dataflow == "fused" else conv.per_offset
         plan = Plan(dataflow(padded, False), dataflow(padded.transposed(), True), plan_wgrad(padded))

@@ -19,7 +19,7 @@ from spconv_gs.backends.triton.products import PARTS
 from spconv_gs.backends.triton.weights import needs_preparing, preparer
 from spconv_gs.backends.vendors import Tile, target_of
 
-_NARROW_DEPTH = 8
+_NARROW_CHANNELS = 8
 # With so few offsets and weights, sorting rows into tiles costs more than the products that it saves.
 _UNSORTED_OFFSETS = 8
 _UNSORTED_WEIGHTS = 256 * 256
@@ -28,14 +28,14 @@ _SORT_WORK, _GATHER_WORK = 2 * 10**10, 1350
 
 
 def always_sorted(problem: Problem) -> bool:
-    heavy = problem.offsets > 1 and problem.depth * problem.width > _UNSORTED_WEIGHTS
+    heavy = problem.offsets > 1 and problem.in_channels * problem.out_channels > _UNSORTED_WEIGHTS
     return heavy or problem.offsets > _UNSORTED_OFFSETS
 
 
 def _most_rows_unsorted(problem: Problem) -> float:
     if problem.offsets == 1 or not (always_sorted(problem) or problem.dtype == torch.float32):
         return math.inf
-    return _SORT_WORK / (problem.offsets * problem.groups * (problem.depth * problem.width + _GATHER_WORK))
+    return _SORT_WORK / (problem.offsets * problem.groups * (problem.in_channels * problem.out_channels + _GATHER_WORK))
 
 
 def expect_reuse(table: Table) -> None:
@@ -52,12 +52,23 @@ def _sort_can_wait(table: Table, sources: int) -> bool:
 
 
 def fused(problem: Problem, transposed: bool) -> Conv:
-    device, dtype, offsets, channels = problem.device, problem.dtype, problem.offsets, problem.groups * problem.width
+    device, dtype, offsets, channels = (
+        problem.device,
+        problem.dtype,
+        problem.offsets,
+        problem.groups * problem.out_channels,
+    )
     # Up to 3x3x3, sorted tiles take a third of its time, and the next layers mostly share them.
-    narrow = problem.depth <= _NARROW_DEPTH and bundle_size(offsets) > 1 and problem.groups == 1 and not transposed
+    narrow = (
+        problem.in_channels <= _NARROW_CHANNELS and bundle_size(offsets) > 1 and problem.groups == 1 and not transposed
+    )
     sort = always_sorted(problem)
     tile = targets.narrow_tile(problem) if narrow else targets.conv_tile(problem)
-    tile_rows, blocks, device_index = tile.m, problem.groups * ceil_div(problem.width, tile.columns), device.index
+    tile_rows, blocks, device_index = (
+        tile.m,
+        problem.groups * ceil_div(problem.out_channels, tile.columns),
+        device.index,
+    )
     prepare, weight_dtype = None, dtype
     if narrow:
         bind = functools.partial(_bind, conv_kernels.narrow_conv, problem, tile)
@@ -122,10 +133,10 @@ def per_offset(problem: Problem, transposed: bool) -> Conv:
     offsets, tile = problem.offsets, targets.offset_tile(problem)
     constants = {"GROUPS": problem.groups, "TRANSPOSED": transposed, "ROLLED": target_of(problem.device).vendor.rolled}
     launch = _bind(conv_kernels.offset_conv, problem, tile, **constants)
-    blocks = problem.groups * ceil_div(problem.width, tile.n)
+    blocks = problem.groups * ceil_div(problem.out_channels, tile.n)
 
     def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
-        totals = features.new_zeros(table.rows, problem.groups * problem.width, dtype=torch.float32)
+        totals = features.new_zeros(table.rows, problem.groups * problem.out_channels, dtype=torch.float32)
         pointers, tiles = (aligned(features), aligned(weight), totals, *pairs_of(table)), table.pitch // tile.m
         for offset in range(offsets):
             launch(tiles * blocks, pointers, tiles, offsets, offset, offsets - 1 - offset if mirrored else offset)
@@ -139,5 +150,5 @@ def aligned_terms(epilogue: Epilogue) -> tuple[Tensor | None, ...]:
 
 
 def _bind(function: Any, problem: Problem, tile: Tile, **constants: Any) -> Launcher:
-    shape = {"DEPTH": problem.depth, "WIDTH": problem.width, "PRECISION": problem.precision}
+    shape = {"IN_CHANNELS": problem.in_channels, "OUT_CHANNELS": problem.out_channels, "PRECISION": problem.precision}
     return Launcher(function, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k, **constants)

@@ -1,8 +1,8 @@
 """Gather-GEMM kernels. A program computes BM rows by BN channels of one group, BK input channels a step.
 
-Each group takes DEPTH channels to WIDTH. The weight is [GROUPS * WIDTH, offsets, DEPTH], or, when TRANSPOSED,
-[GROUPS * DEPTH, offsets, WIDTH], so the input gradient needs no copy of it. Tile sizes are powers of two, so for widths
-such as 96 a program takes a TAIL of further channels.
+Channels are counted within a group. The weight is [GROUPS * OUT_CHANNELS, offsets, IN_CHANNELS], or, when TRANSPOSED,
+[GROUPS * IN_CHANNELS, offsets, OUT_CHANNELS], so the input gradient needs no copy of it. Tile sizes are powers of two,
+so for a count such as 96 a program takes a TAIL of further channels.
 """
 
 import triton
@@ -24,17 +24,17 @@ def below(index: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tens
 
 @triton.jit
 def place_of(
-    program: tl.tensor, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr, TAIL: tl.constexpr
+    program: tl.tensor, GROUPS: tl.constexpr, OUT_CHANNELS: tl.constexpr, BN: tl.constexpr, TAIL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A program's tile, group and channels. Programs that gather the same rows run side by side."""
-    BLOCKS: tl.constexpr = (WIDTH + BN + TAIL - 1) // (BN + TAIL)
+    BLOCKS: tl.constexpr = (OUT_CHANNELS + BN + TAIL - 1) // (BN + TAIL)
     return program // (GROUPS * BLOCKS), program // BLOCKS % GROUPS, program % BLOCKS * (BN + TAIL) + tl.arange(0, BN)
 
 
 @triton.jit
-def tail_of(program: tl.tensor, WIDTH: tl.constexpr, BN: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
+def tail_of(program: tl.tensor, OUT_CHANNELS: tl.constexpr, BN: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
     """The channels after those of `place_of`."""
-    return program % ((WIDTH + BN + TAIL - 1) // (BN + TAIL)) * (BN + TAIL) + BN + tl.arange(0, TAIL)
+    return program % ((OUT_CHANNELS + BN + TAIL - 1) // (BN + TAIL)) * (BN + TAIL) + BN + tl.arange(0, TAIL)
 
 
 @triton.jit
@@ -56,8 +56,8 @@ def _multiply(
     group: tl.tensor,
     k: tl.tensor,
     n: tl.tensor,
-    DEPTH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    IN_CHANNELS: tl.constexpr,
+    OUT_CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -66,13 +66,13 @@ def _multiply(
 ) -> tl.tensor:
     """In a precision that splits, the weight is that of `weights.preparer`."""
     if TRANSPOSED:
-        at = ((group * DEPTH + k[:, None]) * offsets + offset) * WIDTH + n[None, :]
+        at = ((group * IN_CHANNELS + k[:, None]) * offsets + offset) * OUT_CHANNELS + n[None, :]
     else:
-        at = ((group * WIDTH + n[None, :]) * offsets + offset) * DEPTH + k[:, None]
-    live = below(k, DEPTH, BK)[:, None] & below(n, WIDTH, COLUMNS)[None, :]
+        at = ((group * OUT_CHANNELS + n[None, :]) * offsets + offset) * IN_CHANNELS + k[:, None]
+    live = below(k, IN_CHANNELS, BK)[:, None] & below(n, OUT_CHANNELS, COLUMNS)[None, :]
     w = tl.load(weight + at, live, 0.0)
     if PRECISION == "bf16x3" or PRECISION == "bf16x6":
-        size = offsets.to(tl.int64) * (GROUPS * WIDTH * DEPTH)
+        size = offsets.to(tl.int64) * (GROUPS * OUT_CHANNELS * IN_CHANNELS)
         second = tl.load(weight + size + at, live, 0.0)
         third = tl.load(weight + 2 * size + at, live, 0.0) if PRECISION == "bf16x6" else second
         sums = dot_with_parts(x, w, second, third, sums, PRECISION == "bf16x6")
@@ -124,8 +124,8 @@ def fused_conv(
     mirrored: tl.int32,
     arranged: tl.int32,
     first_block: tl.int32,
-    DEPTH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    IN_CHANNELS: tl.constexpr,
+    OUT_CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -141,8 +141,8 @@ def fused_conv(
 
     The offsets come from the bits of the tile's mask: a list would add a dependent load to each step.
     """
-    CHUNKS: tl.constexpr = (DEPTH + BK - 1) // BK
-    tile, group, n = place_of(tl.program_id(0), GROUPS, WIDTH, BN, TAIL)
+    CHUNKS: tl.constexpr = (IN_CHANNELS + BK - 1) // BK
+    tile, group, n = place_of(tl.program_id(0), GROUPS, OUT_CHANNELS, BN, TAIL)
     last_bundle = (offsets - 1) // BUNDLE
     mask = ((1 << last_bundle) - 1) * 2 + 1
     entries += first_block.to(tl.int64) * offsets * BLOCK_ROWS
@@ -154,7 +154,7 @@ def fused_conv(
     overhang = (mask >> last_bundle) * ((last_bundle + 1) * BUNDLE - offsets)
     sums = tl.zeros((BM, BN), tl.float32)
     if TAIL > 0:
-        tail, tail_sums = tail_of(tl.program_id(0), WIDTH, BN, TAIL), tl.zeros((BM, TAIL), tl.float32)
+        tail, tail_sums = tail_of(tl.program_id(0), OUT_CHANNELS, BN, TAIL), tl.zeros((BM, TAIL), tl.float32)
     for step in range((count_bits(mask) * BUNDLE - overhang) * CHUNKS):
         lowest = mask & -mask
         # A power of two's exponent is its bit's index.
@@ -163,22 +163,38 @@ def fused_conv(
         source = tl.load(entries + offset.to(tl.int64) * tiles * BM + place)
         offset += mirrored * (offsets - 1 - 2 * offset)
         k = step % CHUNKS * BK + tl.arange(0, BK)
-        x = gather(features, source, group * DEPTH, k, below(k, DEPTH, BK), GROUPS * DEPTH)
+        x = gather(features, source, group * IN_CHANNELS, k, below(k, IN_CHANNELS, BK), GROUPS * IN_CHANNELS)
         sums = _multiply(
-            sums, x, weight, offset, offsets, group, k, n, DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN + TAIL, BK
+            sums,
+            x,
+            weight,
+            offset,
+            offsets,
+            group,
+            k,
+            n,
+            IN_CHANNELS,
+            OUT_CHANNELS,
+            GROUPS,
+            TRANSPOSED,
+            PRECISION,
+            BN + TAIL,
+            BK,
         )
         if TAIL > 0:
             tail_sums = _multiply(
                 tail_sums, x, weight, offset, offsets, group, k, tail,
-                DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN + TAIL, BK,
+                IN_CHANNELS, OUT_CHANNELS, GROUPS, TRANSPOSED, PRECISION, BN + TAIL, BK,
             )  # fmt: skip
     row = tl.where(arranged != 0, tl.load(order + place), place)
-    channel, live = group * WIDTH + n, below(n, WIDTH, BN + TAIL)
+    channel, live = group * OUT_CHANNELS + n, below(n, OUT_CHANNELS, BN + TAIL)
     row, live_rows = scattered(row, row < rows, tiles * BM)
-    finish(sums, out, scale, bias, residual, row, live_rows, channel, live, GROUPS * WIDTH, ACTIVATION, SLOPE)
+    finish(sums, out, scale, bias, residual, row, live_rows, channel, live, GROUPS * OUT_CHANNELS, ACTIVATION, SLOPE)
     if TAIL > 0:
-        rest, alive = group * WIDTH + tail, below(tail, WIDTH, BN + TAIL)
-        finish(tail_sums, out, scale, bias, residual, row, live_rows, rest, alive, GROUPS * WIDTH, ACTIVATION, SLOPE)
+        rest, alive = group * OUT_CHANNELS + tail, below(tail, OUT_CHANNELS, BN + TAIL)
+        finish(
+            tail_sums, out, scale, bias, residual, row, live_rows, rest, alive, GROUPS * OUT_CHANNELS, ACTIVATION, SLOPE
+        )
 
 
 @kernel
@@ -193,8 +209,8 @@ def narrow_conv(
     rows: tl.int32,
     tiles: tl.int32,
     offsets: tl.int32,
-    DEPTH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    IN_CHANNELS: tl.constexpr,
+    OUT_CHANNELS: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -203,22 +219,39 @@ def narrow_conv(
     SLOPE: tl.constexpr,
 ) -> None:
     """For a first layer with a large window: 4 or 8 channels of several offsets share a step, and no tile is sorted."""
-    PACKED: tl.constexpr = BK // DEPTH
-    tile, _, n = place_of(tl.program_id(0), 1, WIDTH, BN, 0)
+    PACKED: tl.constexpr = BK // IN_CHANNELS
+    tile, _, n = place_of(tl.program_id(0), 1, OUT_CHANNELS, BN, 0)
     row = tile * BM + tl.arange(0, BM)
     sums = tl.zeros((BM, BN), tl.float32)
     for first in range(0, offsets, PACKED):
         offset = first + tl.arange(0, PACKED)[None, :]
         source = tl.load(entries + offset.to(tl.int64) * tiles * BM + row[:, None], offset < offsets, -1)[:, :, None]
         x = tl.load(
-            features + readable(source).to(tl.int64) * DEPTH + tl.arange(0, DEPTH)[None, None, :], source >= 0, 0.0
+            features + readable(source).to(tl.int64) * IN_CHANNELS + tl.arange(0, IN_CHANNELS)[None, None, :],
+            source >= 0,
+            0.0,
         )
-        k = first * DEPTH + tl.arange(0, BK)[:, None]
+        k = first * IN_CHANNELS + tl.arange(0, BK)[:, None]
         w = tl.load(
-            weight + n[None, :] * offsets * DEPTH + k, (k < offsets * DEPTH) & below(n, WIDTH, BN)[None, :], 0.0
+            weight + n[None, :] * offsets * IN_CHANNELS + k,
+            (k < offsets * IN_CHANNELS) & below(n, OUT_CHANNELS, BN)[None, :],
+            0.0,
         )
         sums = dot(tl.reshape(x, (BM, BK)), w, sums, PRECISION)
-    finish(sums, out, scale, bias, residual, row, row < rows, n, below(n, WIDTH, BN), WIDTH, ACTIVATION, SLOPE)
+    finish(
+        sums,
+        out,
+        scale,
+        bias,
+        residual,
+        row,
+        row < rows,
+        n,
+        below(n, OUT_CHANNELS, BN),
+        OUT_CHANNELS,
+        ACTIVATION,
+        SLOPE,
+    )
 
 
 @kernel
@@ -233,8 +266,8 @@ def offset_conv(
     offsets: tl.int32,
     offset: tl.int32,
     weight_offset: tl.int32,
-    DEPTH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    IN_CHANNELS: tl.constexpr,
+    OUT_CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -244,19 +277,19 @@ def offset_conv(
     ROLLED: tl.constexpr,
 ) -> None:
     """One offset's gather-GEMM-scatter into fp32 totals. Its targets are distinct, so it needs no atomics."""
-    tile, group, n = place_of(tl.program_id(0), GROUPS, WIDTH, BN, 0)
+    tile, group, n = place_of(tl.program_id(0), GROUPS, OUT_CHANNELS, BN, 0)
     if tile * BM < tl.load(counts + offset):
         pair = (offset.to(tl.int64) * tiles + tile) * BM + tl.arange(0, BM)
         source, target = tl.load(sources + pair), tl.load(targets + pair)
         sums = tl.zeros((BM, BN), tl.float32)
         # No compiler can tell that the shift gives 0, and so none unrolls the loop.
-        for start in range(0, DEPTH + (offsets >> 31) if ROLLED else DEPTH, BK):
+        for start in range(0, IN_CHANNELS + (offsets >> 31) if ROLLED else IN_CHANNELS, BK):
             k = start + tl.arange(0, BK)
-            x = gather(features, source, group * DEPTH, k, below(k, DEPTH, BK), GROUPS * DEPTH)
+            x = gather(features, source, group * IN_CHANNELS, k, below(k, IN_CHANNELS, BK), GROUPS * IN_CHANNELS)
             sums = _multiply(
                 sums, x, weight, weight_offset, offsets, group, k, n,
-                DEPTH, WIDTH, GROUPS, TRANSPOSED, PRECISION, BN, BK,
+                IN_CHANNELS, OUT_CHANNELS, GROUPS, TRANSPOSED, PRECISION, BN, BK,
             )  # fmt: skip
-        channel, live = group * WIDTH + n, below(n, WIDTH, BN)
+        channel, live = group * OUT_CHANNELS + n, below(n, OUT_CHANNELS, BN)
         row, live_rows = scattered(target, target >= 0, tiles * BM)
-        finish(sums, totals, None, None, totals, row, live_rows, channel, live, GROUPS * WIDTH, "none", 0.0)
+        finish(sums, totals, None, None, totals, row, live_rows, channel, live, GROUPS * OUT_CHANNELS, "none", 0.0)

@@ -39,16 +39,16 @@ def _gs_gemm(
     BK: tl.constexpr,
 ) -> None:
     """BM columns by BN rows of D. Sizes come in eights, which tells the compiler that rows are aligned."""
-    rows, depth = m_octets * 8, k_octets * 8
+    rows, inner = m_octets * 8, k_octets * 8
     blocks = tl.cdiv(rows, BN)
     m = (tl.program_id(0) % blocks * BN + tl.arange(0, BN))[None, :]
     j = (tl.program_id(0) // blocks * BM + tl.arange(0, BM))[:, None]
     source, target = tl.load(gather + j, j < columns, 0), tl.load(scatter + j, j < columns, 0)
     sums = tl.zeros((BM, BN), tl.float32)
-    for start in range(0, depth, BK):
+    for start in range(0, inner, BK):
         k = start + tl.arange(0, BK)
-        x = tl.load(b_columns + source.to(tl.int64) * depth + k[None, :], k[None, :] < depth, 0.0)
-        w = tl.load(a + m.to(tl.int64) * depth + k[:, None], (k[:, None] < depth) & (m < rows), 0.0)
+        x = tl.load(b_columns + source.to(tl.int64) * inner + k[None, :], k[None, :] < inner, 0.0)
+        w = tl.load(a + m.to(tl.int64) * inner + k[:, None], (k[:, None] < inner) & (m < rows), 0.0)
         sums = dot(x, w, sums, PRECISION)
     at, live = d_columns + target.to(tl.int64) * rows + m, (j < columns) & (m < rows)
     earlier = tl.load(at, live & (beta != 0), 0.0).to(tl.float32)

@@ -14,18 +14,20 @@ from spconv_gs.backends.vendors import target_of
 
 def padded_problem(problem: Problem) -> Problem:
     whole_tiles = target_of(problem.device).vendor.whole_tiles
-    return problem._replace(depth=_padded(problem.depth, whole_tiles), width=_padded(problem.width, whole_tiles))
+    return problem._replace(
+        in_channels=_padded(problem.in_channels, whole_tiles), out_channels=_padded(problem.out_channels, whole_tiles)
+    )
 
 
 def with_padding(plan: Plan, problem: Problem, padded: Problem) -> Plan:
     """A plan for `problem`, from one for `padded`."""
-    groups, depth, width = problem.groups, problem.depth, problem.width
-    more_depth, more_width = padded.depth - depth, padded.width - width
+    groups, in_channels, out_channels = problem.groups, problem.in_channels, problem.out_channels
+    more_inputs, more_outputs = padded.in_channels - in_channels, padded.out_channels - out_channels
 
     def wrap(inner: Conv, more_in: int, more_out: int) -> Conv:
         def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
-            blocks = weight.reshape(groups, width, problem.offsets, depth)
-            weight = torch.nn.functional.pad(blocks, (0, more_depth, 0, 0, 0, more_width))
+            blocks = weight.reshape(groups, out_channels, problem.offsets, in_channels)
+            weight = torch.nn.functional.pad(blocks, (0, more_inputs, 0, 0, 0, more_outputs))
             if epilogue is not None:
                 scale, bias, residual = (
                     None if term is None else _pad(term, groups, more_out) for term in epilogue[:3]
@@ -37,15 +39,17 @@ def with_padding(plan: Plan, problem: Problem, padded: Problem) -> Plan:
         return conv
 
     def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
-        larger = like.new_empty(groups, padded.width, problem.offsets, padded.depth)
-        out = plan.wgrad(_pad(features, groups, more_depth), _pad(gradient, groups, more_width), table, swapped, larger)
+        larger = like.new_empty(groups, padded.out_channels, problem.offsets, padded.in_channels)
+        out = plan.wgrad(
+            _pad(features, groups, more_inputs), _pad(gradient, groups, more_outputs), table, swapped, larger
+        )
         # Never a view: autograd forbids editing one in place once a custom function has returned it.
         result = like.new_empty(like.shape)
-        result.view(groups, width, problem.offsets, depth).copy_(out[:, :width, :, :depth])
+        result.view(groups, out_channels, problem.offsets, in_channels).copy_(out[:, :out_channels, :, :in_channels])
         return result
 
-    forward = wrap(plan.conv, more_depth, more_width)
-    return Plan(forward, wrap(plan.transposed_conv, more_width, more_depth), wgrad)
+    forward = wrap(plan.conv, more_inputs, more_outputs)
+    return Plan(forward, wrap(plan.transposed_conv, more_outputs, more_inputs), wgrad)
 
 
 def _padded(channels: int, whole_tiles: bool) -> int:

@@ -11,17 +11,17 @@ from spconv_gs.backends.vendors import Tile, target_of
 def conv_tile(problem: Problem) -> Tile:
     if not _tuned(problem):
         return _vendor_tile(problem)
-    depth, width = problem.depth, problem.width
+    in_channels, out_channels = problem.in_channels, problem.out_channels
     if problem.precision == "tf32":
-        return Tile(128, _block(width, 128), _block(depth, 32), 4, 5)
+        return Tile(128, _block(out_channels, 128), _block(in_channels, 32), 4, 5)
     if problem.precision not in PARTS:
-        k = 64 if depth % 64 == 0 else _block(depth, 32)
-        return Tile(128, _block(width, 128), k, 4, 5 if k == 64 else 7)
+        k = 64 if in_channels % 64 == 0 else _block(in_channels, 32)
+        return Tile(128, _block(out_channels, 128), k, 4, 5 if k == 64 else 7)
     # A split product holds two sets of sums and waits for each step, so several small programs share a processor.
-    n, tail = _columns(width)
-    if problem.precision == "bf16x3" and (n, tail) == (64, 0) and depth % 64 == 0:
+    n, tail = _columns(out_channels)
+    if problem.precision == "bf16x3" and (n, tail) == (64, 0) and in_channels % 64 == 0:
         return Tile(128, n, 64, 4, 5)
-    return Tile(128 if n == 16 else 64, n, _block(depth, 32), 4, 5, tail)
+    return Tile(128 if n == 16 else 64, n, _block(in_channels, 32), 4, 5, tail)
 
 
 def offset_tile(problem: Problem) -> Tile:
@@ -30,7 +30,7 @@ def offset_tile(problem: Problem) -> Tile:
 
 def narrow_tile(problem: Problem) -> Tile:
     k = _step(problem, 32 if problem.dtype == torch.float32 else 64)
-    return Tile(64, _block(problem.width, 64), k, target_of(problem.device).vendor.warps, 2)
+    return Tile(64, _block(problem.out_channels, 64), k, target_of(problem.device).vendor.warps, 2)
 
 
 def channelwise_tile(channels: int) -> Tile:
@@ -48,16 +48,16 @@ def norm_tile(device: torch.device, channels: int) -> tuple[Tile, int]:
 def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
     """The tile, and how many programs should share the pairs: as many as run at once."""
     processors = target_of(problem.device).processors
-    if problem.depth == problem.width == 1:
+    if problem.in_channels == problem.out_channels == 1:
         return Tile(1, _block(problem.groups, 64), 64, 4, 1), 8 * processors
     if not _tuned(problem):
         most = target_of(problem.device).vendor.wgrad
-        m, n = _fitted(problem, problem.width, most.m), _fitted(problem, problem.depth, most.n)
+        m, n = _fitted(problem, problem.out_channels, most.m), _fitted(problem, problem.in_channels, most.n)
         return most._replace(m=m, n=n, k=_step(problem, most.k)), 4 * processors
     if problem.precision in PARTS:
         return _split_wgrad_tile(problem, processors)
-    m, n = _block(problem.width, 128), _block(problem.depth, 128)
-    if m == 128 and problem.depth % 256 == 0:
+    m, n = _block(problem.out_channels, 128), _block(problem.in_channels, 128)
+    if m == 128 and problem.in_channels % 256 == 0:
         return Tile(m, 256, 64, 8, 5), processors
     if m * n <= 32 * 32:
         return Tile(m, n, 64, 2, 5), 4 * processors
@@ -66,7 +66,7 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
 
 def reduction_block(problem: Problem) -> int:
     """How many weights a program adds up. Small weights have many shares each, and need the parallelism."""
-    weights = problem.offsets * problem.groups * problem.width * problem.depth
+    weights = problem.offsets * problem.groups * problem.out_channels * problem.in_channels
     return min(max(power_of_two(weights // (8 * target_of(problem.device).processors)), 32), 1024)
 
 
@@ -85,12 +85,12 @@ def _whole_fp32(problem: Problem) -> bool:
 
 def _vendor_tile(problem: Problem) -> Tile:
     most = target_of(problem.device).vendor.conv
-    k = _fitted(problem, problem.depth, _step(problem, most.k))
-    return most._replace(n=_fitted(problem, problem.width, most.n), k=k)
+    k = _fitted(problem, problem.in_channels, _step(problem, most.k))
+    return most._replace(n=_fitted(problem, problem.out_channels, most.n), k=k)
 
 
 def _split_wgrad_tile(problem: Problem, processors: int) -> tuple[Tile, int]:
-    m, (n, tail) = _block(problem.width, 128), _columns(problem.depth)
+    m, (n, tail) = _block(problem.out_channels, 128), _columns(problem.in_channels)
     if m * (n + tail) <= 32 * 32:
         return Tile(m, n, 32, 1, 5, tail), 8 * processors
     if m * (n + tail) <= 64 * 32:

@@ -24,22 +24,22 @@ def needs_preparing(problem: Problem, transposed: bool) -> bool:
 def preparer(
     problem: Problem, transposed: bool, interleaved: bool = False
 ) -> tuple[Callable[[int, int | None], Tensor], torch.dtype]:
-    """From a weight's address and a stream to [parts, groups * width, offsets, depth], and that tensor's dtype.
+    """From a weight's address and a stream to [parts, groups * out_channels, offsets, in_channels], and its dtype.
 
     `interleaved` gives the layout of csrc/cuda/split_sums.cuh instead.
     """
-    device, dtype, offsets, groups, depth, width, precision = problem
+    device, dtype, offsets, groups, in_channels, out_channels, precision = problem
     parts = PARTS.get(precision, 1)
     part_dtype = dtype if parts == 1 else torch.bfloat16
     launch = _launcher(parts, transposed, interleaved).by_address(
         device, dtype, part_dtype, soon=torch.is_grad_enabled()
     )
-    programs = groups * offsets * ceil_div(width, _BLOCK) * ceil_div(depth, _BLOCK)
-    sizes = (groups, offsets, depth // 4, width // 4)
+    programs = groups * offsets * ceil_div(out_channels, _BLOCK) * ceil_div(in_channels, _BLOCK)
+    sizes = (groups, offsets, in_channels // 4, out_channels // 4)
     if interleaved:
-        depth = ceil_div(depth, _BLOCK) * _BLOCK
+        in_channels = ceil_div(in_channels, _BLOCK) * _BLOCK
     # Allocating like another tensor costs the host least.
-    like = torch.empty(1, dtype=part_dtype, device=device).expand(parts * groups * width * offsets * depth)
+    like = torch.empty(1, dtype=part_dtype, device=device).expand(parts * groups * out_channels * offsets * in_channels)
 
     def prepare(at_weight: int, stream: int | None) -> Tensor:
         prepared = torch.empty_like(like)
@@ -60,30 +60,32 @@ def _prepare_weight(
     prepared: tl.tensor,
     groups: tl.int32,
     offsets: tl.int32,
-    depth_quads: tl.int32,
-    width_quads: tl.int32,
+    in_quads: tl.int32,
+    out_quads: tl.int32,
     PARTS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Sizes are arguments, so that one kernel serves every layer. They come in fours, which aligns the rows."""
-    depth, width = depth_quads * 4, width_quads * 4
-    k_blocks, n_blocks, program = tl.cdiv(depth, BLOCK), tl.cdiv(width, BLOCK), tl.program_id(0)
+    in_channels, out_channels = in_quads * 4, out_quads * 4
+    k_blocks, n_blocks, program = tl.cdiv(in_channels, BLOCK), tl.cdiv(out_channels, BLOCK), tl.program_id(0)
     place = tl.arange(0, BLOCK)[None, :]
     k = program % k_blocks * BLOCK + (place % 8 // 2 * 8 + place // 8 * 2 + place % 2 if INTERLEAVED else place)
     n = (program // k_blocks % n_blocks * BLOCK + tl.arange(0, BLOCK))[:, None]
     offset, group = program // (k_blocks * n_blocks) % offsets, program // (k_blocks * n_blocks * offsets)
-    line = (group * width + n) * offsets + offset
-    at, live = line * depth + k, (k < depth) & (n < width)
-    values = tl.load(weight + (((group * depth + k) * offsets + offset) * width + n if TRANSPOSED else at), live, 0.0)
+    line = (group * out_channels + n) * offsets + offset
+    at, live = line * in_channels + k, (k < in_channels) & (n < out_channels)
+    values = tl.load(
+        weight + (((group * in_channels + k) * offsets + offset) * out_channels + n if TRANSPOSED else at), live, 0.0
+    )
     if PARTS == 1:
         tl.store(prepared + at, values, live)
     else:
-        size = (groups * width * offsets * depth).to(tl.int64)
+        size = (groups * out_channels * offsets * in_channels).to(tl.int64)
         if INTERLEAVED:
             at = (line.to(tl.int64) * k_blocks + program % k_blocks) * (2 * BLOCK) + place
-            size, live = BLOCK, n < width
+            size, live = BLOCK, n < out_channels
         first, second, third = split(values, PARTS == 3)
         tl.store(prepared + at, first, live)
         tl.store(prepared + size + at, second, live)

@@ -38,15 +38,21 @@ def plan_wgrad(problem: Problem) -> Wgrad:
     # Both operands have their pairs outermost, an order in which the matrix units cannot read TF32.
     if problem.precision == "tf32":
         problem = problem._replace(precision="bf16x3")
-    device, dtype, offsets, groups, depth, width, precision = problem
+    device, dtype, offsets, groups, in_channels, out_channels, precision = problem
     tile, programs = wgrad_tile(problem)
-    if depth == width == 1:
+    if in_channels == out_channels == 1:
         multiply = Launcher(_depthwise_partial_sums, tile.warps, CHANNELS=groups, BN=tile.n, BK=tile.k)
         blocks = ceil_div(groups, tile.n)
     else:
-        shape = {"DEPTH": depth, "WIDTH": width, "GROUPS": groups, "PRECISION": precision, "TAIL": tile.tail}
+        shape = {
+            "IN_CHANNELS": in_channels,
+            "OUT_CHANNELS": out_channels,
+            "GROUPS": groups,
+            "PRECISION": precision,
+            "TAIL": tile.tail,
+        }
         multiply = Launcher(_partial_sums, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k)
-        blocks = groups * ceil_div(width, tile.m) * ceil_div(depth, tile.columns)
+        blocks = groups * ceil_div(out_channels, tile.m) * ceil_div(in_channels, tile.columns)
     launch = multiply.by_address(device, dtype, dtype, torch.float32, *[torch.int32] * 4, soon=torch.is_grad_enabled())
     # With little more than a share for each offset, the heaviest would run long after the rest.
     rounds = ceil_div(3 * offsets * blocks, 2 * programs) if precision in PARTS else 1
@@ -54,12 +60,16 @@ def plan_wgrad(problem: Problem) -> Wgrad:
 
 
 def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:
-    device, dtype, offsets, groups, depth, width, _ = problem
+    device, dtype, offsets, groups, in_channels, out_channels, _ = problem
     multiply_at, blocks, shares, step = multiplier
     # Every offset needs a share of its own, and spare ones to even them out.
-    shares, elements, device_index = max(shares, offsets + offsets // 4), groups * width * depth, device.index
+    shares, elements, device_index = (
+        max(shares, offsets + offsets // 4),
+        groups * out_channels * in_channels,
+        device.index,
+    )
     block = reduction_block(problem)
-    add = Launcher(_add_shares, DEPTH=depth, ELEMENTS=elements, BLOCK=block, SHARES=summed_shares(problem))
+    add = Launcher(_add_shares, IN_CHANNELS=in_channels, ELEMENTS=elements, BLOCK=block, SHARES=summed_shares(problem))
     adders, key = offsets * ceil_div(elements, block), ("shares", shares, step)
     adder = functools.cache(lambda result: add.by_address(device, torch.float32, torch.int32, result, soon=True))
     if torch.is_grad_enabled():
@@ -129,8 +139,8 @@ def _partial_sums(
     plan: tl.tensor,
     line_steps: tl.int32,
     offsets: tl.int32,
-    DEPTH: tl.constexpr,
-    WIDTH: tl.constexpr,
+    IN_CHANNELS: tl.constexpr,
+    OUT_CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
@@ -139,8 +149,8 @@ def _partial_sums(
     TAIL: tl.constexpr,
 ) -> None:
     """BM output channels by BN + TAIL input channels of one group and one share, BK pairs a step."""
-    M_BLOCKS: tl.constexpr = (WIDTH + BM - 1) // BM
-    N_BLOCKS: tl.constexpr = (DEPTH + BN + TAIL - 1) // (BN + TAIL)
+    M_BLOCKS: tl.constexpr = (OUT_CHANNELS + BM - 1) // BM
+    N_BLOCKS: tl.constexpr = (IN_CHANNELS + BN + TAIL - 1) // (BN + TAIL)
     program = tl.program_id(0)
     n = program % N_BLOCKS * (BN + TAIL) + tl.arange(0, BN)
     m = program // N_BLOCKS % M_BLOCKS * BM + tl.arange(0, BM)
@@ -150,23 +160,25 @@ def _partial_sums(
     if offset < offsets:
         first = tl.load(plan + offset)
         line = offset.to(tl.int64) * line_steps * BK + tl.arange(0, BK)
-        live_m, live_n = below(m, WIDTH, BM)[:, None], below(n, DEPTH, BN + TAIL)
+        live_m, live_n = below(m, OUT_CHANNELS, BM)[:, None], below(n, IN_CHANNELS, BN + TAIL)
         sums = tl.zeros((BM, BN), tl.float32)
         if TAIL > 0:
-            tail, tail_sums = tail_of(program, DEPTH, BN, TAIL), tl.zeros((BM, TAIL), tl.float32)
-            live_tail = below(tail, DEPTH, BN + TAIL)
+            tail, tail_sums = tail_of(program, IN_CHANNELS, BN, TAIL), tl.zeros((BM, TAIL), tl.float32)
+            live_tail = below(tail, IN_CHANNELS, BN + TAIL)
         for step in range(share - first, tl.cdiv(tl.load(counts + offset), BK), tl.load(plan + offset + 1) - first):
             source, target = tl.load(in_rows + line + step * BK), tl.load(out_rows + line + step * BK)
-            g = gather_as_columns(gradient, target, group * WIDTH, m, live_m, GROUPS * WIDTH)
-            x = gather(features, source, group * DEPTH, n, live_n, GROUPS * DEPTH)
+            g = gather_as_columns(gradient, target, group * OUT_CHANNELS, m, live_m, GROUPS * OUT_CHANNELS)
+            x = gather(features, source, group * IN_CHANNELS, n, live_n, GROUPS * IN_CHANNELS)
             if TAIL > 0:
-                more = gather(features, source, group * DEPTH, tail, live_tail, GROUPS * DEPTH)
+                more = gather(features, source, group * IN_CHANNELS, tail, live_tail, GROUPS * IN_CHANNELS)
                 # Split first, they get buffers of their own. ptxas 12.8 miscompiles two layouts at one address.
                 first_part, second, third = split(more, PRECISION == "bf16x6")
             sums = dot(g, x, sums, PRECISION)
             if TAIL > 0:
                 tail_sums = dot_with_parts(g, first_part, second, third, tail_sums, PRECISION == "bf16x6")
-        block = partials + (share * GROUPS + group).to(tl.int64) * (WIDTH * DEPTH) + m[:, None] * DEPTH
+        block = (
+            partials + (share * GROUPS + group).to(tl.int64) * (OUT_CHANNELS * IN_CHANNELS) + m[:, None] * IN_CHANNELS
+        )
         tl.store(block + n[None, :], sums, live_m & live_n[None, :])
         if TAIL > 0:
             tl.store(block + tail[None, :], tail_sums, live_m & live_tail[None, :])
@@ -208,7 +220,7 @@ def _add_shares(
     plan: tl.tensor,
     out: tl.tensor,
     offsets: tl.int32,
-    DEPTH: tl.constexpr,
+    IN_CHANNELS: tl.constexpr,
     ELEMENTS: tl.constexpr,
     BLOCK: tl.constexpr,
     SHARES: tl.constexpr,
@@ -220,5 +232,5 @@ def _add_shares(
     for start in range(tl.load(plan + offset), end, SHARES):
         share = start + tl.arange(0, SHARES)[:, None]
         sums += tl.load(partials + share.to(tl.int64) * ELEMENTS + element[None, :], (share < end) & live[None, :], 0.0)
-    at = (element // DEPTH * offsets + offset) * DEPTH + element % DEPTH
+    at = (element // IN_CHANNELS * offsets + offset) * IN_CHANNELS + element % IN_CHANNELS
     tl.store(out + at, tl.sum(sums, 0).to(out.dtype.element_ty), live)

@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from spconv_gs.autograd import precision
+from spconv_gs import planning
 
 ALL_WEIGHT_IS_KRSC = True
 FILTER_HWIO = False
@@ -17,7 +17,7 @@ class _Switches(ModuleType):
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name == "SPCONV_ALLOW_TF32":
-            precision.tf32_requested = bool(value)
+            planning.tf32_requested = bool(value)
 
 
 sys.modules[__name__].__class__ = _Switches

@@ -1,6 +1,6 @@
 """Sparse convolution for PyTorch, as gather-scatter GEMMs over kernel maps."""
 
-from spconv_gs import convert, io, models, nn
+from spconv_gs import convert, io, migration, models, nn, stored_classes
 from spconv_gs.backends import use_backend
 from spconv_gs.batching import collate
 from spconv_gs.functional.pool import broadcast
@@ -10,6 +10,9 @@ from spconv_gs.inference import optimize
 from spconv_gs.prefetch import build_maps
 from spconv_gs.tensor import SparseTensor, cat
 from spconv_gs.voxelization import devoxelize, voxelize
+
+stored_classes.register()
+migration.install()
 
 __version__ = "0.1.0"
 __all__ = [

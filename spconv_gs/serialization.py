@@ -1,4 +1,4 @@
-"""What pickles of sparse tensors hold: calls of `rebuild` on tensors and plain values, which `weights_only` allows."""
+"""The one name of ours that a pickle holds: `rebuild`, called on tensors and plain values, as `weights_only` allows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +15,12 @@ READERS: dict[str, Callable[..., Any]] = {}
 
 
 def rebuild(version: int, kind: str, *parts: Any) -> Any:
-    if version != VERSION or kind not in READERS:
+    if version != VERSION:
         raise ValueError(
             f"this file holds a {kind} in format {version}, and this spconv_gs reads format {VERSION}: upgrade it"
         )
+    if kind not in READERS:
+        raise ValueError(f"this file holds a {kind}, which this spconv_gs does not have: upgrade it")
     return READERS[kind](*parts)
 
 

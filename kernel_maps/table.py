@@ -1,9 +1,8 @@
 """The stored form of a kernel map: for each offset and row, the row that it reads."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,9 +11,39 @@ from kernel_maps.geometry import Shape
 
 ROW_ALIGNMENT = 128
 
+_T = TypeVar("_T")
+
 
 def padded_rows(rows: int) -> int:
     return -(-rows // ROW_ALIGNMENT) * ROW_ALIGNMENT
+
+
+class View(Generic[_T]):
+    """The key under which tables keep something of one type that a back end derives from them."""
+
+
+class Arrangement(View[_T]):
+    """A view that follows from the table alone. It decorates the function that makes it, which then runs once."""
+
+    def __init__(self, make: Callable[["Table"], _T]) -> None:
+        self._make = make
+
+    def __call__(self, table: "Table") -> _T:
+        found = table.views.get(self)
+        return table.views.setdefault(self, self._make(table)) if found is None else found
+
+
+if TYPE_CHECKING:
+
+    class Views:
+        """A dict, in which each key gives its value's type."""
+
+        def get(self, view: View[_T], /) -> _T | None: ...
+        def setdefault(self, view: View[_T], value: _T, /) -> _T: ...
+        def __setitem__(self, view: View[_T], value: _T, /) -> None: ...
+        def __iter__(self) -> Iterator[View[Any]]: ...
+else:
+    Views = dict
 
 
 class Table:
@@ -25,13 +54,12 @@ class Table:
         self.rows = rows
         self.kernel_size = kernel_size
         self.offsets, self.pitch = entries.shape
-        # Back ends keep their own arrangements of the entries here, under the function that makes each if it can.
-        self.views: dict[Any, Any] = {}
+        self.views = Views()
 
     @property
-    def arrangers(self) -> list[Callable[["Table"], object]]:
+    def arrangers(self) -> list[Arrangement[Any]]:
         """What would give another table this one's arrangements."""
-        return [key for key in self.views if inspect.isfunction(key)]
+        return [view for view in self.views if isinstance(view, Arrangement)]
 
     @cached_property
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
@@ -83,7 +111,7 @@ class ListedTable(Table):
     """Held as its pairs, so that absent ones take no memory. Its entries wait until they are asked for."""
 
     def __init__(self, pairs: list[tuple[Tensor, Tensor]], rows: int, kernel_size: Shape) -> None:
-        self.pairs, self.rows, self.kernel_size, self.views = pairs, rows, kernel_size, {}
+        self.pairs, self.rows, self.kernel_size, self.views = pairs, rows, kernel_size, Views()
         self.offsets, self.pitch = len(pairs), padded_rows(rows)
 
     @cached_property

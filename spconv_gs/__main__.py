@@ -7,6 +7,7 @@ import sys
 import torch
 
 from spconv_gs import __version__, backends, prebuild, selfcheck
+from spconv_gs.backends import registry
 from spconv_gs.backends.jit import cache
 from spconv_gs.backends.jit.build import BuildError
 
@@ -24,14 +25,14 @@ def _devices() -> dict[torch.device, str]:
 
 def _check(name: str, device: torch.device) -> bool:
     try:
-        backends.load(name, None, device, torch.float32)
-    except backends.Unavailable as reason:
+        registry.load(name, registry.Request(device, torch.float32))
+    except registry.Unavailable as reason:
         print(f"  {name}: unavailable: {reason}")
         return True
     print(f"  {name}: available")
     passed = True
     for dataflow in backends.DATAFLOWS:
-        if not backends.offers(name, dataflow, device):
+        if not registry.offers(name, dataflow, device):
             continue
         try:
             with backends.use_backend(name, dataflow):

@@ -1,5 +1,6 @@
 """From a layer's operands to a back end's plan. On one scan the host is the bottleneck, so plans are cached."""
 
+import math
 from collections.abc import Hashable
 
 import torch
@@ -27,10 +28,13 @@ def fp32_precision() -> Precision:
 
 
 def plan(problem: Problem) -> Plan:
+    """On the back end that is requested now. Each choice is logged once."""
     key = backends.requested(), problem
     if key not in cache:
-        backend = backends.choose(problem.device, problem.dtype)
-        cache[key] = backend.plan(problem)._replace(backend=backend, dtype=problem.dtype)
+        if problem.output_dtype is not problem.input_dtype:
+            raise ValueError(f"every back end gives outputs of its inputs' dtype, so none can run {problem}")
+        cache[key] = Plan(backends.choose(problem.device, problem.input_dtype), problem)
+        backends.logger.info("%s", cache[key])
     return cache[key]
 
 
@@ -41,5 +45,6 @@ def plan_for(features: Tensor, weight: Tensor, groups: int = 1) -> Plan:
     key = backends.requested(), precision, device, dtype, size, weight.dtype, groups
     found = cache.get(key)
     if found is None:
-        found = cache[key] = plan(Problem.of(device, dtype, size, groups, precision))
+        sizes = (math.prod(size[1:-1]), groups, size[-1], size[0] // groups)
+        found = cache[key] = plan(Problem(device, dtype, weight.dtype, dtype, *sizes, precision))
     return found

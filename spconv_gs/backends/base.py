@@ -1,6 +1,6 @@
 """What a back end must offer. Planning a layer is separate from calling it, so that a call is cheap."""
 
-import math
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -46,23 +46,64 @@ class Epilogue(NamedTuple):
         return self.activation(sums) if self.activation else sums
 
 
+class Pass(enum.Enum):
+    FORWARD = "forward"
+    # The same weight, from its output side to its input side.
+    INPUT_GRADIENT = "input gradient"
+    WEIGHT_GRADIENT = "weight gradient"
+
+
 class Problem(NamedTuple):
-    """Channels are counted within a group. The weight is [groups * out_channels, offsets, in_channels]."""
+    """One layer, whatever its voxels. Channels are counted within a group.
+
+    The weight is [groups * out_channels, offsets, in_channels]. Kernels take it rounded to `input_dtype`, and give its
+    gradient in `weight_dtype`.
+    """
 
     device: torch.device
-    dtype: torch.dtype
+    input_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    output_dtype: torch.dtype
     offsets: int
     groups: int
     in_channels: int
     out_channels: int
-    precision: Precision = "ieee"
+    # The math mode.
+    precision: Precision
 
     @classmethod
-    def of(cls, device: torch.device, dtype: torch.dtype, size: torch.Size, groups: int, mode: Precision) -> "Problem":
-        return cls(device, dtype, math.prod(size[1:-1]), groups, size[-1], size[0] // groups, mode)
+    def uniform(
+        cls,
+        device: torch.device,
+        dtype: torch.dtype,
+        offsets: int,
+        groups: int,
+        in_channels: int,
+        out_channels: int,
+        precision: Precision = "ieee",
+    ) -> "Problem":
+        return cls(device, dtype, dtype, dtype, offsets, groups, in_channels, out_channels, precision)
 
-    def transposed(self) -> "Problem":
-        return self._replace(in_channels=self.out_channels, out_channels=self.in_channels)
+    @property
+    def channels(self) -> tuple[int, int]:
+        return self.in_channels, self.out_channels
+
+    @property
+    def depthwise(self) -> bool:
+        return self.channels == (1, 1)
+
+    def with_channels(self, in_channels: int, out_channels: int) -> "Problem":
+        return self._replace(in_channels=in_channels, out_channels=out_channels)
+
+    def seen_by(self, which: Pass) -> "Problem":
+        return self.with_channels(self.out_channels, self.in_channels) if which is Pass.INPUT_GRADIENT else self
+
+    def __str__(self) -> str:
+        types = f"input {self.input_dtype}, weight {self.weight_dtype}, output {self.output_dtype}".replace(
+            "torch.", ""
+        )
+        sizes = f"{self.in_channels} -> {self.out_channels} channels, {self.groups} group(s), {self.offsets} offset(s)"
+        return f"{sizes} on {self.device}; {types}, math mode {self.precision}"
 
 
 # (features, weight, table, mirrored, epilogue): `out[row] = sum over k of features[table[k, row]] @ weight[:, k].T`.
@@ -74,13 +115,31 @@ Conv = Callable[[Tensor, Tensor, Table, bool, Epilogue | None], Tensor]
 Wgrad = Callable[[Tensor, Tensor, Table, bool, Tensor], Tensor]
 
 
-class Plan(NamedTuple):
-    conv: Conv
-    # The same weight, from its output side to its input side.
-    transposed_conv: Conv
-    wgrad: Wgrad
-    backend: Any = None
-    dtype: Any = None
+class Kernel(NamedTuple):
+    """One pass of a layer: a `Conv` or a `Wgrad`, and what a plan prints of it."""
+
+    run: Callable[..., Tensor]
+    description: str
+
+    def noting(self, note: str) -> "Kernel":
+        return Kernel(self.run, f"{self.description}; {note}")
+
+
+class Plan:
+    """A kernel for each pass of a layer. It prints which they are, and why."""
+
+    __slots__ = ("backend", "conv", "dtype", "kernels", "problem", "transposed_conv", "wgrad")
+
+    def __init__(self, backend: "Backend", problem: Problem) -> None:
+        self.backend, self.problem, self.dtype = backend, problem, problem.input_dtype
+        self.kernels = {which: backend.kernel(problem, which) for which in Pass}
+        self.conv: Conv = self.kernels[Pass.FORWARD].run
+        self.transposed_conv: Conv = self.kernels[Pass.INPUT_GRADIENT].run
+        self.wgrad: Wgrad = self.kernels[Pass.WEIGHT_GRADIENT].run
+
+    def __repr__(self) -> str:
+        passes = [f"{which.value}: {kernel.description}" for which, kernel in self.kernels.items()]
+        return "\n  ".join([str(self.problem), *passes, *self.backend.notes])
 
 
 class Gemm(NamedTuple):
@@ -171,13 +230,15 @@ class Backend(ABC):
 
     def __init__(self, dataflow: str | None = None) -> None:
         self.dataflow = dataflow or self.default_dataflow
+        # Why the back ends ahead of it declined.
+        self.notes: list[str] = []
+
+    def refusal(self, device: torch.device) -> str | None:
+        """Why it cannot start on the device, or None if it can."""
+        return None
 
     @abstractmethod
-    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why this back end cannot run such tensors, or None if it can."""
-
-    @abstractmethod
-    def plan(self, problem: Problem) -> Plan: ...
+    def kernel(self, problem: Problem, which: Pass) -> Kernel: ...
 
     def plan_norm(self, problem: NormProblem) -> Norm | None:
         """None where torch's own layers are the best that this back end has."""
@@ -192,7 +253,7 @@ class Backend(ABC):
         return StaticMaps(capacities, device)
 
     def gs_gemm(self, gemm: Gemm) -> None:
-        """Torch's own operations serve unless a back end has a kernel."""
+        """Torch's own operations, unless a back end has a kernel."""
         a, b_columns, d_columns, gather, scatter, alpha, beta = gemm
         wide = accumulator_dtype(a.dtype)
         with torch.autocast(a.device.type, enabled=False):

@@ -8,7 +8,7 @@ from torch import Tensor
 from kernel_maps.segments import accumulator_dtype
 from kernel_maps.sorted_sites import SortedSites
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Backend, Epilogue, Plan, Problem
+from spconv_gs.backends.base import Backend, Epilogue, Kernel, Pass, Problem
 
 _GATHERED_ELEMENTS = 2**22
 # A matrix product may add its terms in sequence, and a million of them drift by 1% in fp32.
@@ -23,14 +23,11 @@ class Reference(Backend):
     # Without tiles to skip, the fused dataflow multiplies every absent neighbour too.
     default_dataflow = "per_offset"
 
-    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-            return f"it computes in float16, bfloat16, float32 or float64, not {dtype}"
-        return None
-
-    def plan(self, problem: Problem) -> Plan:
-        conv, transposed = (functools.partial(self._conv, problem.groups, flag) for flag in (False, True))
-        return Plan(conv, transposed, functools.partial(_wgrad, problem.groups))
+    def kernel(self, problem: Problem, which: Pass) -> Kernel:
+        if which is Pass.WEIGHT_GRADIENT:
+            return Kernel(functools.partial(_wgrad, problem.groups), "reference wgrad")
+        conv = functools.partial(self._conv, problem.groups, which is Pass.INPUT_GRADIENT)
+        return Kernel(conv, f"reference {self.dataflow}")
 
     def _conv(
         self,

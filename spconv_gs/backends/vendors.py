@@ -15,12 +15,15 @@ class Tile(NamedTuple):
     warps: int
     # The index load takes half of the stages: five of them hold three buffers of rows.
     stages: int
-    # Columns after the first `n`, for a width that is no power of two.
+    # Columns after the first `n`, for a count that is no power of two.
     tail: int = 0
 
     @property
     def columns(self) -> int:
         return self.n + self.tail
+
+    def __str__(self) -> str:
+        return f"tile {self.m}x{self.columns}x{self.k}, {self.warps} warp(s), {self.stages} stage(s)"
 
 
 class Vendor(NamedTuple):

@@ -132,7 +132,19 @@ def _plan(request: str, precision: Precision, operands: tuple[Any, ...]) -> tupl
     dtype = _checked_dtype(*operands)
     return (
         backends.resolve(request, device, dtype),
-        planning.plan(Problem.of(device, dtype, weight[0], groups, precision)),
+        planning.plan(
+            Problem(
+                device,
+                dtype,
+                weight[1],
+                dtype,
+                weight[0][1:-1].numel(),
+                groups,
+                weight[0][-1],
+                weight[0][0] // groups,
+                precision,
+            )
+        ),
         dtype,
     )
 

@@ -16,9 +16,9 @@ from kernel_maps.sites import owned_coords
 from spconv_gs import backends
 from spconv_gs.autograd import pool
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
+from spconv_gs.backends.gpu_maps.sorting import expect_reuse
 from spconv_gs.backends.gpu_maps.static_maps import StaticMaps
 from spconv_gs.backends.gpu_maps.tiles import tiles_of
-from spconv_gs.backends.triton.conv import expect_reuse
 from spconv_gs.custom_ops.cache import decode
 from spconv_gs.inference.fusion import FusedConv
 from spconv_gs.inference.nodes import arguments_of, name_of

@@ -14,8 +14,8 @@ from hardware import pretending, unchecked
 from helpers import DEVICE, TOLERANCE, assert_close, cloud, has_cutlass, has_hopper, make_layer, sparse
 from oracle import cube
 from spconv_gs import __main__ as report
-from spconv_gs import backends
-from spconv_gs.backends.base import Activation, Epilogue, Problem
+from spconv_gs import backends, planning
+from spconv_gs.backends.base import Activation, Epilogue
 from spconv_gs.backends.reference import Reference
 
 
@@ -117,7 +117,7 @@ def test_the_epilogue(engine, in_channels, out_channels, groups, activation, fun
     backend = backends.choose(DEVICE, torch.float32)
     table = x._grid.convolved(layer._geometry, backend)[0].gather(False).table
     scale, bias, residual = (torch.randn(*rows, out_channels * groups, device=DEVICE) for rows in ((), (), (40,)))
-    plan = backend.plan(Problem(DEVICE, torch.float32, 3, groups, in_channels, out_channels))
+    plan = planning.plan_for(x.features, layer.weight, groups)
     got = plan.conv(
         x.features.detach(), layer.weight.detach(), table, False, Epilogue(scale, bias, residual, activation)
     )

@@ -11,7 +11,7 @@ from clouds import library
 from helpers import DEVICE, TOLERANCE, assert_close, cloud, has_cutlass, has_hopper, make_layer, sparse
 from oracle import cube
 from spconv_gs import backends
-from spconv_gs.backends.base import Activation, Epilogue, Problem
+from spconv_gs.backends.base import Activation, Epilogue, Pass, Plan, Problem
 from spconv_gs.backends.cutlass import shapes
 from spconv_gs.backends.reference import Reference
 
@@ -52,8 +52,8 @@ CHANNELS = [(24, 64), (96, 88), (128, 104), (192, 160), (256, 232), (328, 512)]
 
 @needs_hopper
 def test_the_channels_here_cover_every_tile():
-    problems = [Problem(DEVICE, HALF, 9, 1, *channels) for channels in CHANNELS]
-    for each in (problems, [problem.transposed() for problem in problems]):
+    problems = [Problem.uniform(DEVICE, HALF, 9, 1, *channels) for channels in CHANNELS]
+    for each in (problems, [problem.seen_by(Pass.INPUT_GRADIENT) for problem in problems]):
         assert {shapes.conv_shapes(problem)[0] for problem in each} == set(shapes.CONV)
     assert set(map(shapes.wgrad_shape, problems)) == set(shapes.WGRAD)
 
@@ -99,7 +99,9 @@ def test_every_epilogue(activation, rows, groups, out_channels, dtype):
     x = sparse(flat_cloud(rows), groups * 72, dtype)
     layer = make_layer("SubMConv", groups * 72, groups * out_channels, cube(3, ndim=2), dtype, groups=groups)
     backend = backends.resolve("cutlass:fused", DEVICE, dtype)
-    problem = Problem(DEVICE, dtype, 9, groups, 72, out_channels, "bf16x3" if dtype is torch.float32 else "ieee")
+    problem = Problem.uniform(
+        DEVICE, dtype, 9, groups, 72, out_channels, "bf16x3" if dtype is torch.float32 else "ieee"
+    )
     table = x._grid.convolved(layer._geometry, backend)[0].gather(False).table
     scale, bias = torch.randn(2, groups * out_channels, device=DEVICE)
     residual = torch.randn(rows, groups * out_channels, device=DEVICE).to(dtype)
@@ -111,7 +113,7 @@ def test_every_epilogue(activation, rows, groups, out_channels, dtype):
         (None, None, residual),
     ]:
         operands = (x.features.detach(), layer.weight.detach(), table, False, Epilogue(*terms, activation))
-        got, want = backend.plan(problem).conv(*operands), Reference().plan(problem).conv(*operands)
+        got, want = (Plan(each, problem).conv(*operands) for each in (backend, Reference()))
         assert torch.equal(got.isnan(), want.isnan())
         assert_close(got.nan_to_num(), want.nan_to_num(), TOLERANCE[dtype])
 

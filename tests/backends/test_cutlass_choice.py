@@ -10,7 +10,7 @@ import spconv_gs as sg
 from hardware import forget_plans, pretending
 from spconv_gs import __main__ as command
 from spconv_gs import backends
-from spconv_gs.backends import vendors
+from spconv_gs.backends import registry, vendors
 from spconv_gs.backends.cutlass import libraries, toolchain
 from spconv_gs.backends.jit.build import BuildError
 from spconv_gs.backends.triton.backend import Triton
@@ -75,7 +75,7 @@ def test_the_choice(gpu, installed, monkeypatch, major, dtype, asked, layers, ge
         assert (f"{chosen.name}:{chosen.dataflow}", backends.for_gemm(GPU, dtype).name) == (layers, gemm)
 
 
-def test_without_the_extra_triton_serves_and_asking_says_why(gpu, monkeypatch):
+def test_without_the_extra_triton_runs_and_asking_says_why(gpu, monkeypatch):
     gpu(9)
     monkeypatch.setattr(toolchain, "_folders_of", lambda name: [])
     with warnings.catch_warnings():
@@ -95,7 +95,7 @@ def test_without_the_extra_triton_serves_and_asking_says_why(gpu, monkeypatch):
         ({"compiles": 'for last; do :; done; echo junk > "$last"'}, "cannot be loaded .* delete it"),
     ],
 )
-def test_a_broken_toolchain_warns_once_and_triton_serves(gpu, installed, fault, message):
+def test_a_broken_toolchain_warns_once_and_triton_runs(gpu, installed, fault, message):
     gpu(9), installed(**fault)
     with pytest.warns(
         UserWarning, match=f"uses Triton in place of its cutlass back end on cuda:0: .*{message}"
@@ -118,8 +118,8 @@ def test_a_missing_nvcc_is_named(installed, monkeypatch):
 @pytest.mark.parametrize(("device", "hip"), [("cpu", None), ("cuda", "7.0")])
 def test_only_nvidia_gets_it(monkeypatch, device, hip):
     monkeypatch.setattr(torch.version, "hip", hip)
-    with pytest.raises(backends.Unavailable, match="it runs on NVIDIA GPUs alone"):
-        backends.load("cutlass", None, torch.device(device), HALF)
+    with pytest.raises(registry.Unavailable, match="it runs on NVIDIA GPUs alone"):
+        registry.load("cutlass", registry.Request(torch.device(device), HALF))
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "hopper", "9"])

@@ -63,7 +63,7 @@ def gpu(monkeypatch):
 def test_each_gpu_gets_its_vendors_tiles_and_a_self_check(gpu, description, vendor, architecture):
     gpu(*description)
     assert vendors.target_of(GPU) == (vendor, architecture, 100)
-    problem = Problem(GPU, torch.float16, 27, 1, 256, 256)
+    problem = Problem.uniform(GPU, torch.float16, 27, 1, 256, 256)
     assert (targets.conv_tile(problem), targets.wgrad_tile(problem)[0]) == (vendor.conv, vendor.wgrad)
     chosen = backends.choose(GPU, torch.float16)
     assert type(chosen) is Checked and type(chosen._probe.backend) is triton_backend.Triton
@@ -117,8 +117,7 @@ def test_installing_leaves_a_vendors_stack_alone():
 @pytest.fixture
 def untried(monkeypatch, tmp_path):
     """Hardware that the suite has not run on, where the automatic choice is Triton."""
-    load = backends.load
-    monkeypatch.setattr(backends, "load", lambda name, *rest: load("triton" if name == "cpu" else name, *rest))
+    monkeypatch.setitem(backends.REGISTRY, "triton", lambda request: triton_backend.Triton(request.dataflow))
     monkeypatch.setattr("spconv_gs.backends.cutlass.toolchain.is_wanted", lambda: False)
     monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
     levels._searcher.cache_clear()

@@ -36,7 +36,7 @@ def test_tiles_on_thinly_sampled_walls_hold_little_padding(axes):
     walls = [torch.stack([u[n], v[n], 60 + 0.2 * u[n]]).roll(n, 0) for n in range(3)]
     points = torch.cat(walls, 1)[list(axes)].T.to(DEVICE)
     grid = sg.voxelize(points, points, 1.0)[0]._grid
-    triton = backends.load("triton", None, DEVICE, torch.float16)
+    triton = backends.resolve("triton", DEVICE, torch.float16)
     table = grid.convolved(Geometry.of("submanifold", 3, 3), triton)[0].gather(False).table
     used = tiles.tiles_of(table)[0].entries.view(27, -1, ROW_ALIGNMENT) >= 0
     assert used.any(2).sum() * ROW_ALIGNMENT / used.sum() < 2.35

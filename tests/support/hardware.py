@@ -15,7 +15,6 @@ def forget_plans():
         conv._plan,
         fused._kernels,
         backends.resolve,
-        backends._resolve_gemm,
         backends._warn_once,
         vendors.target_of,
     ):

@@ -16,7 +16,7 @@ sys.path.insert(0, str(ROOT))
 
 import spconv_gs as sg  # noqa: E402
 from helpers import DEVICE  # noqa: E402
-from spconv_gs import backends  # noqa: E402
+from spconv_gs.backends import registry  # noqa: E402
 from spconv_gs.backends.selfcheck import probes, verdicts  # noqa: E402
 
 # The rest of the suite is about CUDA's streams and graphs, or about the CPU.
@@ -39,7 +39,8 @@ def self_check():
     failed = False
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         for family in probes.FAMILIES:
-            fault = verdicts.fault_of(family, probes.Probe(backends.load("triton", None, DEVICE, dtype), DEVICE, dtype))
+            triton = registry.load("triton", registry.Request(DEVICE, dtype))
+            fault = verdicts.fault_of(family, probes.Probe(triton, DEVICE, dtype))
             print(f"{family}, {dtype}: {fault or 'passed'}", flush=True)
             failed |= fault is not None
     return int(failed)

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kernel_maps.sorted_sites import SortedSites
-from kernel_maps.table import ROW_ALIGNMENT, Table
-from spconv_gs.backends.base import Backend, Conv, Epilogue, Plan, Problem
+from kernel_maps.table import ROW_ALIGNMENT, Arrangement, Table
+from spconv_gs.backends.base import Backend, Conv, Epilogue, Kernel, Pass, Problem
 from spconv_gs.backends.jit.launch import INTERPRETED
 from spconv_gs.backends.triton.backend import Triton
 from spconv_gs.backends.triton.targets import channelwise_tile
@@ -27,10 +27,10 @@ class Ascend(Triton):
     # The hash tables need 64-bit atomics in a loop, which it lacks.
     sites = SortedSites
     has_static_maps = False
-    # The kernel reads and scatters under masks, so torch's own operations serve.
+    # The kernel reads and scatters under masks, so it takes torch's own operations.
     gs_gemm = Backend.gs_gemm
 
-    def _device_refusal(self, device: torch.device) -> str | None:
+    def refusal(self, device: torch.device) -> str | None:
         if INTERPRETED:
             return "with TRITON_INTERPRET=1 it runs on the CPU alone"
         try:
@@ -39,32 +39,33 @@ class Ascend(Triton):
             return f"Triton-Ascend cannot start ({error}); it needs CANN's toolkit and a C++ compiler"
         return None
 
-    def plan(self, problem: Problem) -> Plan:
+    def kernel(self, problem: Problem, which: Pass) -> Kernel:
         if (weights := problem.groups * problem.in_channels * problem.out_channels) > MOST_DIVIDED:
             raise ValueError(f"on Ascend a layer takes up to {MOST_DIVIDED} weights for each offset, got {weights}")
-        plan = self._depthwise(problem) if problem.in_channels == problem.out_channels == 1 else super().plan(problem)
+        inner, description = self._depthwise(problem, which) if problem.depthwise else super().kernel(problem, which)
 
         def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
-            return plan.wgrad(features, gradient, _with_spare_rows(table), swapped, like)
+            return inner(features, gradient, _with_spare_rows(table), swapped, like)
 
-        return Plan(_onto_spare_rows(plan.conv), _onto_spare_rows(plan.transposed_conv), wgrad)
+        return Kernel(wgrad if which is Pass.WEIGHT_GRADIENT else _onto_spare_rows(inner), description)
 
-    def _depthwise(self, problem: Problem) -> Plan:
-        channels = problem.groups
-        plan = super().plan(problem._replace(groups=channels + _missing(channels)))
+    def _depthwise(self, problem: Problem, which: Pass) -> Kernel:
+        channels, padded = problem.groups, problem.groups + _missing(problem.groups)
+        inner, description = super().kernel(problem._replace(groups=padded), which)
 
         def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
             if epilogue is not None:
                 scale, bias, residual = (None if term is None else _widened(term) for term in epilogue[:3])
                 epilogue = Epilogue(scale, bias, residual, epilogue.activation)
             weight = _widened(weight.reshape(channels, -1).T).T
-            return _narrowed(plan.conv(_widened(features), weight, table, mirrored, epilogue), channels)
+            return _narrowed(inner(_widened(features), weight, table, mirrored, epilogue), channels)
 
         def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
-            padded = like.new_empty(channels + _missing(channels), *like.shape[1:])
-            return plan.wgrad(_widened(features), _widened(gradient), table, swapped, padded)[:channels].clone()
+            larger = like.new_empty(padded, *like.shape[1:])
+            return inner(_widened(features), _widened(gradient), table, swapped, larger)[:channels].clone()
 
-        return Plan(conv, conv, wgrad)
+        kernel = Kernel(wgrad if which is Pass.WEIGHT_GRADIENT else conv, description)
+        return kernel.noting(f"padded to {padded} groups") if padded > channels else kernel
 
     def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:
         return _narrowed(super().sum_pool(_widened(_source(features, table)), table, row_scale), features.shape[1])
@@ -90,13 +91,18 @@ def _onto_spare_rows(inner: Conv) -> Conv:
     return conv
 
 
+@Arrangement
+def _lengthened(table: Table) -> Tensor:
+    """Gives the table padding, if it has none. Entries are made on demand, and must outlive a copy of the table."""
+    if table.rows == table.pitch:
+        table.entries = pad(table.entries, (0, ROW_ALIGNMENT), value=-1)
+        table.pitch += ROW_ALIGNMENT
+    return table.entries
+
+
 def _with_spare_rows(table: Table) -> Table:
     """The table with its padding counted as rows. The two share their views, so it is lengthened before any is made."""
-    entries = table.entries  # They are made on demand, and must outlive the copy.
-    if table.rows == table.pitch:
-        table.entries = pad(entries, (0, ROW_ALIGNMENT), value=-1)
-        table.pitch += ROW_ALIGNMENT
-    table.views[_with_spare_rows] = None  # A table that is built like this one gets the same.
+    _lengthened(table)
     longer = copy.copy(table)
     longer.rows = table.pitch
     return longer

@@ -1,14 +1,15 @@
 """The CPU back end. Its kernels take fp32, to which half-precision tensors are widened on the way in."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Backend, Epilogue, Plan, Problem
-from spconv_gs.backends.cpu import abi
+from spconv_gs.backends.base import Backend, Epilogue, Kernel, Pass, Problem
+from spconv_gs.backends.cpu import abi, targets
 from spconv_gs.backends.cpu.pairs import pairs_of
 from spconv_gs.backends.cpu.sites import NativeSites
 
@@ -18,20 +19,20 @@ class Cpu(Backend):
     sites = NativeSites
     default_dataflow = "fused"
 
-    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        if device.type != "cpu":
-            return "it runs on CPU tensors alone"
-        if dtype not in (torch.float16, torch.bfloat16, torch.float32):
-            return f"it computes in float16, bfloat16 or float32, not {dtype}"
+    def refusal(self, device: torch.device) -> str | None:
         library = abi.library()
         return library if isinstance(library, str) else None
 
-    def plan(self, problem: Problem) -> Plan:
-        wgrad = functools.partial(_wgrad, problem)
-        if problem.in_channels == problem.out_channels == 1:
-            return Plan(_depthwise, _depthwise, wgrad)
-        conv = _fused if self.dataflow == "fused" else _per_offset
-        return Plan(functools.partial(conv, problem, False), functools.partial(conv, problem.transposed(), True), wgrad)
+    def kernel(self, problem: Problem, which: Pass) -> Kernel:
+        run: Callable[..., Tensor]
+        if which is Pass.WEIGHT_GRADIENT:
+            name, run = "wgrad", functools.partial(_wgrad, _channels(problem))
+        elif problem.depthwise:
+            name, run = "depthwise", _depthwise
+        else:
+            name, conv = self.dataflow, _fused if self.dataflow == "fused" else _per_offset
+            run = functools.partial(conv, _channels(problem.seen_by(which)), which is Pass.INPUT_GRADIENT)
+        return Kernel(run, f"cpu {name}, in {targets.best()} vectors")
 
     def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:
         return _weighted_sum(features, table, None, row_scale, None)
@@ -77,7 +78,7 @@ def _epilogue(epilogue: Epilogue | None) -> abi.Epilogue:
 
 
 def _fused(
-    problem: Problem,
+    channels: abi.Channels,
     transposed: bool,
     features: Tensor,
     weight: Tensor,
@@ -85,14 +86,14 @@ def _fused(
     mirrored: bool,
     epilogue: Epilogue | None,
 ) -> Tensor:
-    out = _new_rows(features, table, problem.groups * problem.out_channels)
-    operands = (_channels(problem), _wide(features), _wide(weight), transposed, mirrored)
+    out = _new_rows(features, table, channels.groups * channels.out_channels)
+    operands = (channels, _wide(features), _wide(weight), transposed, mirrored)
     _call("sg_conv", table, *operands, 0, table.offsets, _epilogue(epilogue), out)
     return out.to(features.dtype)
 
 
 def _per_offset(
-    problem: Problem,
+    channels: abi.Channels,
     transposed: bool,
     features: Tensor,
     weight: Tensor,
@@ -100,8 +101,8 @@ def _per_offset(
     mirrored: bool,
     epilogue: Epilogue | None,
 ) -> Tensor:
-    totals = _new_rows(features, table, problem.groups * problem.out_channels).zero_()
-    operands = (_channels(problem), _wide(features), _wide(weight), transposed, mirrored)
+    totals = _new_rows(features, table, channels.groups * channels.out_channels).zero_()
+    operands = (channels, _wide(features), _wide(weight), transposed, mirrored)
     for offset in range(table.offsets):
         _call("sg_conv", table, *operands, offset, 1, _epilogue(Epilogue(residual=totals)), totals)
     return (epilogue.apply(totals) if epilogue else totals).to(features.dtype)
@@ -120,8 +121,10 @@ def _weighted_sum(
     return out.to(features.dtype)
 
 
-def _wgrad(problem: Problem, features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
+def _wgrad(
+    channels: abi.Channels, features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor
+) -> Tensor:
     out = like.new_empty(like.shape, dtype=torch.float32)
     operands = (_wide(features), len(features), _wide(gradient), len(gradient))
-    _call("sg_wgrad", table, _channels(problem), *operands, swapped, out)
+    _call("sg_wgrad", table, channels, *operands, swapped, out)
     return out.to(like.dtype)

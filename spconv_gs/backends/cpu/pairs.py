@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernel_maps.geometry import Shape
-from kernel_maps.table import ROW_ALIGNMENT, Table
+from kernel_maps.table import ROW_ALIGNMENT, Arrangement, Table, Views
 from spconv_gs.backends.cpu import abi
 
 
@@ -17,7 +17,9 @@ class PairTable(Table):
     """Found as pairs. Its entries wait until they are asked for, and must not be edited."""
 
     def __init__(self, pairs: abi.Pairs, owner: abi.Handle, kernel_size: Shape) -> None:
-        self.rows, self.kernel_size, self.views = pairs.rows, kernel_size, {pairs_of: (pairs, owner)}
+        pairs.keeps = owner
+        self.rows, self.kernel_size, self.views = pairs.rows, kernel_size, Views()
+        self.views[pairs_of] = pairs
         self.offsets, self.pitch = pairs.offsets, pairs.blocks * ROW_ALIGNMENT
 
     @functools.cached_property
@@ -49,13 +51,13 @@ def _copied(address: int, kind: Any, count: int) -> Tensor:
     return torch.from_numpy(np.ctypeslib.as_array((kind * count).from_address(address)).astype(np.int64))
 
 
+@Arrangement
 def pairs_of(table: Table) -> abi.Pairs:
-    if pairs_of not in table.views:
-        entries, blocks = table.entries.contiguous(), table.pitch // ROW_ALIGNMENT
-        starts = entries.new_empty(table.offsets * blocks + 1, dtype=torch.int64)
-        abi.call("sg_count_pairs", abi.pool(), entries, table.offsets, blocks, starts)
-        arrays = (*entries.new_empty(2, int(starts[-1])), starts)
-        pairs = abi.Pairs(*(array.data_ptr() for array in arrays), table.offsets, blocks, table.rows)
-        abi.call("sg_list_pairs", abi.pool(), entries, pairs)
-        table.views.setdefault(pairs_of, (pairs, arrays))
-    return table.views[pairs_of][0]
+    entries, blocks = table.entries.contiguous(), table.pitch // ROW_ALIGNMENT
+    starts = entries.new_empty(table.offsets * blocks + 1, dtype=torch.int64)
+    abi.call("sg_count_pairs", abi.pool(), entries, table.offsets, blocks, starts)
+    arrays = (*entries.new_empty(2, int(starts[-1])), starts)
+    pairs = abi.Pairs(*(array.data_ptr() for array in arrays), table.offsets, blocks, table.rows)
+    abi.call("sg_list_pairs", abi.pool(), entries, pairs)
+    pairs.keeps = arrays
+    return pairs

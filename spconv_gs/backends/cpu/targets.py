@@ -9,7 +9,7 @@ import torch
 _COMMON = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden"]
 _AVX2 = ["-mavx2", "-mfma", "-mpopcnt", "-mbmi"]
 _FLAGS = {
-    "avx512": [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mprefer-vector-out_channels=512"],
+    "avx512": [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mprefer-vector-width=512"],
     "avx2": _AVX2,
     "neon": [],  # Every 64-bit Arm has it.
     "portable": [],

@@ -1,83 +1,74 @@
-"""Convolutions on CUTLASS. Maps, pools, norms and depthwise layers are Triton's."""
+"""Convolutions and `gs_gemm` on CUTLASS."""
 
 import torch
 
-from spconv_gs.backends.base import Gemm, Plan, Problem
-from spconv_gs.backends.cutlass import fused, gemms, libraries, shapes
+from spconv_gs.backends.base import Backend, Gemm, Kernel, Pass, Problem
+from spconv_gs.backends.composite import Composite
+from spconv_gs.backends.cutlass import fused, gemms, libraries
+from spconv_gs.backends.gpu_shared.padding import check_weights, with_padding
 from spconv_gs.backends.jit.build import BuildError
-from spconv_gs.backends.jit.launch import ceil_div
-from spconv_gs.backends.triton import conv
-from spconv_gs.backends.triton.backend import MAX_WEIGHTS, Triton
-from spconv_gs.backends.triton.padding import padded_problem, with_padding
-from spconv_gs.backends.triton.wgrad import plan_wgrad
 
 # Groups are an axis of a launch.
 _MOST_GROUPS = 65535
 
 
-class Cutlass(Triton):
+class Cutlass(Composite):
+    """Maps, pools, norms and the passes that it declines go to `fallback`. `family` is a dataflow or "gs_gemm"."""
+
     name = "cutlass"
 
-    @property
-    def family(self) -> str:
-        return self.dataflow
+    def __init__(self, family: str, dtype: torch.dtype, fallback: Backend, only_if_faster: bool) -> None:
+        super().__init__(family)
+        self._dtype, self._fallback, self._only_if_faster = dtype, fallback, only_if_faster
 
-    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def _for(self, family: str) -> Backend:
+        return self._fallback
+
+    def refusal(self, device: torch.device) -> str | None:
         """It builds what is missing from the cache."""
-        if (reason := super().refusal(device, dtype)) is not None:
-            return reason
-        if not libraries.exists(self.family, libraries.architecture_of(device)):
-            return "its fused dataflow needs a GPU of compute capability 9.0"
         try:
-            libraries.loaded(self.family, dtype, device)
+            libraries.loaded(self.dataflow, self._dtype, device)
         except BuildError as error:
             return str(error)
         return None
 
-    def plan(self, problem: Problem) -> Plan:
-        if problem.in_channels == problem.out_channels == 1:
-            return super().plan(problem)
-        padded = problem._replace(
-            in_channels=ceil_div(problem.in_channels, 8) * 8, out_channels=ceil_div(problem.out_channels, 8) * 8
-        )
-        if (weights := padded.groups * padded.in_channels * padded.out_channels * padded.offsets) > MAX_WEIGHTS:
-            raise ValueError(f"the cutlass back end takes up to {MAX_WEIGHTS} weights in a layer, got {weights}")
-        if padded.groups > _MOST_GROUPS:
-            raise ValueError(f"the cutlass back end takes up to {_MOST_GROUPS} groups, got {padded.groups}")
-        plan = self._kernels(padded)
-        return plan if padded == problem else with_padding(plan, problem, padded)
-
-    def _kernels(self, padded: Problem) -> Plan:
+    def _declines(self, padded: Problem, which: Pass) -> str | None:
+        """Which is faster is what examples/benchmark_backends.py shows."""
+        fp32, (inputs, outputs) = padded.input_dtype is torch.float32, padded.seen_by(which).channels
         if self.dataflow != "fused":
-            return Plan(gemms.conv(padded, False), gemms.conv(padded.transposed(), True), gemms.wgrad(padded))
-        forward, transposed, wgrad = self._on_hopper(padded)
-        return Plan(
-            (fused.conv if forward else conv.fused)(padded, False),
-            (fused.conv if transposed else conv.fused)(padded.transposed(), True),
-            (fused.wgrad if wgrad else plan_wgrad)(padded),
-        )
+            return None
+        if fp32 and which is Pass.WEIGHT_GRADIENT:
+            return "it has no weight gradient in fp32"
+        if fp32 and padded.precision != "bf16x3":
+            return f"it has no math mode {padded.precision}"
+        if not self._only_if_faster:
+            return None
+        if which is Pass.WEIGHT_GRADIENT:
+            # Narrow tiles side by side gather the same rows again, which loses on large clouds.
+            faster = min(inputs, outputs) > 64 and (inputs > 128 or outputs <= 128)
+        elif padded.offsets == 1:
+            return "it is slower with one offset"
+        else:
+            # With one step for each offset, the longer start costs more.
+            faster = inputs > 64 and (outputs > 64 if fp32 else outputs >= 64)
+        return None if faster else "it is slower with these channels"
 
-    def _on_hopper(self, padded: Problem) -> tuple[bool, ...]:
-        """Which of a layer's three kernels are Hopper's own. Triton has the others."""
-        half = padded.dtype is not torch.float32
-        return *[half or padded.precision == "bf16x3"] * 2, half
-
-
-class GemmAlone(Cutlass):
-    """So that `gs_gemm` and the layers each build only their own libraries."""
-
-    family = "gs_gemm"
+    def kernel(self, problem: Problem, which: Pass) -> Kernel:
+        padded = problem.with_channels(*(count + -count % 8 for count in problem.channels))
+        if reason := "it has no depthwise kernels" if problem.depthwise else self._declines(padded, which):
+            # Where it is forced, all passes have one padding.
+            padded = problem if problem.depthwise or self._only_if_faster else padded
+            kernel = self._fallback.kernel(padded, which).noting(f"cutlass declined: {reason}")
+        else:
+            check_weights(padded, self.name)
+            if padded.groups > _MOST_GROUPS:
+                raise ValueError(f"the cutlass back end takes up to {_MOST_GROUPS} groups, got {padded.groups}")
+            kernels = fused if self.dataflow == "fused" else gemms
+            if which is Pass.WEIGHT_GRADIENT:
+                kernel = kernels.wgrad(padded)
+            else:
+                kernel = kernels.conv(padded.seen_by(which), which is Pass.INPUT_GRADIENT)
+        return with_padding(kernel, which, problem, padded)
 
     def gs_gemm(self, gemm: Gemm) -> None:
         gemms.gs_gemm(gemm)
-
-
-class Fastest(Cutlass):
-    """For each of a layer's three kernels, Hopper's or Triton's."""
-
-    def plan(self, problem: Problem) -> Plan:
-        return super().plan(problem) if any(self._on_hopper(padded_problem(problem))) else Triton.plan(self, problem)
-
-    def _on_hopper(self, padded: Problem) -> tuple[bool, ...]:
-        wins = shapes.conv_wins(padded), shapes.conv_wins(padded.transposed()), shapes.wgrad_wins(padded)
-        return tuple(map(all, zip(super()._on_hopper(padded), wins, strict=True)))

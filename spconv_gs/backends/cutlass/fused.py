@@ -5,24 +5,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernel_maps.table import Table
-from spconv_gs.backends.base import Conv, Epilogue, Problem, Wgrad
+from kernel_maps.table import Table, View
+from spconv_gs._torch import current_stream, is_capturing
+from spconv_gs.backends.base import Epilogue, Kernel, Problem
 from spconv_gs.backends.cutlass import abi, libraries, shapes
 from spconv_gs.backends.cutlass.libraries import Unit, function_of
-from spconv_gs.backends.gpu_maps.tiles import addresses_in_batch, bundle_size, tiles_of
+from spconv_gs.backends.gpu_maps.sorting import SortRule
+from spconv_gs.backends.gpu_maps.tiles import addresses_in_batch, bundle_size
+from spconv_gs.backends.gpu_shared.shares import Multiplier, over_shares
+from spconv_gs.backends.gpu_shared.weights import preparer
 from spconv_gs.backends.jit.launch import aligned, ceil_div, stream_of
-from spconv_gs.backends.triton.conv import always_sorted
-from spconv_gs.backends.triton.weights import preparer
-from spconv_gs.backends.triton.wgrad import Multiplier, over_shares
 from spconv_gs.backends.vendors import target_of
 
 _MOST_SHARES = 192
+# The `SgTiles` of a table that a launch has read, as it is and mirrored: for light layers, and for heavy ones.
+_SETTLED: tuple[View[tuple[bytes, bytes]], ...] = (View(), View())
 
 # By stream. Its launches run in turn, so they can share one, and the host is spared an allocation in every layer.
 _scratches: dict[tuple[int, int], tuple[Tensor, int, int]] = {}
 
 
-class _Kernel(NamedTuple):
+class _Launch(NamedTuple):
     launch: abi.Function
     sharing: bytes
     scratch_size: int
@@ -30,8 +33,8 @@ class _Kernel(NamedTuple):
     filling_rows: int
 
     @classmethod
-    def of(cls, problem: Problem, shape: shapes.Shape) -> "_Kernel":
-        device, dtype, unit = problem.device, problem.dtype, Unit("fused_conv", shape)
+    def of(cls, problem: Problem, shape: shapes.Shape) -> "_Launch":
+        device, dtype, unit = problem.device, problem.input_dtype, Unit("fused_conv", shape)
         blocks = problem.groups * ceil_div(problem.out_channels, shape.columns)
         shares = min(max(target_of(device).processors // blocks, 1), _MOST_SHARES)
         library = libraries.loaded("fused", dtype, device)[unit]
@@ -40,27 +43,15 @@ class _Kernel(NamedTuple):
         return cls(function_of(unit, dtype, device), sharing, scratch_size, shares * shape.rows)
 
 
-def conv(problem: Problem, transposed: bool) -> Conv:
-    device, dtype, channels, index = (
-        problem.device,
-        problem.dtype,
-        problem.groups * problem.out_channels,
-        problem.device.index,
-    )
-    for_many, for_few = (_Kernel.of(problem, shape) for shape in shapes.conv_shapes(problem))
+def conv(problem: Problem, transposed: bool) -> Kernel:
+    device, dtype, index = problem.device, problem.input_dtype, problem.device.index
+    channels, bundle = problem.groups * problem.out_channels, bundle_size(problem.offsets)
+    large, small = shapes.conv_shapes(problem)
+    for_many, for_few = _Launch.of(problem, large), _Launch.of(problem, small)
     prepare = preparer(problem, transposed, interleaved=True)[0] if dtype is torch.float32 else None
-    layer, bundle, sort = (
-        abi.layer(problem, transposed and prepare is None),
-        bundle_size(problem.offsets),
-        always_sorted(problem),
-    )
-    key, many = ("cutlass", sort), for_many.filling_rows * 3 // 4
-    current_stream, capturing = torch._C._cuda_getCurrentRawStream, torch._C._cuda_isCurrentStreamCapturing
-
-    def tiles_for(table: Table, settled: bool) -> tuple[bytes, ...]:
-        """As it is and mirrored."""
-        found = (*addresses_in_batch(table, sort or tiles_of in table.views), table.rows, table.pitch, bundle)
-        return abi.tiles(*found, False, settled), abi.tiles(*found, True, settled)
+    # Where a tile's sum is split depends on the order of the rows, so that must be the same in every call.
+    layer, rule = abi.layer(problem, transposed and prepare is None), SortRule.of(problem, by_rows=False)
+    key, many = _SETTLED[rule.heavy], for_many.filling_rows * 3 // 4
 
     def run(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
         at_features, at_weight = features.data_ptr(), weight.data_ptr()
@@ -69,7 +60,7 @@ def conv(problem: Problem, transposed: bool) -> Conv:
         stream, size = current_stream(index), (table.rows, channels)
         launch, sharing, scratch_size, _ = for_many if table.rows > many else for_few
         scratch = _scratches.get((index, stream))
-        if scratch is None or scratch[2] < scratch_size or capturing():
+        if scratch is None or scratch[2] < scratch_size or is_capturing():
             scratch = _new_scratch(device, stream, scratch_size)
         if prepare is not None:
             prepared = prepare(at_weight, stream_of(index))
@@ -77,36 +68,45 @@ def conv(problem: Problem, transposed: bool) -> Conv:
         out = torch.empty_like(features) if features.shape == size else features.new_empty(size)
         operands = abi.operands(at_features, at_weight, out.data_ptr(), scratch[1], stream)
         finish, _held = (None, None) if epilogue is None else _packed(epilogue, dtype)
-        settled = table.views.get(key)
-        if error := launch(layer, sharing, (settled or tiles_for(table, False))[mirrored], operands, finish):
+        if settled := table.views.get(key):
+            tiles = settled[mirrored]
+        else:
+            found = (
+                *addresses_in_batch(table, bool(rule.sorts(table, features.shape[0]))),
+                table.rows,
+                table.pitch,
+                bundle,
+            )
+            tiles = abi.tiles(*found, mirrored, False)
+        if error := launch(layer, sharing, tiles, operands, finish):
             abi.fail(error)
         if not settled:
-            table.views[key] = tiles_for(table, True)
+            table.views[key] = abi.tiles(*found, False, True), abi.tiles(*found, True, True)
         return out
 
-    return run
+    return Kernel(run, f"cutlass fused_conv, {large}" + f", or {small} up to {many} rows" * (small != large))
 
 
-def wgrad(problem: Problem) -> Wgrad:
+def wgrad(problem: Problem) -> Kernel:
     shape, layer, index = shapes.wgrad_shape(problem), abi.layer(problem), problem.device.index
-    launch = function_of(Unit("fused_wgrad", shape), problem.dtype, problem.device)
+    launch = function_of(Unit("fused_wgrad", shape), problem.input_dtype, problem.device)
 
     def multiply(shares: int, _: int | None, features: int, gradient: int, sums: int, *tables: int) -> None:
         sources, targets, counts, plan, line_steps, _ = tables
-        operands = abi.operands(features, gradient, sums, plan, torch._C._cuda_getCurrentRawStream(index))
+        operands = abi.operands(features, gradient, sums, plan, current_stream(index))
         if error := launch(layer, abi.pairs(sources, targets, counts, line_steps * shapes.STEP), operands, shares):
             abi.fail(error)
 
     blocks = problem.groups * ceil_div(problem.out_channels, shape.rows) * ceil_div(problem.in_channels, shape.columns)
     shares = target_of(problem.device).processors // blocks
-    return over_shares(problem, Multiplier(multiply, 1, shares, shapes.STEP))
+    return Kernel(over_shares(problem, Multiplier(multiply, 1, shares, shapes.STEP)), f"cutlass fused_wgrad, {shape}")
 
 
 def _new_scratch(device: torch.device, stream: int, size: int) -> tuple[Tensor, int, int]:
     memory = torch.empty(size, dtype=torch.uint8, device=device)
     scratch = memory, memory.data_ptr(), size
     # A graph may be replayed on any stream, so it has memory of its own.
-    if not torch.cuda.is_current_stream_capturing():
+    if not is_capturing():
         _scratches[device.index, stream] = scratch
     return scratch
 

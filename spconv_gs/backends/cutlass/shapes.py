@@ -16,6 +16,9 @@ class Shape(NamedTuple):
     # Warps that gather rows. With four, a thread has too few registers for wgmma's widest form.
     gatherers: int = 4
 
+    def __str__(self) -> str:
+        return f"tile {self.rows}x{self.columns}"
+
 
 _SQUARE = Shape(128, 128)
 CONV = (Shape(256, 64), Shape(256, 96), _SQUARE, Shape(128, 192), Shape(128, 256, 2))
@@ -31,25 +34,12 @@ def conv_shapes(problem: Problem) -> tuple[Shape, Shape]:
 
     There most tiles are split among processors, and a narrower one has fewer sums to hand over.
     """
-    shape = _fitting(SPLIT_CONV if problem.dtype is torch.float32 else CONV, problem.out_channels)
+    shape = _fitting(SPLIT_CONV if problem.input_dtype is torch.float32 else CONV, problem.out_channels)
     return shape, _SQUARE if shape.columns % _SQUARE.columns == 0 else shape
 
 
 def wgrad_shape(problem: Problem) -> Shape:
     return _fitting(WGRAD, problem.in_channels)
-
-
-def conv_wins(problem: Problem) -> bool:
-    """Against Triton, as examples/benchmark_backends.py shows. With one step an offset, the longer start costs more."""
-    wide = problem.out_channels > 64 if problem.dtype is torch.float32 else problem.out_channels >= 64
-    return problem.offsets > 1 and problem.in_channels > STEP and wide
-
-
-def wgrad_wins(problem: Problem) -> bool:
-    """Narrow tiles side by side gather the same rows again, which loses on large clouds."""
-    return min(problem.in_channels, problem.out_channels) > 64 and (
-        problem.in_channels > 128 or problem.out_channels <= 128
-    )
 
 
 def _fitting(shapes: tuple[Shape, ...], channels: int) -> Shape:

@@ -154,7 +154,7 @@ def _candidates(
     coords: tl.tensor,
     source_header: tl.tensor,
     headers: tl.tensor,
-    room: tl.tensor,
+    capacity: tl.tensor,
     blocks: tl.tensor,
     AXES: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -162,10 +162,10 @@ def _candidates(
     TOWARD_FINE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's level, candidates and keys. `coords` has `room` rows, which a header's count can overflow."""
+    """This program's level, candidates and keys. `coords` has `capacity` rows, which a header's count can overflow."""
     level, candidate = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     row, header = candidate // TAPS, headers + level * HEADER_WORDS
-    valid = row < tl.minimum(tl.load(source_header + ROWS), room)
+    valid = row < tl.minimum(tl.load(source_header + ROWS), capacity)
     return level, candidate, _window_key(coords, row, candidate % TAPS, valid, header, level, AXES, WINDOW, TOWARD_FINE)
 
 
@@ -176,7 +176,7 @@ def insert(
     headers: tl.tensor,
     keys: tl.tensor,
     source_level: tl.int32,
-    room: tl.int32,
+    capacity: tl.int32,
     blocks: tl.int32,
     last_slot: tl.int32,
     probes: tl.int32,
@@ -187,7 +187,7 @@ def insert(
     BLOCK: tl.constexpr,
 ) -> None:
     source = source_headers + source_level * HEADER_WORDS
-    level, _, key = _candidates(coords, source, headers, room, blocks, AXES, WINDOW, TAPS, TOWARD_FINE, BLOCK)
+    level, _, key = _candidates(coords, source, headers, capacity, blocks, AXES, WINDOW, TAPS, TOWARD_FINE, BLOCK)
     keys += _first_slot(level, last_slot)
     slot = _home(key, last_slot)
     while (tl.max(key) > 0) & (probes > 0):
@@ -208,7 +208,7 @@ def claim(
     owners: tl.tensor,
     slots: tl.tensor,
     source_level: tl.int32,
-    room: tl.int32,
+    capacity: tl.int32,
     blocks: tl.int32,
     last_slot: tl.int32,
     AXES: tl.constexpr,
@@ -219,7 +219,9 @@ def claim(
 ) -> None:
     """Keys move while others are inserted, so owners and each candidate's slot are settled afterwards."""
     source = source_headers + source_level * HEADER_WORDS
-    level, candidate, key = _candidates(coords, source, headers, room, blocks, AXES, WINDOW, TAPS, TOWARD_FINE, BLOCK)
+    level, candidate, key = _candidates(
+        coords, source, headers, capacity, blocks, AXES, WINDOW, TAPS, TOWARD_FINE, BLOCK
+    )
     # In a full table, the search for a key that was left out might never end.
     key = tl.where(tl.load(headers + level * HEADER_WORDS + REPEATS) == CROWDED, 0, key)
     slot, found = _find(keys + _first_slot(level, last_slot), key, last_slot)
@@ -273,7 +275,7 @@ def number_sites(
     AXES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Give each site its row and its coordinates. Sites beyond a level's room all land on its last row.
+    """Give each site its row and its coordinates. Sites beyond a level's capacity all land on its last row.
 
     Another program may read an owner before or after it turns into a row. Neither can equal that program's
     candidate, which comes after the first one, while a row never exceeds its first candidate.

@@ -1,4 +1,4 @@
-"""The hash tables of a grid and of its halvings, in shared buffers, so that one launch serves them all."""
+"""The hash tables of a grid and of its halvings, in shared buffers, so that one launch works on them all."""
 
 import functools
 import math
@@ -104,16 +104,16 @@ class Levels:
         """Whether every site found a slot, and enough are left for searches to end soon."""
         return header.repeats != kernels.CROWDED.value and header.rows <= _FULLEST * self._last_slot
 
-    def number(self, slots: Tensor, totals: Tensor, rooms: Sequence[int], dtype: torch.dtype) -> None:
-        """Write the counted levels' coordinates, with so many rows of room for each."""
-        ends, blocks = ends_of(rooms), totals.shape[1]
+    def number(self, slots: Tensor, totals: Tensor, capacities: Sequence[int], dtype: torch.dtype) -> None:
+        """Write the counted levels' coordinates, into so many rows for each."""
+        ends, blocks = ends_of(capacities), totals.shape[1]
         coords = self._keys.new_empty(ends[-1] * ROW_ALIGNMENT, self.columns, dtype=dtype)
         pointers = (slots, self._owners, self.headers, totals, self._keys, coords)
         if ends[-1]:
             number_sites = _for_axes(self.columns - 1)[1]
-            number_sites(len(rooms) * blocks, pointers, len(self.coords), blocks, self._last_slot, *ends)
-        for start, room in zip((0, *ends), rooms, strict=False):
-            self.coords.append(coords[start * ROW_ALIGNMENT : start * ROW_ALIGNMENT + room])
+            number_sites(len(capacities) * blocks, pointers, len(self.coords), blocks, self._last_slot, *ends)
+        for start, capacity in zip((0, *ends), capacities, strict=False):
+            self.coords.append(coords[start * ROW_ALIGNMENT : start * ROW_ALIGNMENT + capacity])
 
     def search(
         self,

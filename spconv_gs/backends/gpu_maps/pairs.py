@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from kernel_maps.table import ROW_ALIGNMENT, Table
+from kernel_maps.table import ROW_ALIGNMENT, Arrangement, Table
 from spconv_gs.backends.gpu_maps.tiles import BatchedTable
 from spconv_gs.backends.jit.launch import Launcher, ceil_div, kernel
 
@@ -20,19 +20,21 @@ class Pairs(NamedTuple):
     counts: Tensor
 
 
+@Arrangement
 def pairs_of(table: Table) -> Pairs:
-    found = table.views.get(pairs_of)
-    if found is None:
-        entries, places = table.stored() if isinstance(table, BatchedTable) else (table.entries, None)
-        blocks, unsorted = ceil_div(table.pitch, _BLOCK), entries if places is None else torch.empty_like(entries)
-        found = Pairs(torch.empty_like(entries), torch.empty_like(entries), entries.new_empty(table.offsets))
-        if not blocks:
-            found.counts.zero_()
-        ends = entries.new_empty((table.offsets, blocks))
-        _count(ends.numel(), (entries, places, unsorted, ends), table.pitch // ROW_ALIGNMENT, blocks)
-        _compact(ends.numel(), (unsorted, ends.cumsum_(1), *found), table.pitch // ROW_ALIGNMENT, blocks)
-        table.views[pairs_of] = found
-    return found
+    entries, places = table.stored() if isinstance(table, BatchedTable) else (table.entries, None)
+    blocks, unsorted = ceil_div(table.pitch, _BLOCK), entries if places is None else torch.empty_like(entries)
+    pairs = Pairs(torch.empty_like(entries), torch.empty_like(entries), entries.new_empty(table.offsets))
+    if not blocks:
+        pairs.counts.zero_()
+    ends, programs, tiles = (
+        entries.new_empty((table.offsets, blocks)),
+        table.offsets * blocks,
+        table.pitch // ROW_ALIGNMENT,
+    )
+    _count(programs, (entries, places, unsorted, ends), tiles, blocks)
+    _compact(programs, (unsorted, ends.cumsum_(1), *pairs), tiles, blocks)
+    return pairs
 
 
 @kernel

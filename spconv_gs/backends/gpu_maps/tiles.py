@@ -1,7 +1,7 @@
 """The tile view of a map: rows grouped by which offsets they use, so that a tile can skip the rest.
 
 A tile's mask has one bit for each bundle of consecutive offsets. A bundle is one offset unless there are more
-than 28 of them, which leaves room in a 32-bit sort key for the part.
+than 28 of them, which leaves bits of a 32-bit sort key for the part.
 """
 
 import functools
@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernel_maps.geometry import Shape
-from kernel_maps.table import ROW_ALIGNMENT, Table
+from kernel_maps.table import ROW_ALIGNMENT, Arrangement, Table, View, Views
 from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS, Ends, ends_of, part_of, span_of
 from spconv_gs.backends.gpu_maps.sort_order import key_groups
 from spconv_gs.backends.jit.formulations import capped
@@ -24,6 +24,9 @@ MASK_BITS = tl.constexpr(28)
 # A block of rows is one large tile or two small ones.
 SMALL_TILE = tl.constexpr(ROW_ALIGNMENT // 2)
 SCHEDULE_WORDS_PER_BLOCK = tl.constexpr(6)
+
+# Keeps entries alive whose address was handed out.
+_UNSORTED: View[Tensor] = View()
 
 
 class Tiles(NamedTuple):
@@ -74,7 +77,7 @@ class BatchedTable(Table):
     """Most kernels take the tiles, so the view of its entries waits until it is asked for."""
 
     def __init__(self, batch: TableBatch, first_block: int, end_block: int, rows: int) -> None:
-        self.batch, self.first_block, self.rows, self.views = batch, first_block, rows, {}
+        self.batch, self.first_block, self.rows, self.views = batch, first_block, rows, Views()
         self.kernel_size, self.offsets = batch.kernel_size, batch.offsets
         self.pitch = (end_block - first_block) * ROW_ALIGNMENT
 
@@ -92,18 +95,11 @@ class BatchedTable(Table):
         return buffer.as_strided((self.offsets, self.pitch), (self.pitch, 1), first_row * self.offsets), places
 
 
-def batch_of(table: Table) -> tuple[TableBatch, int]:
-    """The table's batch, and its first block there."""
-    if isinstance(table, BatchedTable):
-        return table.batch, table.first_block
-    return TableBatch(table.entries, ends_of([table.pitch]), table.kernel_size), 0
-
-
 def address_of_entries(table: Table) -> int:
     """In the order of its rows, for as long as it lives. Making a view of them would cost the host more."""
     if not isinstance(table, BatchedTable) or (buffer := table.batch.unsorted) is None:
         return table.entries.data_ptr()
-    table.views["unsorted"] = buffer
+    table.views[_UNSORTED] = buffer
     return buffer.data_ptr() + 4 * table.first_block * ROW_ALIGNMENT * table.offsets
 
 
@@ -111,13 +107,12 @@ def bundle_size(offsets: int) -> int:
     return ceil_div(offsets, MASK_BITS.value)
 
 
+@Arrangement
 def tiles_of(table: Table) -> tuple[Tiles, int]:
     """The tiles of the table's batch, and the table's first block in them."""
-    found = table.views.get(tiles_of)
-    if found is None:
-        batch, start = batch_of(table)
-        found = table.views[tiles_of] = batch.tiles(), start
-    return found
+    if isinstance(table, BatchedTable):
+        return table.batch.tiles(), table.first_block
+    return TableBatch(table.entries, ends_of([table.pitch]), table.kernel_size).tiles(), 0
 
 
 def addresses_in_batch(table: Table, arranged: bool) -> tuple[int, int, int]:

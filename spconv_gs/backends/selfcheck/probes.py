@@ -10,7 +10,7 @@ from kernel_maps.geometry import Geometry
 from kernel_maps.sites import owned_coords
 from kernel_maps.sorted_sites import SortedSites
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Activation, Backend, Epilogue, Gemm, NormProblem, Precision, Problem, Running
+from spconv_gs.backends.base import Activation, Backend, Epilogue, Gemm, NormProblem, Plan, Precision, Problem, Running
 
 _CUBE = Geometry.of("submanifold", 3, 3)
 _RELU = Activation("relu")
@@ -47,9 +47,8 @@ def _maps(probe: Probe) -> list[Tensor]:
 
 def _layer(probe: Probe, groups: int, in_channels: int, out_channels: int, window: Geometry = _CUBE) -> list[Tensor]:
     table = probe.table(window)
-    plan = probe.backend.plan(
-        Problem(probe.device, probe.dtype, table.offsets, groups, in_channels, out_channels, probe.precision)
-    )
+    sizes = (table.offsets, groups, in_channels, out_channels)
+    plan = Plan(probe.backend, Problem.uniform(probe.device, probe.dtype, *sizes, probe.precision))
     x, gradient = (
         probe.random(table.rows, groups * in_channels, seed=1),
         probe.random(table.rows, groups * out_channels, seed=2),

@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from spconv_gs._torch import no_dispatch_modes
 from spconv_gs.backends.jit.build import code_in, sources_of
 from spconv_gs.backends.jit.cache import cache_folder, is_trusted, prepare
 from spconv_gs.backends.reference import Reference
@@ -52,7 +52,7 @@ def _prepare_for(path: Path) -> None:
 def _mismatch(family: str, probe: Probe) -> str | None:
     with contextlib.ExitStack() as stack:
         # It runs in the middle of the caller's first layer, whose settings must not reach it.
-        for context in (_disable_current_modes(), torch.no_grad(), torch.device("cpu")):
+        for context in (no_dispatch_modes(), torch.no_grad(), torch.device("cpu")):
             stack.enter_context(context)
         for kind in {"cpu", probe.device.type}:
             stack.enter_context(torch.autocast(kind, enabled=False))

@@ -6,18 +6,16 @@ from torch import Tensor
 
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Backend, Gemm, Norm, NormProblem, Plan, Problem
+from spconv_gs.backends.base import Backend, Gemm, Kernel, Norm, NormProblem, Pass, Problem
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
+from spconv_gs.backends.gpu_shared.padding import check_weights, with_padding
 from spconv_gs.backends.jit import triton_cache
 from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED
 from spconv_gs.backends.triton import channelwise, conv
 from spconv_gs.backends.triton.gemm import gs_gemm
 from spconv_gs.backends.triton.norm import TritonNorm
-from spconv_gs.backends.triton.padding import padded_problem, with_padding
 from spconv_gs.backends.triton.wgrad import plan_wgrad
 from spconv_gs.backends.vendors import how_to_install, target_of
-
-MAX_WEIGHTS = 2**31 - 1
 
 
 class Triton(Backend):
@@ -26,12 +24,7 @@ class Triton(Backend):
     default_dataflow = "fused"
     has_static_maps = True
 
-    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        if dtype not in (torch.float16, torch.bfloat16, torch.float32):
-            return f"it computes in float16, bfloat16 or float32, not {dtype}"
-        return self._device_refusal(device)
-
-    def _device_refusal(self, device: torch.device) -> str | None:
+    def refusal(self, device: torch.device) -> str | None:
         if ASCEND:
             return f"this Triton is Triton-Ascend, which has no kernels for {device.type} devices"
         if device.type == "cpu":
@@ -51,16 +44,19 @@ class Triton(Backend):
             return f"this Triton compiles for {compiler}, not {wanted}; {how_to_install(device)}"
         return None
 
-    def plan(self, problem: Problem) -> Plan:
-        if problem.in_channels == problem.out_channels == 1:
-            return Plan(channelwise.depthwise, channelwise.depthwise, plan_wgrad(problem))
-        problem = problem._replace(precision=target_of(problem.device).vendor.precision_for(problem.precision))
-        padded = padded_problem(problem)
-        if (weights := padded.groups * padded.in_channels * padded.out_channels * padded.offsets) > MAX_WEIGHTS:
-            raise ValueError(f"the triton back end takes up to {MAX_WEIGHTS} weights in a layer, got {weights}")
-        dataflow = conv.fused if self.dataflow == "fused" else conv.per_offset
-        plan = Plan(dataflow(padded, False), dataflow(padded.transposed(), True), plan_wgrad(padded))
-        return plan if padded == problem else with_padding(plan, problem, padded)
+    def kernel(self, problem: Problem, which: Pass) -> Kernel:
+        if problem.depthwise:
+            return plan_wgrad(problem) if which is Pass.WEIGHT_GRADIENT else channelwise.depthwise(problem)
+        vendor = target_of(problem.device).vendor
+        problem = problem._replace(precision=vendor.precision_for(problem.precision))
+        padded = problem.with_channels(*(_padded(count, vendor.whole_tiles) for count in problem.channels))
+        check_weights(padded, "triton")
+        if which is Pass.WEIGHT_GRADIENT:
+            kernel = plan_wgrad(padded)
+        else:
+            dataflow = conv.fused if self.dataflow == "fused" else conv.per_offset
+            kernel = dataflow(padded.seen_by(which), which is Pass.INPUT_GRADIENT)
+        return with_padding(kernel, which, problem, padded)
 
     def plan_norm(self, problem: NormProblem) -> Norm:
         return TritonNorm(problem)
@@ -78,9 +74,7 @@ class Triton(Backend):
         return channelwise.matching_sum(gradient, table, marks, own_marks)
 
 
-def backend_for(device: torch.device) -> type[Triton]:
-    if ASCEND and device.type == "npu":
-        from spconv_gs.backends.ascend.backend import Ascend
-
-        return Ascend
-    return Triton
+def _padded(channels: int, whole_tiles: bool) -> int:
+    if whole_tiles:  # 16 would align a row, but the Ascend 950's compiler crashes on so narrow an operand.
+        return channels + -channels % 32
+    return 4 if channels <= 4 else channels + -channels % 8

@@ -9,25 +9,29 @@ import triton.language as tl
 from torch import Tensor
 
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Epilogue
+from spconv_gs.backends.base import Epilogue, Kernel, Problem
+from spconv_gs.backends.gpu_shared.masks import below
 from spconv_gs.backends.jit.formulations import readable
 from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel
 from spconv_gs.backends.triton.activations import constants_of
-from spconv_gs.backends.triton.conv import aligned_terms
-from spconv_gs.backends.triton.conv_kernels import below, finish, place_of
+from spconv_gs.backends.triton.conv import described
+from spconv_gs.backends.triton.conv_kernels import finish, place_of
 from spconv_gs.backends.triton.targets import channelwise_tile
 
 
-def depthwise(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
-    by_offset = weight.reshape(-1, table.offsets).T
-    return weighted_sum(features, table, aligned(by_offset.flip(0) if mirrored else by_offset), None, epilogue)
+def depthwise(problem: Problem) -> Kernel:
+    def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
+        by_offset = weight.reshape(-1, table.offsets).T
+        return weighted_sum(features, table, aligned(by_offset.flip(0) if mirrored else by_offset), None, epilogue)
+
+    return Kernel(conv, described(_weighted_sum, problem, channelwise_tile(problem.groups)))
 
 
 def weighted_sum(
     features: Tensor, table: Table, weight: Tensor | None, row_scale: Tensor | None, epilogue: Epilogue | None
 ) -> Tensor:
     out, epilogue = features.new_empty(table.rows, features.shape[1]), epilogue or Epilogue()
-    pointers = (out, weight, row_scale, *aligned_terms(epilogue))
+    pointers = (out, weight, row_scale, *(None if term is None else aligned(term) for term in epilogue[:3]))
     _run(_weighted_sum, table, features, pointers, **constants_of(epilogue.activation))
     return out
 

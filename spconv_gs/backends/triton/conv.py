@@ -1,109 +1,67 @@
 """Forward and input gradient, in both dataflows."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernel_maps.table import Table
-from spconv_gs.backends.base import Activation, Conv, Epilogue, Problem
+from kernel_maps.table import Table, View
+from spconv_gs.backends.base import Activation, Epilogue, Kernel, Problem
 from spconv_gs.backends.gpu_maps.pairs import pairs_of
+from spconv_gs.backends.gpu_maps.sorting import SortRule
 from spconv_gs.backends.gpu_maps.tiles import address_of_entries, bundle_size, tiles_of
+from spconv_gs.backends.gpu_shared.products import PARTS
+from spconv_gs.backends.gpu_shared.weights import needs_preparing, preparer
 from spconv_gs.backends.jit.launch import Launcher, addresses_of, aligned, ceil_div, stream_of
 from spconv_gs.backends.triton import conv_kernels, targets
 from spconv_gs.backends.triton.activations import constants_of
-from spconv_gs.backends.triton.products import PARTS
-from spconv_gs.backends.triton.weights import needs_preparing, preparer
 from spconv_gs.backends.vendors import Tile, target_of
 
 _NARROW_CHANNELS = 8
-# With so few offsets and weights, sorting rows into tiles costs more than the products that it saves.
-_UNSORTED_OFFSETS = 8
-_UNSORTED_WEIGHTS = 256 * 256
-# The multiply-adds that take about as long as a sort takes the host, and those that gathering a row is worth.
-_SORT_WORK, _GATHER_WORK = 2 * 10**10, 1350
+# What a launch takes of a table, as it is and mirrored.
+_Arguments = tuple[tuple[int, ...], ...]
 
 
-def always_sorted(problem: Problem) -> bool:
-    heavy = problem.offsets > 1 and problem.in_channels * problem.out_channels > _UNSORTED_WEIGHTS
-    return heavy or problem.offsets > _UNSORTED_OFFSETS
-
-
-def _most_rows_unsorted(problem: Problem) -> float:
-    if problem.offsets == 1 or not (always_sorted(problem) or problem.dtype == torch.float32):
-        return math.inf
-    return _SORT_WORK / (problem.offsets * problem.groups * (problem.in_channels * problem.out_channels + _GATHER_WORK))
-
-
-def expect_reuse(table: Table) -> None:
-    table.views["reused"] = True
-
-
-def _sort_can_wait(table: Table, sources: int) -> bool:
-    """A table between two levels mostly serves one layer, so it is sorted at its second use, though not in a graph."""
-    if sources == table.rows:
-        return False
-    first_use = "reused" not in table.views
-    expect_reuse(table)
-    return first_use or (table.entries.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def fused(problem: Problem, transposed: bool) -> Conv:
-    device, dtype, offsets, channels = (
-        problem.device,
-        problem.dtype,
-        problem.offsets,
-        problem.groups * problem.out_channels,
-    )
+def fused(problem: Problem, transposed: bool) -> Kernel:
+    device, dtype, offsets, groups = problem.device, problem.input_dtype, problem.offsets, problem.groups
     # Up to 3x3x3, sorted tiles take a third of its time, and the next layers mostly share them.
-    narrow = (
-        problem.in_channels <= _NARROW_CHANNELS and bundle_size(offsets) > 1 and problem.groups == 1 and not transposed
-    )
-    sort = always_sorted(problem)
+    narrow = problem.in_channels <= _NARROW_CHANNELS and bundle_size(offsets) > 1 and groups == 1 and not transposed
     tile = targets.narrow_tile(problem) if narrow else targets.conv_tile(problem)
-    tile_rows, blocks, device_index = (
-        tile.m,
-        problem.groups * ceil_div(problem.out_channels, tile.columns),
-        device.index,
-    )
-    prepare, weight_dtype = None, dtype
-    if narrow:
-        bind = functools.partial(_bind, conv_kernels.narrow_conv, problem, tile)
-    else:
+    channels, blocks = groups * problem.out_channels, groups * ceil_div(problem.out_channels, tile.columns)
+    tile_rows, device_index, rule = tile.m, device.index, SortRule.of(problem, by_rows=True)
+    function, constants, prepare, weight_dtype = conv_kernels.narrow_conv, {}, None, dtype
+    if not narrow:
         if needs_preparing(problem, transposed):
             (prepare, weight_dtype), transposed = preparer(problem, transposed), False
-        constants = {"GROUPS": problem.groups, "TRANSPOSED": transposed, "BUNDLE": bundle_size(offsets)}
-        bind = functools.partial(_bind, conv_kernels.fused_conv, problem, tile, TAIL=tile.tail, **constants)
-    view_key = "entries" if narrow else "tiles" if sort else "tiles, if any"
-    few_rows = _most_rows_unsorted(problem)
+        function = conv_kernels.fused_conv
+        constants = {"GROUPS": groups, "TRANSPOSED": transposed, "BUNDLE": bundle_size(offsets), "TAIL": tile.tail}
 
     @functools.cache
     def launcher(activation: Activation | None, *terms: torch.dtype | None) -> Callable[..., None]:
         pointers = (dtype, weight_dtype, dtype, *terms, *[torch.int32] * (1 if narrow else 3))
-        return bind(**constants_of(activation)).by_address(device, *pointers, soon=torch.is_grad_enabled())
+        bound = bind(function, problem, tile, **constants, **constants_of(activation))
+        return bound.by_address(device, *pointers, soon=torch.is_grad_enabled())
 
-    def arguments_for(table: Table, sources: int) -> tuple[tuple[int, ...], ...]:
-        """What a launch takes of a table, as it is and mirrored."""
+    def arguments_for(table: Table, sources: int) -> _Arguments:
         sizes = (table.rows, table.pitch // tile_rows, offsets)
-        found: tuple[tuple[int, ...], ...]
+        found: _Arguments
         if narrow:
             found = ((address_of_entries(table), *sizes),)
-        elif tiles_of in table.views or table.rows > few_rows or (sort and not _sort_can_wait(table, sources)):
+        elif sorts := rule.sorts(table, sources):
             (entries, order, schedule, _), first_block = tiles_of(table)
             shared = (entries.data_ptr(), order.data_ptr(), schedule.data_ptr(), *sizes)
             found = (*shared, 0, 1, first_block), (*shared, 1, 1, first_block)
         else:
             shared = (address_of_entries(table),) * 3 + sizes
             found = (*shared, 0, 0, 0), (*shared, 1, 0, 0)
-            if sort:
+            if sorts is None:
                 return found
         table.views[key] = found
         return found
 
-    plain, key = launcher(None, None, None, None), (view_key, tile_rows)
+    plain, key = launcher(None, None, None, None), _arguments(tile_rows, narrow, rule.heavy)
 
     def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
         at_features, at_weight = features.data_ptr(), weight.data_ptr()
@@ -124,15 +82,20 @@ def fused(problem: Problem, transposed: bool) -> Conv:
             launch(programs, stream, at_features, at_weight, out.data_ptr(), *at_terms, *arguments)
         return out
 
-    return conv
+    return Kernel(conv, described(function, problem, tile))
 
 
-def per_offset(problem: Problem, transposed: bool) -> Conv:
+@functools.cache
+def _arguments(tile_rows: int, narrow: bool, heavy: bool) -> View[_Arguments]:
+    return View()
+
+
+def per_offset(problem: Problem, transposed: bool) -> Kernel:
     if problem.precision in PARTS:
         problem = problem._replace(precision="ieee")
     offsets, tile = problem.offsets, targets.offset_tile(problem)
     constants = {"GROUPS": problem.groups, "TRANSPOSED": transposed, "ROLLED": target_of(problem.device).vendor.rolled}
-    launch = _bind(conv_kernels.offset_conv, problem, tile, **constants)
+    launch = bind(conv_kernels.offset_conv, problem, tile, **constants)
     blocks = problem.groups * ceil_div(problem.out_channels, tile.n)
 
     def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
@@ -142,13 +105,14 @@ def per_offset(problem: Problem, transposed: bool) -> Conv:
             launch(tiles * blocks, pointers, tiles, offsets, offset, offsets - 1 - offset if mirrored else offset)
         return (epilogue.apply(totals) if epilogue else totals).to(features.dtype)
 
-    return conv
+    return Kernel(conv, described(conv_kernels.offset_conv, problem, tile))
 
 
-def aligned_terms(epilogue: Epilogue) -> tuple[Tensor | None, ...]:
-    return tuple(None if term is None else aligned(term) for term in epilogue[:3])
-
-
-def _bind(function: Any, problem: Problem, tile: Tile, **constants: Any) -> Launcher:
+def bind(function: Any, problem: Problem, tile: Tile, **constants: Any) -> Launcher:
     shape = {"IN_CHANNELS": problem.in_channels, "OUT_CHANNELS": problem.out_channels, "PRECISION": problem.precision}
     return Launcher(function, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k, **constants)
+
+
+def described(function: Any, problem: Problem, tile: Tile) -> str:
+    mode = f" in {problem.precision}" * (problem.input_dtype is torch.float32 and not problem.depthwise)
+    return f"triton {function.fn.__name__.lstrip('_')}{mode}, {tile}"

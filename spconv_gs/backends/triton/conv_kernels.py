@@ -10,16 +10,11 @@ import triton.language as tl
 
 from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS
 from spconv_gs.backends.gpu_maps.tiles import SCHEDULE_WORDS_PER_BLOCK, count_bits
+from spconv_gs.backends.gpu_shared.masks import below
+from spconv_gs.backends.gpu_shared.products import dot, dot_with_parts
 from spconv_gs.backends.jit.formulations import readable, scattered
 from spconv_gs.backends.jit.launch import kernel
 from spconv_gs.backends.triton.activations import activate
-from spconv_gs.backends.triton.products import dot, dot_with_parts
-
-
-@triton.jit
-def below(index: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """`index < LIMIT`, which costs nothing where blocks fit exactly."""
-    return (index < LIMIT) | (LIMIT % BLOCK == 0)
 
 
 @triton.jit

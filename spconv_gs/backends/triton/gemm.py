@@ -5,8 +5,8 @@ import functools
 import triton.language as tl
 
 from spconv_gs.backends.base import Gemm
+from spconv_gs.backends.gpu_shared.products import dot
 from spconv_gs.backends.jit.launch import Launcher, ceil_div, kernel
-from spconv_gs.backends.triton.products import dot
 from spconv_gs.backends.vendors import Tile, target_of
 
 

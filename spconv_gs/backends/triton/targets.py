@@ -3,15 +3,15 @@
 import torch
 
 from spconv_gs.backends.base import Problem
+from spconv_gs.backends.gpu_shared.products import PARTS
 from spconv_gs.backends.jit.launch import ceil_div, power_of_two
-from spconv_gs.backends.triton.products import PARTS
 from spconv_gs.backends.vendors import Tile, target_of
 
 
 def conv_tile(problem: Problem) -> Tile:
     if not _tuned(problem):
         return _vendor_tile(problem)
-    in_channels, out_channels = problem.in_channels, problem.out_channels
+    in_channels, out_channels = problem.channels
     if problem.precision == "tf32":
         return Tile(128, _block(out_channels, 128), _block(in_channels, 32), 4, 5)
     if problem.precision not in PARTS:
@@ -25,11 +25,11 @@ def conv_tile(problem: Problem) -> Tile:
 
 
 def offset_tile(problem: Problem) -> Tile:
-    return (_vendor_tile if problem.dtype == torch.float32 else conv_tile)(problem)._replace(stages=2)
+    return (_vendor_tile if problem.input_dtype == torch.float32 else conv_tile)(problem)._replace(stages=2)
 
 
 def narrow_tile(problem: Problem) -> Tile:
-    k = _step(problem, 32 if problem.dtype == torch.float32 else 64)
+    k = _step(problem, 32 if problem.input_dtype == torch.float32 else 64)
     return Tile(64, _block(problem.out_channels, 64), k, target_of(problem.device).vendor.warps, 2)
 
 
@@ -48,7 +48,7 @@ def norm_tile(device: torch.device, channels: int) -> tuple[Tile, int]:
 def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
     """The tile, and how many programs should share the pairs: as many as run at once."""
     processors = target_of(problem.device).processors
-    if problem.in_channels == problem.out_channels == 1:
+    if problem.depthwise:
         return Tile(1, _block(problem.groups, 64), 64, 4, 1), 8 * processors
     if not _tuned(problem):
         most = target_of(problem.device).vendor.wgrad
@@ -64,23 +64,12 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
     return Tile(m, n, 64, 4, 5), 2 * processors
 
 
-def reduction_block(problem: Problem) -> int:
-    """How many weights a program adds up. Small weights have many shares each, and need the parallelism."""
-    weights = problem.offsets * problem.groups * problem.out_channels * problem.in_channels
-    return min(max(power_of_two(weights // (8 * target_of(problem.device).processors)), 32), 1024)
-
-
-def summed_shares(problem: Problem) -> int:
-    """How many shares of those weights it takes at a time."""
-    return max(target_of(problem.device).vendor.summed // reduction_block(problem), 1)
-
-
 def _tuned(problem: Problem) -> bool:
     return not _whole_fp32(problem) and target_of(problem.device).hopper
 
 
 def _whole_fp32(problem: Problem) -> bool:
-    return problem.dtype == torch.float32 and problem.precision == "ieee"
+    return problem.input_dtype == torch.float32 and problem.precision == "ieee"
 
 
 def _vendor_tile(problem: Problem) -> Tile:
@@ -112,7 +101,7 @@ def _columns(channels: int) -> tuple[int, int]:
 
 def _step(problem: Problem, most: int) -> int:
     vendor = target_of(problem.device).vendor
-    if problem.dtype != torch.float32 or problem.precision == "tf32":
+    if problem.input_dtype != torch.float32 or problem.precision == "tf32":
         return most
     return min(most, vendor.split_step if problem.precision == "bf16x3" else vendor.fp32_step)
 

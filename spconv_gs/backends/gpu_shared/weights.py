@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from spconv_gs.backends.base import Problem
+from spconv_gs.backends.gpu_shared.products import PARTS, split
 from spconv_gs.backends.jit.launch import Launcher, ceil_div, kernel
-from spconv_gs.backends.triton.products import PARTS, split
 
 _BLOCK = 32
 
@@ -28,7 +28,7 @@ def preparer(
 
     `interleaved` gives the layout of csrc/cuda/split_sums.cuh instead.
     """
-    device, dtype, offsets, groups, in_channels, out_channels, precision = problem
+    device, dtype, _, _, offsets, groups, in_channels, out_channels, precision = problem
     parts = PARTS.get(precision, 1)
     part_dtype = dtype if parts == 1 else torch.bfloat16
     launch = _launcher(parts, transposed, interleaved).by_address(
@@ -67,7 +67,7 @@ def _prepare_weight(
     INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Sizes are arguments, so that one kernel serves every layer. They come in fours, which aligns the rows."""
+    """Sizes are arguments, so that all layers share one kernel. They come in fours, which aligns the rows."""
     in_channels, out_channels = in_quads * 4, out_quads * 4
     k_blocks, n_blocks, program = tl.cdiv(in_channels, BLOCK), tl.cdiv(out_channels, BLOCK), tl.program_id(0)
     place = tl.arange(0, BLOCK)[None, :]

@@ -1,0 +1,82 @@
+"""Any channel count, on kernels that copy rows in aligned pieces of 8 or 16 bytes."""
+
+import functools
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from kernel_maps.table import Table
+from spconv_gs.backends.base import Epilogue, Kernel, Pass, Problem
+from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, power_of_two
+
+_MOST_WEIGHTS = 2**31 - 1
+
+
+def check_weights(padded: Problem, backend: str) -> None:
+    if (weights := padded.groups * padded.in_channels * padded.out_channels * padded.offsets) > _MOST_WEIGHTS:
+        raise ValueError(f"the {backend} back end takes up to {_MOST_WEIGHTS} weights in a layer, got {weights}")
+
+
+def with_padding(kernel: Kernel, which: Pass, problem: Problem, padded: Problem) -> Kernel:
+    """A kernel for `problem`, from one for `padded`."""
+    if padded == problem:
+        return kernel
+    inner, groups, (in_channels, out_channels) = kernel.run, problem.groups, problem.channels
+    more_inputs, more_outputs = padded.in_channels - in_channels, padded.out_channels - out_channels
+    more_read, more_written = (more_inputs, more_outputs)[:: -1 if which is Pass.INPUT_GRADIENT else 1]
+    blocks = (groups, out_channels, problem.offsets, in_channels)
+
+    def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
+        weight = torch.nn.functional.pad(weight.reshape(blocks), (0, more_inputs, 0, 0, 0, more_outputs))
+        if epilogue is not None and more_written:
+            scale, bias, residual = (
+                None if term is None else _pad(term, groups, more_written) for term in epilogue[:3]
+            )
+            epilogue = Epilogue(scale, bias, residual, epilogue.activation)
+        return _pad(inner(_pad(features, groups, more_read), weight, table, mirrored, epilogue), groups, -more_written)
+
+    def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
+        larger = like.new_empty(groups, padded.out_channels, problem.offsets, padded.in_channels)
+        out = inner(_pad(features, groups, more_inputs), _pad(gradient, groups, more_outputs), table, swapped, larger)
+        # Never a view: autograd forbids editing one in place once a custom function has returned it.
+        result = like.new_empty(like.shape)
+        result.view(blocks).copy_(out[:, :out_channels, :, :in_channels])
+        return result
+
+    kernel = kernel._replace(run=wgrad if which is Pass.WEIGHT_GRADIENT else conv)
+    return kernel.noting(f"padded to {padded.in_channels} -> {padded.out_channels} channels")
+
+
+def _pad(tensor: Tensor, groups: int, extra: int) -> Tensor:
+    """Each group's channels followed by so many zeros, or less so many. Torch's own padding is slower."""
+    if not extra:
+        return tensor
+    channels = tensor.shape[-1] // groups
+    out, lines = tensor.new_empty(*tensor.shape[:-1], groups * (channels + extra)), tensor.numel() // channels
+    launch = _resizer(channels, channels + extra)
+    launch(ceil_div(lines, launch.constants["LINES"]), (aligned(tensor), out), lines)
+    return out
+
+
+@functools.cache
+def _resizer(before: int, after: int) -> Launcher:
+    block = min(power_of_two(after), 128)
+    return Launcher(_resize_lines, BEFORE=before, AFTER=after, LINES=1024 // block, BLOCK=block)
+
+
+@kernel
+def _resize_lines(
+    source: tl.tensor,
+    out: tl.tensor,
+    lines: tl.int64,
+    BEFORE: tl.constexpr,
+    AFTER: tl.constexpr,
+    LINES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
+    for start in range(0, AFTER, BLOCK):
+        column = start + tl.arange(0, BLOCK)[None, :]
+        values = tl.load(source + line * BEFORE + column, (line < lines) & (column < BEFORE), 0.0)
+        tl.store(out + line * AFTER + column, values, (line < lines) & (column < AFTER))

@@ -1,0 +1,132 @@
+"""The weight gradient: partial sums over equal shares of the pairs, then added in a fixed order.
+
+An offset's shares take its steps in turn. All programs thus sweep the cloud together, and a row that one offset
+has brought into the cache is still there for the others.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from kernel_maps.table import Table, View
+from spconv_gs.backends.base import Problem, Wgrad
+from spconv_gs.backends.gpu_maps.pairs import pairs_of
+from spconv_gs.backends.gpu_shared.masks import below
+from spconv_gs.backends.jit.launch import Launcher, addresses_of, ceil_div, kernel, power_of_two, stream_of
+from spconv_gs.backends.vendors import target_of
+
+_LEAST_PAIRS_PER_SHARE = 256
+
+
+class Multiplier(NamedTuple):
+    """A kernel that sums shares of `step` pairs at a time, launched by address.
+
+    It takes the features, the gradient, the partial sums, their rows, the pairs' counts, each offset's first share,
+    the steps in an offset's line, and the offsets.
+    """
+
+    launch: Callable[..., None]
+    programs_per_share: int
+    # As many as run at once.
+    shares: int
+    step: int
+
+
+def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:
+    device, offsets, device_index = problem.device, problem.offsets, problem.device.index
+    multiply_at, blocks, shares, step = multiplier
+    # Every offset needs a share of its own, and spare ones to even them out.
+    shares, elements = max(shares, offsets + offsets // 4), problem.groups * problem.in_channels * problem.out_channels
+    vendor, _, processors = target_of(device)
+    # How many weights a program adds up. Small weights have many shares each, and need the parallelism.
+    block = min(max(power_of_two(offsets * elements // (8 * processors)), 32), 1024)
+    sizes = {"IN_CHANNELS": problem.in_channels, "ELEMENTS": elements}
+    add = Launcher(_add_shares, **sizes, BLOCK=block, SHARES=max(vendor.summed // block, 1))
+    adders, key = offsets * ceil_div(elements, block), _division(shares, step)
+    adder = functools.cache(lambda result: add.by_address(device, torch.float32, torch.int32, result, soon=True))
+    if torch.is_grad_enabled():
+        adder(problem.weight_dtype)
+    # Allocating like another tensor costs the host least.
+    like_partials = torch.empty(1, dtype=torch.float32, device=device).expand(shares * elements)
+
+    def divided(table: Table) -> tuple[Tensor, list[int]]:
+        pairs = pairs_of(table)
+        plan = pairs.counts.new_empty(offsets + 1)
+        divide = _planner(power_of_two(offsets + 1))
+        divide(1, (pairs.counts, plan), offsets, shares, step, _LEAST_PAIRS_PER_SHARE // step)
+        table.views[key] = found = plan, [part.data_ptr() for part in (*pairs, plan)]
+        return found
+
+    def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
+        sources, targets, counts, plan = (table.views.get(key) or divided(table))[1]
+        rows, stream = (targets, sources) if swapped else (sources, targets), stream_of(device_index)
+        at_operands = addresses_of(held := [features, gradient])
+        partials, out = torch.empty_like(like_partials), torch.empty_like(like, memory_format=torch.contiguous_format)
+        at_partials = partials.data_ptr()
+        multiply_at(
+            shares * blocks, stream, *at_operands, at_partials, *rows, counts, plan, table.pitch // step, offsets
+        )
+        adder(like.dtype)(adders, stream, at_partials, plan, out.data_ptr(), offsets)
+        del held
+        return out
+
+    return wgrad
+
+
+@functools.cache
+def _division(shares: int, step: int) -> View[tuple[Tensor, list[int]]]:
+    """Each offset's first share, and the addresses of the pairs and of that."""
+    return View()
+
+
+@functools.cache
+def _planner(block: int) -> Launcher:
+    return Launcher(_divide_pairs, 1 if block <= 128 else 4, BLOCK=block)
+
+
+@kernel
+def _divide_pairs(
+    counts: tl.tensor,
+    plan: tl.tensor,
+    offsets: tl.int32,
+    shares: tl.int32,
+    step: tl.int32,
+    least_steps: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`plan[k]` is offset k's first share, for the shortest shares that fit in the number given."""
+    offset = tl.arange(0, BLOCK)
+    steps = tl.cdiv(tl.load(counts + offset, offset < offsets, 0), step)
+    low, high = least_steps + 0, tl.maximum(tl.max(steps), least_steps)
+    while low < high:
+        middle = (low + high) // 2
+        fits = tl.sum(tl.cdiv(steps, middle).to(tl.int64)) <= shares
+        low, high = tl.where(fits, low, middle + 1), tl.where(fits, middle, high)
+    taken = tl.cdiv(steps, low)
+    tl.store(plan + offset, tl.cumsum(taken, 0) - taken, offset <= offsets)
+
+
+@kernel
+def _add_shares(
+    partials: tl.tensor,
+    plan: tl.tensor,
+    out: tl.tensor,
+    offsets: tl.int32,
+    IN_CHANNELS: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SHARES: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (ELEMENTS + BLOCK - 1) // BLOCK
+    offset, element = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    live, end = below(element, ELEMENTS, BLOCK), tl.load(plan + offset + 1)
+    sums = tl.zeros((SHARES, BLOCK), tl.float32)
+    for start in range(tl.load(plan + offset), end, SHARES):
+        share = start + tl.arange(0, SHARES)[:, None]
+        sums += tl.load(partials + share.to(tl.int64) * ELEMENTS + element[None, :], (share < end) & live[None, :], 0.0)
+    at = (element // IN_CHANNELS * offsets + offset) * IN_CHANNELS + element % IN_CHANNELS
+    tl.store(out + at, tl.sum(sums, 0).to(out.dtype.element_ty), live)

@@ -11,7 +11,7 @@ from spconv_gs.backends.jit.build import BuildError
 
 
 def architectures_here() -> list[str]:
-    """Without an NVIDIA GPU, that of the only ones whose layers choose CUTLASS unasked."""
+    """Without an NVIDIA GPU, Hopper's, as only there do layers choose CUTLASS by default."""
     count = torch.cuda.device_count() if torch.cuda.is_available() and torch.version.hip is None else 0
     found = {libraries.architecture_of(torch.device("cuda", index)) for index in range(count)}
     return sorted(found) or [libraries.HOPPER]
@@ -19,7 +19,7 @@ def architectures_here() -> list[str]:
 
 def build(architectures: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[Path]:
     return libraries.built(
-        libraries.recipe_of(unit, dtype, architecture)
+        libraries.library_of(unit, dtype, architecture)
         for architecture in dict.fromkeys(map(_normalised, architectures))
         for dtype in dict.fromkeys(dtypes)
         for family in libraries.FAMILIES

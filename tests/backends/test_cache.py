@@ -37,9 +37,7 @@ def answer(project, value=1):
 
 def answer_elsewhere(project):
     code = f"import sys, pathlib, test_cache; sys.exit(test_cache.answer(pathlib.Path({str(project)!r})) - 1)"
-    return subprocess.Popen(
-        [sys.executable, "-c", code], cwd=Path(__file__).parents[1] / "support", start_new_session=True
-    )
+    return subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parent, start_new_session=True)
 
 
 def test_the_cache_follows_flags_and_sources(project):
@@ -76,7 +74,7 @@ def test_build_errors_name_their_cause(project, monkeypatch):
 
 def built(project):
     compiler = ["sh", str(project / "cxx")]
-    return build.Recipe("t", [project / "answer.cpp"], compiler, ["-shared", "-fPIC", "-DANSWER=1"]).built()
+    return build.Library("t", [project / "answer.cpp"], compiler, ["-shared", "-fPIC", "-DANSWER=1"]).built()
 
 
 def builds(project):
@@ -135,7 +133,7 @@ def test_a_read_only_cache_that_root_filled_works(project, monkeypatch):
 
     library = built(project)
     monkeypatch.setattr(os, "geteuid", lambda: STRANGER)
-    monkeypatch.setattr(build, "FileLock", refuse)
+    monkeypatch.setattr(cache, "FileLock", refuse)
     assert answer(project) == 1
     (project / "cut").write_bytes(library.read_bytes()[:999])
     (project / "cut").replace(library)

@@ -65,8 +65,8 @@ def test_jobs_run_side_by_side_and_leave_no_error_or_filter_behind(monkeypatch):
         warnings.simplefilter("ignore")
         raise RuntimeError("it does not compile")
 
-    expected.add(job), expected.add(job)
-    expected.compile_all(), expected.compile_all()
+    expected.add(job)
+    expected.compile_all(job), expected.compile_all(job)
     assert sorted(met) == [0, 1] and warnings.filters == filters
 
 

@@ -69,14 +69,18 @@ def test_each_gpu_gets_its_vendors_tiles_and_a_self_check(gpu, description, vend
     assert type(chosen) is Checked and type(chosen._probe.backend) is triton_backend.Triton
 
 
-def test_a_compiled_kernel_refuses_a_launch_beyond_what_hip_takes(gpu):
+def test_a_compiled_kernel_refuses_a_launch_beyond_what_hip_takes(gpu, monkeypatch):
     gpu(9, 4, "gfx942")
-    compiled = mock.Mock(metadata=SimpleNamespace(num_warps=4))
-    run, _ = launch._entry(compiled, GPU)
-    run(2**24 - 1, 1, 1)
+    monkeypatch.setattr(launch, "NVIDIA", False)
+    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
+    monkeypatch.setattr(launch.Launcher, "through_jit", first := mock.Mock())
+    run = launch.Launcher(SimpleNamespace(arg_names=["x", "N"]), N=3)._on_gpu(GPU, (torch.int32,))
+    run(1, 7, 16), run(2**24 - 1, 7, 32)
     with pytest.raises(ValueError, match="a launch of 4294967296 threads"):
-        run(2**24, 1, 1)
-    compiled.run.assert_called_once_with(2**24 - 1, 1, 1)
+        run(2**24, 7, 48)
+    compiled = first.return_value
+    settings = compiled.function, compiled.packed_metadata, None, None, None
+    compiled.run.assert_called_once_with(2**24 - 1, 1, 1, 7, *settings, 32, 3)
 
 
 def test_hopper_needs_no_self_check(gpu):

@@ -36,7 +36,7 @@ def kernels_of(path, name):
 def built(families, dtype, architecture, wanted=lambda unit: True):
     units = [unit for family in families for unit in libraries.units_of(family, dtype) if wanted(unit)]
     return dict(
-        zip(units, libraries.built(libraries.recipe_of(unit, dtype, architecture) for unit in units), strict=True)
+        zip(units, libraries.built(libraries.library_of(unit, dtype, architecture) for unit in units), strict=True)
     )
 
 
@@ -84,7 +84,7 @@ def test_hoppers_kernels_hold_wgmma_and_spill_nothing(dtype):
 
 
 def test_only_hopper_gets_the_fused_kernels(monkeypatch):
-    monkeypatch.setattr(libraries, "built", lambda recipes: [recipe.label for recipe in recipes])
+    monkeypatch.setattr(libraries, "built", lambda wanted: [library.label for library in wanted])
     fused = [label for label in prebuild.build(["sm_80", "9.0", "sm_120"], [HALF, torch.float32]) if "fused" in label]
     assert [label.split("-")[2:4] for label in fused] == [["sm_90a", "float16"]] * 9 + [["sm_90a", "float32"]] * 2
 

@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import re
+import struct
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,10 @@ from triton.backends.compiler import GPUTarget
 
 from hardware import pretending, unchecked
 from spconv_gs.backends import vendors
+from spconv_gs.backends.jit import launch as jit_launch
 from spconv_gs.backends.jit.launch import Launcher
+from spconv_gs.backends.launcher import launcher as from_binary
+from stand_in_driver import last_launch, standing_in
 
 
 class Launch(NamedTuple):
@@ -39,7 +43,7 @@ class Launch(NamedTuple):
 @contextlib.contextmanager
 def recording():
     """Every distinct launch, with its programs and numbers. Only the kernels that find sites really run."""
-    seen, launch = {}, Launcher.__call__
+    seen, launch, by_address = {}, Launcher.__call__, Launcher.by_address
 
     def record(self, programs, pointers, *numbers):
         if programs:
@@ -49,7 +53,11 @@ def recording():
         elif "places" in (names := self.function.arg_names) and pointers[names.index("places")] is not None:
             pointers[names.index("places")].zero_()  # Torch indexes with them.
 
-    with unchecked(), mock.patch.object(Launcher, "__call__", record):
+    def by_tensors(self, device, *dtypes, soon=False):
+        by_address(self, device, *dtypes, soon=soon)
+        return self.by_tensors(device, dtypes)
+
+    with unchecked(), mock.patch.multiple(Launcher, __call__=record, by_address=by_tensors):
         yield seen
 
 
@@ -67,7 +75,7 @@ def compile_for(architecture, launches):
 
 
 def _absent_driver(target):
-    """It loads anything and runs nothing."""
+    """For Triton's own way to launch. It loads anything and runs nothing."""
     name, vendor = target.architecture, target.vendor
     architecture = int(name[3:]) if vendor.compiler == "cuda" else name
     return SimpleNamespace(
@@ -82,25 +90,54 @@ def _absent_driver(target):
     )
 
 
-def _repeat(launch, programs, numbers):
+def bound(launch):
+    """Its launcher, and its pointers' dtypes."""
     function = getattr(importlib.import_module(launch.module), launch.name)
     constants = {name: tuple(value) if isinstance(value, list) else value for name, value in launch.constants}
-    pointers = tuple(kind and torch.empty(1, dtype=getattr(torch, kind)) for kind in launch.pointers)
-    return Launcher(function, *launch.options, **constants).through_jit(programs, pointers, *numbers)
+    dtypes = tuple(kind and getattr(torch, kind) for kind in launch.pointers)
+    return Launcher(function, *launch.options, **constants), dtypes
 
 
-def _facts(compiled):
-    if "hsaco" in compiled.asm:
-        binary, assembly = compiled.asm["hsaco"], compiled.asm["amdgcn"]
-        usage = re.findall(r"\.(?:vgpr_spill_count|private_segment_fixed_size):\s*(\d+)", assembly)
-        lanes = int(re.search(r"\.wavefront_size:\s*(\d+)", assembly)[1])
-    else:
-        binary, assembly, lanes = compiled.asm["cubin"], compiled.asm["ptx"], 32
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(binary)
-            file.flush()
-            report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        usage = re.findall(r"(?:STACK|LOCAL):(\d+)", report)
+def through_jit(target, launcher, dtypes, programs, numbers):
+    triton.runtime.driver.set_active(_absent_driver(target))
+    return launcher.through_jit(programs, tuple(kind and torch.empty(1, dtype=kind) for kind in dtypes), *numbers)
+
+
+def _on_nvidia(target, launcher, dtypes, programs, numbers):
+    """The driver must get the bytes that the kernel's own parameter list asks for."""
+    variant = launcher.variant(target, dtypes)
+    compiled, addresses = variant.compiled(), [kind and (index + 1) << 40 for index, kind in enumerate(dtypes)]
+    with standing_in():
+        from_binary(lambda: variant.described(compiled), 0)(programs, 7, *addresses, *numbers)
+    declared = re.findall(r"^\s*\.param \.(\w+)", compiled.asm["ptx"], re.MULTILINE)
+    values = [*filter(None, addresses), *numbers, 0, 0]
+    # PTX may declare a float as 32 plain bits.
+    codes = [
+        "q" if kind.endswith("64") else "f" if isinstance(value, float) else "i"
+        for kind, value in zip(declared, values, strict=True)
+    ]
+    assert last_launch().parameters == struct.pack("".join(codes), *values)
+    assert last_launch().block[0] == int(re.search(r"\.reqntid (\d+)", compiled.asm["ptx"])[1])
+    usage = re.findall(r"(?:STACK|LOCAL):(\d+)", _resources(compiled.asm["cubin"]))
+    return _facts(compiled, compiled.asm["cubin"], compiled.asm["ptx"], usage, 32)
+
+
+def _resources(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+
+
+def _on_amd(*launch):
+    compiled = through_jit(*launch)
+    assembly = compiled.asm["amdgcn"]
+    usage = re.findall(r"\.(?:vgpr_spill_count|private_segment_fixed_size):\s*(\d+)", assembly)
+    lanes = int(re.search(r"\.wavefront_size:\s*(\d+)", assembly)[1])
+    return _facts(compiled, compiled.asm["hsaco"], assembly, usage, lanes)
+
+
+def _facts(compiled, binary, assembly, usage, lanes):
     assert binary.startswith(b"\x7fELF") and len(usage) == 2
     return {
         "shared": compiled.metadata.shared,
@@ -114,5 +151,10 @@ def _facts(compiled):
 
 if __name__ == "__main__":
     with pretending(target := target_named(sys.argv[1])):
-        triton.runtime.driver.set_active(_absent_driver(target))
-        json.dump([_facts(_repeat(Launch(*fields), *rest)) for fields, rest in json.load(sys.stdin)], sys.stdout)
+        if target.vendor.compiler == "hip":
+            jit_launch.NVIDIA = False
+        else:  # Any use of it fails.
+            triton.runtime.driver.set_active(SimpleNamespace())
+        facts_of = _on_nvidia if target.vendor.compiler == "cuda" else _on_amd
+        given = json.load(sys.stdin)
+        json.dump([facts_of(target, *bound(Launch(*fields)), *rest) for fields, rest in given], sys.stdout)

@@ -63,7 +63,7 @@ def units_of(family: str, dtype: torch.dtype) -> tuple[Unit, ...]:
     return FAMILIES[family]
 
 
-def recipe_of(unit: Unit, dtype: torch.dtype, architecture: str) -> build.Recipe:
+def library_of(unit: Unit, dtype: torch.dtype, architecture: str) -> build.Library:
     nvcc, headers, version = toolchain.find()
     element, (source, shape) = str(dtype).removeprefix("torch."), unit
     flags = [*_FLAGS, f"-I{headers}", f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}"]
@@ -73,23 +73,23 @@ def recipe_of(unit: Unit, dtype: torch.dtype, architecture: str) -> build.Recipe
     flags += [f"-DSG_{name.upper()}={value}" for name, value in defines.items()]
     name = f"{source}-{shape.rows}x{shape.columns}" if shape else source
     label = f"cutlass-{version}-{architecture}-{element}-{name}"
-    return build.Recipe(label, [build.sources_of("cuda") / f"{source}.cu"], [nvcc], flags)
+    return build.Library(label, [build.sources_of("cuda") / f"{source}.cu"], [nvcc], flags)
 
 
-def built(recipes: Iterable[build.Recipe]) -> list[Path]:
-    recipes = list(recipes)
-    if missing := sum(not cache.is_intact(recipe.path()) for recipe in recipes):
-        libraries = f"{missing} CUTLASS {'library' if missing == 1 else 'libraries'}"
-        print(f"spconv_gs is building {libraries} into {build.cache_folder()}, once", file=sys.stderr, flush=True)
+def built(libraries: Iterable[build.Library]) -> list[Path]:
+    libraries = list(libraries)
+    if missing := sum(not cache.is_intact(library.path()) for library in libraries):
+        count = f"{missing} CUTLASS {'library' if missing == 1 else 'libraries'}"
+        print(f"spconv_gs is building {count} into {cache.cache_folder()}, once", file=sys.stderr, flush=True)
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_JOBS)) as pool:
-        return list(pool.map(build.Recipe.built, recipes))
+        return list(pool.map(build.Library.built, libraries))
 
 
 @functools.cache
 def loaded(family: str, dtype: torch.dtype, device: torch.device) -> dict[Unit, ctypes.CDLL]:
     """Raises a `BuildError` if the family cannot be built, or cannot run on the device."""
     units, architecture = units_of(family, dtype), architecture_of(device)
-    paths = built(recipe_of(unit, dtype, architecture) for unit in units)
+    paths = built(library_of(unit, dtype, architecture) for unit in units)
     found = {unit: build.load(path) for unit, path in zip(units, paths, strict=True)}
     if error := abi.function(found[units[0]], "check")(device.index):
         advice = f"if {toolchain.find().nvcc} is newer than the driver, name another in CUDACXX"

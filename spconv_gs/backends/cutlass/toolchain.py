@@ -7,10 +7,12 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.version import Version
+
 from spconv_gs.backends.jit.build import BuildError, version_of
 
-_LEAST_NVCC = (12, 3)
-_LEAST_CUTLASS = (4, 2)
+_LEAST_NVCC = Version("12.3")
+_LEAST_CUTLASS = Version("4.2")
 
 
 class Toolchain(NamedTuple):
@@ -27,13 +29,13 @@ def is_wanted() -> bool:
 def find() -> Toolchain:
     headers = _headers()
     numbers = re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", (headers / "cutlass/version.h").read_text())
-    if tuple(map(int, numbers)) < _LEAST_CUTLASS:
-        raise BuildError(f"it needs CUTLASS {_dotted(_LEAST_CUTLASS)} or later, and {headers} holds {_dotted(numbers)}")
+    if Version(version := ".".join(numbers)) < _LEAST_CUTLASS:
+        raise BuildError(f"it needs CUTLASS {_LEAST_CUTLASS} or later, and {headers} holds {version}")
     nvcc = _nvcc()
-    release = re.search(r"release (\d+)\.(\d+)", version_of(nvcc))
-    if not release or tuple(map(int, release.groups())) < _LEAST_NVCC:
-        raise BuildError(f"it needs nvcc {_dotted(_LEAST_NVCC)} or later, and {nvcc} is not: name another in CUDACXX")
-    return Toolchain(nvcc, headers, _dotted(numbers))
+    release = re.search(r"release (\d+\.\d+)", version_of(nvcc))
+    if not release or Version(release[1]) < _LEAST_NVCC:
+        raise BuildError(f"it needs nvcc {_LEAST_NVCC} or later, and {nvcc} is not: name another in CUDACXX")
+    return Toolchain(nvcc, headers, version)
 
 
 def _headers() -> Path:
@@ -60,7 +62,3 @@ def _folders_of(package: str) -> list[Path]:
     """Without importing it."""
     spec = importlib.util.find_spec(package)
     return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
-
-
-def _dotted(numbers: tuple[int, ...] | list[str]) -> str:
-    return ".".join(map(str, numbers))

@@ -4,17 +4,16 @@ fp32 reaches the matrix units as two or three bfloat16 parts, which keep its ran
 products, those below the last part's weight are left out: "bf16x3" takes three, and "bf16x6" six.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED
+from spconv_gs.backends.jit.launch import INTERPRETED, NVIDIA
 
 PARTS = {"bf16x3": 2, "bf16x6": 3}
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
-_is_cuda: Any = None if ASCEND else tl.target_info.is_cuda
+# `tl.target_info` would start Triton's driver, and deny any GPU where that fails.
+_NVIDIA = tl.constexpr(NVIDIA)
 _LARGEST_BFLOAT16 = tl.constexpr((2 - 2**-7) * 2**127)
 
 
@@ -29,7 +28,7 @@ def _rounded(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _take_part(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The part is always finite. An infinity or a NaN stays in the rest, and so meets only the other's first part."""
-    if not _INTERPRETED and _is_cuda():  # The same in one instruction, which saves a tenth of the time.
+    if _NVIDIA:  # The same in one instruction, which saves a tenth of the time.
         part = tl.inline_asm_elementwise("cvt.rn.satfinite.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
     else:
         part = _rounded(tl.clamp(x, -_LARGEST_BFLOAT16, _LARGEST_BFLOAT16))

@@ -12,9 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
-from spconv_gs.backends.jit.cache import VARIABLE, UnsafeFolder, cache_folder, is_intact, prepare, seal
+from spconv_gs.backends.jit.cache import VARIABLE, UnsafeFolder, cache_folder, made_once
 
 _SOURCE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h")
 
@@ -45,7 +43,7 @@ def cxx_command() -> list[str]:
     raise BuildError("it needs a C++17 compiler: install g++ or clang++, or name one in CXX")
 
 
-class Recipe(NamedTuple):
+class Library(NamedTuple):
     """The flags must name the instruction set outright, as only they tell one machine's build from another's."""
 
     label: str
@@ -62,20 +60,15 @@ class Recipe(NamedTuple):
         return cache_folder() / f"{self.label}-{digest.hexdigest()[:20]}.so"
 
     def built(self) -> Path:
-        path = self.path()
+        path, command = self.path(), [*self.compiler, *self.flags, *map(str, self.sources)]
         try:
-            prepare(path.parent)
-            if not is_intact(path):
-                with FileLock(path.with_suffix(".lock")):
-                    if not is_intact(path):
-                        _publish([*self.compiler, *self.flags, *map(str, self.sources)], path)
+            return made_once(path, lambda output: _run([*command, "-o", str(output)]))
         except UnsafeFolder as refusal:
             raise BuildError(f"{refusal}, or name another in {VARIABLE}") from None
         except OSError as error:
             damage = f"{path.name} is damaged, and " * os.path.exists(path)
             reason = f"{damage}the cache {path.parent} cannot be written ({error}): name another in {VARIABLE}"
             raise BuildError(reason) from error
-        return path
 
 
 def load(path: Path) -> ctypes.CDLL:
@@ -87,25 +80,12 @@ def load(path: Path) -> ctypes.CDLL:
 
 def library(label: str, folder: Path, compiler: Sequence[str], flags: Sequence[str]) -> ctypes.CDLL:
     """From all C++ sources in a folder."""
-    return load(Recipe(label, sorted(folder.glob("*.cpp")), compiler, flags).built())
+    return load(Library(label, sorted(folder.glob("*.cpp")), compiler, flags).built())
 
 
 @functools.cache
 def version_of(*compiler: str) -> str:
     return _run([*compiler, "--version"])
-
-
-def _publish(command: list[str], path: Path) -> None:
-    """A build that is killed half way leaves nothing under the final name."""
-    partial = path.with_suffix(f".{platform.node()}.{os.getpid()}.partial")
-    try:
-        _run([*command, "-o", str(partial)])
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-        seal(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _run(command: list[str]) -> str:

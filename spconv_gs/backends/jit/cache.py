@@ -3,7 +3,12 @@
 import hashlib
 import os
 import stat
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
 
 VARIABLE = "SPCONV_GS_CACHE"
 
@@ -13,9 +18,23 @@ class UnsafeFolder(PermissionError):
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get(VARIABLE):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "spconv_gs"
+    return Path(os.environ.get(VARIABLE) or platformdirs.user_cache_dir("spconv_gs", appauthor=False))
+
+
+def made_once(path: Path, make: Callable[[Path], object], mode: int = 0o700) -> Path:
+    """Unless it is there and intact, one process makes it while the others wait.
+
+    `make` writes into a scratch folder, so a process that is killed half way leaves nothing under the final name.
+    """
+    prepare(path.parent, mode)
+    if not is_intact(path):
+        with FileLock(path.with_suffix(".lock")):
+            if not is_intact(path):
+                with tempfile.TemporaryDirectory(".partial", dir=path.parent) as scratch:
+                    make(made := Path(scratch, path.name))
+                    made.replace(path)
+                seal(path)
+    return path
 
 
 def prepare(folder: Path, mode: int = 0o700) -> None:

@@ -7,17 +7,18 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-_jobs: deque[Callable[[], None]] = deque()
+_jobs: deque[Callable[[], object]] = deque()
 
 
-def add(job: Callable[[], None]) -> None:
+def add(job: Callable[[], object]) -> None:
     _jobs.append(job)
 
 
-def compile_all() -> None:
+def compile_all(awaited: Callable[[], object]) -> None:
     """A job's error is dropped: the kernel's own launch raises it again, if one ever comes."""
     if not _jobs:
         return
+    _jobs.appendleft(awaited)
     # Triton's front end swaps the warning filters, which threads leave in disorder. So none outlives this call.
     with (
         warnings.catch_warnings(),

@@ -1,12 +1,13 @@
-"""Launching Triton kernels at a fraction of the JIT entry's cost.
+"""Launching Triton kernels: on NVIDIA as binaries, by our own launcher, and elsewhere through Triton.
 
 A kernel's parameters are its pointers, then its numbers, then its constants. Pointers are 16-byte aligned and
 integers are never specialised, so the constants and the dtypes alone select the code: a new size compiles nothing.
 """
 
+import contextlib
 import dataclasses
-import functools
 import inspect
+import operator
 import os
 from collections.abc import Callable
 from typing import Any
@@ -14,19 +15,24 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 from torch import Tensor
 
-from spconv_gs.backends.jit import expected, looped, triton_cache
-from spconv_gs.backends.vendors import Vendor, target_of
+from spconv_gs._torch import current_device, current_stream, storage_at
+from spconv_gs.backends.jit import looped, triton_cache
+from spconv_gs.backends.jit.binaries import Variant
+from spconv_gs.backends.launcher import launcher
+from spconv_gs.backends.vendors import Target, Vendor, target_of
 
 # Triton-Ascend takes the place of Triton, so a process has one or the other.
 ASCEND = "ascend" in triton.backends.backends
-_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
-if _VERSION < ((3, 2) if ASCEND else (3, 6)):
+if Version(triton.__version__).release < ((3, 2) if ASCEND else (3, 6)):
     raise ImportError(f"the kernels need Triton 3.6 or Triton-Ascend 3.2, and this is {triton.__version__}")
 
 INTERPRETED: bool = os.environ.get("TRITON_INTERPRET") == "1" if ASCEND else triton.knobs.runtime.interpret
 _THROUGH_JIT = INTERPRETED or ASCEND
+NVIDIA = not _THROUGH_JIT and torch.version.hip is None
+_Dtypes = tuple[torch.dtype | None, ...]
 
 
 @dataclasses.dataclass
@@ -90,54 +96,20 @@ class Launcher:
         self.function = function
         self.constants = constants
         self.options = {"num_warps": warps, "num_stages": stages}
-        self._trailing = tuple(constants[name] for name in function.arg_names[-len(constants) :])
-        self._compiled: dict[Any, tuple[Callable[..., None], tuple[Any, ...]]] = {}
+        self._launches: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(self, programs: int, pointers: tuple[Any, ...], *numbers: float) -> None:
         if not programs:
             return
         if _THROUGH_JIT:
             self.through_jit(programs, pointers, *numbers)
-        elif (device := pointers[0].get_device()) != torch._C._cuda_getDevice():
-            with torch.cuda.device(device):
-                self(programs, pointers, *numbers)
-        else:
-            key = (device, *[None if each is None else each.dtype for each in pointers])
-            found = self._compiled.get(key)
-            if found is None:
-                self._compiled[key] = _entry(self.through_jit(programs, pointers, *numbers), pointers[0].device)
-                return
-            run, settings = found
-            addresses = [None if pointer is None else pointer.data_ptr() for pointer in pointers]
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            run(programs, 1, 1, stream, *settings, *addresses, *numbers, *self._trailing)
-
-    def through_jit(self, programs: int, pointers: tuple[Any, ...], *numbers: float) -> Any:
-        """Triton's own way to launch, which compiles if it must. On a GPU it returns the compiled kernel."""
-        if ASCEND:
-            return looped.launch(self.function, programs, (*pointers, *numbers), self.constants)
-        expected.compile_all()
-        vendor = target_of(pointers[0].device).vendor
-        options = self._options_for(vendor)
-        if vendor.compiler == "hip" and not INTERPRETED:
-            _check_size(programs, vendor, options["num_warps"])
-            pointers = tuple(None if at is None else Address(at.data_ptr(), at.dtype, at.device) for at in pointers)
-        with triton_cache.guarded():
-            return self.function[(programs,)](*pointers, *numbers, **self.constants, **options)
-
-    def _options_for(self, vendor: Vendor) -> dict[str, int]:
-        if vendor.registers and "BN" in self.constants:  # The kernels over tiles of features.
-            return self.options | {"maxnreg": vendor.registers}
-        return self.options
-
-    def _compile(self, device: torch.device, dtypes: tuple[torch.dtype | None, ...], vendor: Vendor) -> None:
-        pointers = [dtype and Address(0, dtype, device) for dtype in dtypes]
-        numbers = [0] * (len(self.function.arg_names) - len(pointers) - len(self.constants))
-        settings = self.constants | self._options_for(vendor)
-        with torch.cuda.device(device.index if device.type == "cuda" else -1), triton_cache.guarded():
-            compiled = self.function.run(*pointers, *numbers, **settings, grid=(1,), warmup=True)
-            # Triton 3.6 also compiles a C function for each signature.
-            triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+            return
+        key = (index := pointers[0].get_device(), *[None if each is None else each.dtype for each in pointers])
+        launch = self._launches.get(key)
+        if launch is None:
+            _check_pointers(self.function, pointers)
+            launch = self._launches[key] = self._on_gpu(pointers[0].device, key[1:])
+        launch(programs, stream_of(index), *[None if each is None else each.data_ptr() for each in pointers], *numbers)
 
     def by_address(self, device: torch.device, *dtypes: torch.dtype | None, soon: bool = False) -> Callable[..., None]:
         """A cheaper `launch(programs, stream, *addresses, *numbers)`, for pointers of these dtypes.
@@ -145,36 +117,75 @@ class Launcher:
         The stream comes from `stream_of`. The caller keeps the tensors alive until the launch. A kernel that is
         needed `soon` compiles together with others.
         """
-        # The other vendors' compilers are not known to bear threads.
-        if soon and not _THROUGH_JIT and (vendor := target_of(device).vendor).compiler == "cuda":
-            # Python 3.11 may fail to parse on two threads at once, and Triton would keep a half-made hash.
-            _ = self.function.cache_key
-            expected.add(functools.partial(self._compile, device, dtypes, vendor))
-        key, trailing = (device.index, *dtypes), self._trailing
-        run: Any = None
-        settings: tuple[Any, ...] = ()
+        if _THROUGH_JIT:
+            return self.by_tensors(device, dtypes)
+        # ROCm's compiler is not known to bear threads.
+        if soon and NVIDIA:
+            self.variant(target_of(device), dtypes).expect()
+        return self._on_gpu(device, dtypes)
+
+    def by_tensors(self, device: torch.device, dtypes: _Dtypes) -> Callable[..., None]:
+        """What `by_address` gives where a launch needs tensors."""
 
         def launch(programs: int, stream: int | None, *arguments: Any) -> None:
-            nonlocal run, settings
-            if run is not None and stream is not None:
-                run(programs, 1, 1, stream, *settings, *arguments, *trailing)
-            else:
-                pointers = tuple(
-                    dtype and _pointer(at, dtype, device) for dtype, at in zip(dtypes, arguments, strict=False)
-                )
-                self(programs, pointers, *arguments[len(dtypes) :])
-                if key in self._compiled:
-                    settings = self._compiled[key][1]
-                    run = self._compiled[key][0]
+            pointers = tuple(kind and _pointer(arguments[index], kind, device) for index, kind in enumerate(dtypes))
+            self(programs, pointers, *arguments[len(dtypes) :])
 
         return launch
+
+    def variant(self, target: Target, dtypes: _Dtypes) -> Variant:
+        return Variant(self.function, dtypes, self.constants, self._options_for(target.vendor), target.architecture)
+
+    def through_jit(self, programs: int, pointers: tuple[Any, ...], *numbers: float) -> Any:
+        """Triton's own way, for ROCm, Ascend and the interpreter. On ROCm it returns the compiled kernel."""
+        _check_pointers(self.function, pointers)
+        if ASCEND:
+            return looped.launch(self.function, programs, (*pointers, *numbers), self.constants)
+        vendor = target_of(pointers[0].device).vendor
+        options = self._options_for(vendor)
+        if vendor.compiler == "hip" and not INTERPRETED:
+            _check_size(programs, vendor, options["num_warps"])
+            pointers = tuple(None if at is None else Address(at.data_ptr(), at.dtype, at.device) for at in pointers)
+        with contextlib.nullcontext() if INTERPRETED else triton_cache.guarded():
+            return self.function[(programs,)](*pointers, *numbers, **self.constants, **options)
+
+    def _options_for(self, vendor: Vendor) -> dict[str, int]:
+        if vendor.registers and "BN" in self.constants:  # The kernels over tiles of features.
+            return self.options | {"maxnreg": vendor.registers}
+        return self.options
+
+    def _on_gpu(self, device: torch.device, dtypes: _Dtypes) -> Callable[..., None]:
+        target = target_of(device)
+        if NVIDIA:
+            return launcher(self.variant(target, dtypes).binary, device.index)
+        trailing = [self.constants[name] for name in self.function.arg_names[-len(self.constants) :]]
+        compiled: Any = None
+
+        def on_rocm(programs: int, stream: int | None, *arguments: Any) -> None:
+            nonlocal compiled
+            if compiled is not None and stream is not None:
+                _check_size(programs, target.vendor, self.options["num_warps"])
+                settings = (compiled.function, compiled.packed_metadata, None, None, None)
+                compiled.run(programs, 1, 1, stream, *settings, *arguments, *trailing)
+            elif programs:
+                pointers = tuple(kind and Address(arguments[index], kind, device) for index, kind in enumerate(dtypes))
+                with torch.cuda.device(device):
+                    compiled = self.through_jit(programs, pointers, *arguments[len(dtypes) :])
+
+        return on_rocm
 
 
 def stream_of(device_index: int | None) -> int | None:
     """The current stream, or None if a launch there takes the long way."""
-    if device_index is None or ASCEND or device_index != torch._C._cuda_getDevice():
+    if device_index is None or ASCEND or device_index != current_device():
         return None
-    return torch._C._cuda_getCurrentRawStream(device_index)
+    return current_stream(device_index)
+
+
+def _check_pointers(function: Any, pointers: tuple[Any, ...]) -> None:
+    for name, pointer in zip(function.arg_names, pointers, strict=False):
+        if pointer is not None and (pointer.data_ptr() % 16 or pointer.device != pointers[0].device):
+            raise ValueError(f"`{name}` of {function.__name__} must be 16-byte aligned, and on {pointers[0].device}")
 
 
 def _pointer(address: int, dtype: torch.dtype, device: torch.device) -> Tensor | Address:
@@ -182,27 +193,11 @@ def _pointer(address: int, dtype: torch.dtype, device: torch.device) -> Tensor |
     if ASCEND:  # Its tensors need storage of their own kind.
         return Address(address, dtype, device)
     tensor = torch.empty(0, dtype=dtype, device=device)
-    if address:
-        tensor.set_(torch._C._construct_storage_from_data_pointer(address, device, dtype.itemsize))
+    if operator.index(address):  # As on a GPU, only an absent pointer may be None.
+        tensor.set_(storage_at(address, device, dtype.itemsize))
     return tensor
 
 
 def _check_size(programs: int, vendor: Vendor, warps: int) -> None:
     if vendor.most_threads and (threads := programs * warps * vendor.lanes) > vendor.most_threads:
         raise ValueError(f"this layer needs a launch of {threads} threads, and the GPU takes {vendor.most_threads}")
-
-
-def _entry(compiled: Any, device: torch.device) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """What launches a compiled kernel, and its arguments between the stream and the kernel's own."""
-    run, metadata_and_hooks = compiled.run, (compiled.packed_metadata, None, None, None)
-    # The C function beneath has another signature in each release and for each vendor.
-    if _VERSION == (3, 6) and torch.version.hip is None and not (run.global_scratch_size or run.profile_scratch_size):
-        options = (run.launch_cooperative_grid, run.launch_pdl, None, None)
-        return run.launch, (compiled.function, *options, *metadata_and_hooks)
-    vendor, warps = target_of(device).vendor, compiled.metadata.num_warps
-
-    def run_within_limit(programs: int, *arguments: Any) -> None:
-        _check_size(programs, vendor, warps)
-        run(programs, *arguments)
-
-    return run_within_limit if vendor.most_threads else run, (compiled.function, *metadata_and_hooks)

@@ -14,19 +14,22 @@ from triton.runtime.cache import FileCacheManager
 
 from spconv_gs.backends.jit import cache
 
-_guarding = ContextVar("guarding", default=False)
+_folder: ContextVar[Path | None] = ContextVar("folder", default=None)
 
 
 @contextlib.contextmanager
-def guarded() -> Iterator[None]:
-    """Around whatever may compile or load, on the thread that does. A cache manager that the user chose stays."""
+def guarded(scratch: Path | None = None) -> Iterator[None]:
+    """Around whatever may compile or load, on the thread that does. A cache manager that the user chose stays.
+
+    A `scratch` folder takes the cache's place, for a result that is kept elsewhere.
+    """
     if triton.knobs.cache.manager_class is None:
         triton.knobs.cache.manager_class = _Manager
-    token = _guarding.set(True)
+    token = _folder.set(scratch or _folder_for(triton.knobs.cache.dir))
     try:
         yield
     finally:
-        _guarding.reset(token)
+        _folder.reset(token)
 
 
 @functools.cache
@@ -45,9 +48,10 @@ class _Manager(FileCacheManager):
     """Outside `guarded`, it is Triton's own."""
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
-        self._guards = _guarding.get() and not (override or dump)
-        if self._guards:
-            folder = _folder_for(triton.knobs.cache.dir) / key
+        root = None if override or dump else _folder.get()
+        self._guards = root is not None
+        if root is not None:
+            folder = root / key
             folder.mkdir(0o755, parents=True, exist_ok=True)
             self.key, self.cache_dir, self.lock_path = key, str(folder), str(folder / "lock")
         else:

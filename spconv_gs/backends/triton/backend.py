@@ -33,16 +33,16 @@ class Triton(Backend):
             return f"this Triton has no kernels for {device.type} devices; {how_to_install(device)}"
         if INTERPRETED:
             return "with TRITON_INTERPRET=1 it runs on the CPU alone"
-        if torch.version.hip is None and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
-            return f"it needs compute capability 8.0, and this GPU has {capability[0]}.{capability[1]}"
+        if torch.version.hip is None:
+            if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+                return f"it needs compute capability 8.0, and this GPU has {capability[0]}.{capability[1]}"
+            return None if "nvidia" in triton.backends.backends else "this Triton does not compile for NVIDIA's GPUs"
         try:
             with triton_cache.guarded():
                 compiler = triton.runtime.driver.active.get_current_target().backend
         except Exception as error:  # Triton builds its driver with the C compiler, which can fail in any way.
             return f"Triton cannot start ({error}); it needs a C compiler and Python's headers"
-        if compiler != (wanted := target_of(device).vendor.compiler):
-            return f"this Triton compiles for {compiler}, not {wanted}; {how_to_install(device)}"
-        return None
+        return None if compiler == "hip" else f"this Triton compiles for {compiler}, not hip; {how_to_install(device)}"
 
     def kernel(self, problem: Problem, which: Pass) -> Kernel:
         if problem.depthwise:

@@ -1,0 +1,126 @@
+"""From a Triton kernel to an NVIDIA binary, by way of our cache. It needs no GPU, no driver and no C compiler."""
+
+import functools
+import hashlib
+import json
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton._C import libtriton
+from triton.backends.compiler import GPUTarget
+
+from spconv_gs.backends.jit import cache, expected, triton_cache
+from spconv_gs.backends.launcher import ABSENT, Binary
+
+# Part of each file's name, so that another layout of the files never reads these.
+_FORMAT = 1
+_CODES = {"i32": "i", "i64": "q", "fp32": "f", "constexpr": ABSENT}
+# They change the code, beside those that Triton lists.
+_VARIABLES = (
+    "PTXAS_OPTIONS",
+    "TRITON_DEBUG",
+    "TRITON_DEFAULT_FP_FUSION",
+    "TRITON_OVERRIDE_ARCH",
+    "TRITON_PTXAS_BLACKWELL_PATH",
+    "TRITON_PTXAS_PATH",
+)
+_found: dict[str, Binary] = {}
+_unusable: set[Path] = set()
+
+
+class Variant(NamedTuple):
+    """All that selects a kernel's code."""
+
+    function: Any
+    dtypes: tuple[torch.dtype | None, ...]
+    constants: dict[str, Any]
+    options: dict[str, int]
+    architecture: str
+
+    def binary(self) -> Binary:
+        if not _is_compiled(name := self._file_name()):
+            expected.compile_all(functools.partial(self._fetched, name))
+        return self._fetched(name)
+
+    def expect(self) -> None:
+        """Have it compiled along with the next kernel that a launch waits for."""
+        if not _is_compiled(name := self._file_name()):
+            expected.add(functools.partial(self._fetched, name))
+
+    def compiled(self) -> Any:
+        """Triton's own result, with every stage. Its JIT entry would give the same for aligned pointers."""
+        types = self._types()
+        absent = {name: None for name, kind in types.items() if kind == "constexpr"}
+        alignments = {(index,): [["tt.divisibility", 16]] for index, dtype in enumerate(self.dtypes) if dtype}
+        signature = types | dict.fromkeys(self.function.arg_names[len(types) :], "constexpr")
+        source = triton.compiler.ASTSource(self.function, signature, absent | self.constants, alignments)
+        target = GPUTarget("cuda", int(self.architecture.removeprefix("sm_")), 32)
+        return triton.compile(source, target, self.options | {"debug": triton.knobs.runtime.debug})
+
+    def described(self, compiled: Any) -> Binary:
+        facts = compiled.metadata
+        if facts.global_scratch_size or facts.profile_scratch_size:
+            raise RuntimeError(f"the kernel {facts.name} needs scratch memory, which the launcher does not give")
+        arguments = "".join("P" if kind.startswith("*") else _CODES[kind] for kind in self._types().values())
+        return Binary(compiled.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared, arguments)
+
+    def _types(self) -> dict[str, str]:
+        """Of a launch's arguments, as Triton writes them. An absent pointer is a constant."""
+        parameters = [each for each in self.function.params if not each.is_constexpr]
+        pointers = [f"*{_element(dtype)}" if dtype else "constexpr" for dtype in self.dtypes]
+        numbers = [each.annotation for each in parameters[len(pointers) :]]
+        return {each.name: kind for each, kind in zip(parameters, pointers + numbers, strict=True)}
+
+    def _file_name(self) -> str:
+        """Triton's own key would hash its whole library, and run ptxas. Its release and size tell builds apart."""
+        compiler = triton.__version__, os.path.getsize(libtriton.__file__)
+        settings = sorted(libtriton.get_cache_invalidating_env_vars().items()), [*map(os.environ.get, _VARIABLES)]
+        digest = hashlib.sha256(repr((_FORMAT, self.function.cache_key, self[1:], compiler, settings)).encode())
+        return f"{self.function.__name__}-{self.architecture}-{digest.hexdigest()[:20]}.cubin"
+
+    def _fetched(self, name: str) -> Binary:
+        if name not in _found:
+            try:
+                cache.prepare(cache.cache_folder())
+                _found[name] = _read(cache.made_once(_path_of(name), self._write, 0o755))
+            except OSError as error:
+                with tempfile.TemporaryDirectory() as folder:
+                    self._write(path := Path(folder, name))
+                    _found[name] = _read(path)
+                _warn_once(cache.cache_folder(), error)
+        return _found[name]
+
+    def _write(self, path: Path) -> None:
+        """The cubin, which NVIDIA's tools still read, and then its description as one line of JSON."""
+        with triton_cache.guarded(path.parent):
+            description = self.described(self.compiled())._asdict()
+        path.write_bytes(description.pop("cubin") + b"\n" + json.dumps(description).encode())
+
+
+def _element(dtype: torch.dtype) -> str:
+    return str(getattr(triton.language, str(dtype).removeprefix("torch."))).replace("int", "i").replace("ui", "u")
+
+
+def _read(path: Path) -> Binary:
+    cubin, _, description = path.read_bytes().rpartition(b"\n")
+    return Binary(cubin, **json.loads(description))
+
+
+def _path_of(name: str) -> Path:
+    return cache.cache_folder() / "kernels" / name
+
+
+def _is_compiled(name: str) -> bool:
+    return name in _found or os.path.exists(_path_of(name))
+
+
+def _warn_once(folder: Path, error: OSError) -> None:
+    if folder not in _unusable:
+        _unusable.add(folder)
+        remedy = f"name another cache in {cache.VARIABLE}"
+        warnings.warn(f"spconv_gs compiles its kernels in every process ({error}): {remedy}", stacklevel=2)

@@ -99,6 +99,16 @@ class Geometry(NamedTuple):
         return tuple((k - 1) * d for k, d in zip(self.size, self.dilation, strict=True))
 
     @property
+    def periods(self) -> Shape:
+        """How far apart the taps lie that join one fine site to coarse ones."""
+        return tuple(s // math.gcd(s, d) for s, d in zip(self.stride, self.dilation, strict=True))
+
+    @property
+    def windows_per_site(self) -> Shape:
+        """The most such taps on each axis: one for size 2, stride 2."""
+        return tuple(-(-k // period) for k, period in zip(self.size, self.periods, strict=True))
+
+    @property
     def reach(self) -> "Geometry":
         """The geometry whose windows choose the output sites."""
         return Geometry.of("regular", len(self.size), self.stride, self.stride) if self.floor else self

@@ -3,12 +3,14 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from kernel_maps.duplicates import Duplicates
 from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.sites import Sites
-from kernel_maps.table import Table
+from kernel_maps.table import SegmentTable, Table
 
-# Where a row can have at most one in so many offsets, a pool is worth a table of its own.
+# Where an input can have at most one in so many offsets, a pool lists its pairs.
 _MOSTLY_EMPTY = 128
 
 
@@ -28,7 +30,7 @@ class MapTables:
     def __init__(self, inputs: Sites, outputs: Sites, geometry: Geometry) -> None:
         self.inputs, self.outputs, self.geometry = inputs, outputs, geometry
         self._gathers: dict[bool, Gather] = {}
-        self._readers: Gather | None = None
+        self._segments: dict[bool, Gather] = {}
 
     @classmethod
     def generate(cls, inputs: Sites, geometry: Geometry, output_shape: Shape | None) -> "MapTables":
@@ -57,26 +59,14 @@ class MapTables:
         return found
 
     def windows(self, reverse: bool) -> Gather:
-        """As `gather`, for a caller that treats all offsets alike. The table may then be far smaller."""
-        if not (reverse and self.avoids_reverse_table()):
+        """As `gather`, for a pool. It lists pairs where a table would be nearly empty, as under a large stride."""
+        if reverse in self._gathers or not self._mostly_empty():
             return self.gather(reverse)
-        table, _, duplicates = self.gather(False)
-        if self._readers is None:
-            self._readers = Gather(
-                table.readers(self.inputs.rows, None if duplicates is None else duplicates.stand_ins)
-            )
-        return self._readers
-
-    def avoids_reverse_table(self) -> bool:
-        """Whether that table is yet to be built, and would be nearly all absent entries, as under a large stride."""
-        kind, size, stride, _, dilation, *_ = self.geometry
-        if kind != "regular" or self.geometry.offsets < _MOSTLY_EMPTY or True in self._gathers:
-            return False
-        # The taps of an axis that lead from one fine site to coarse ones lie `stride / gcd` apart.
-        taps = math.prod(-(-k * math.gcd(s, d) // s) for k, s, d in zip(size, stride, dilation, strict=True))
-        return self.geometry.offsets >= _MOSTLY_EMPTY * taps and not (
-            self.inputs.lists_pairs or self.outputs.has_duplicates
-        )
+        self.inputs.streams.join()
+        self.outputs.streams.join()
+        if reverse not in self._segments:
+            self._segments[reverse] = self._from_fine_side(reverse)
+        return self._segments[reverse]
 
     def build_like(self, other: "MapTables") -> None:
         """Build now whatever another map has needed so far."""
@@ -84,6 +74,30 @@ class MapTables:
             table = self.gather(reverse).table
             for arrange in gather.table.arrangers:
                 arrange(table)
+        for reverse in other._segments:
+            self.windows(reverse)
+
+    def _mostly_empty(self) -> bool:
+        geometry, outputs = self.geometry, self.outputs
+        if geometry.kind != "regular" or geometry.offsets < _MOSTLY_EMPTY or outputs.lists_pairs:
+            return False
+        few = geometry.offsets >= _MOSTLY_EMPTY * math.prod(geometry.windows_per_site)
+        return few and outputs.rows > 0 and not outputs.has_duplicates
+
+    def _from_fine_side(self, reverse: bool) -> Gather:
+        """Each input lies in few windows, and its offset in each follows from the coordinates."""
+        inputs, outputs, (_, size, stride, padding, dilation, *_) = self.inputs, self.outputs, self.geometry
+        windows = outputs.windows_around(inputs, self.geometry).entries[:, : inputs.rows]
+        corners, offsets = outputs.coords[windows.clamp(0, outputs.rows - 1)], windows.new_zeros(())
+        for axis in range(len(size)):
+            shift = inputs.coords[:, axis + 1].long() + padding[axis] - corners[..., axis + 1].long() * stride[axis]
+            offsets = offsets * size[axis] + shift // dilation[axis]
+        rows = torch.arange(inputs.rows, dtype=torch.int32, device=windows.device)
+        if reverse:
+            return Gather(SegmentTable(offsets, windows, rows, inputs.rows, size))
+        duplicates = inputs.duplicates if inputs.has_duplicates else None
+        sources = rows if duplicates is None else duplicates.stand_ins.where(duplicates.is_first, -1)
+        return Gather(SegmentTable(offsets, sources.expand_as(windows), windows, outputs.rows, size), False, duplicates)
 
     def _resampling(self, reverse: bool) -> Gather:
         sources, targets = (self.outputs, self.inputs) if reverse else (self.inputs, self.outputs)

@@ -69,6 +69,10 @@ class Sites(ABC):
     def search(self, queries: "Sites", geometry: Geometry, toward_fine: bool) -> Table:
         """For each offset and query, the first of these rows in the query's window."""
 
+    def windows_around(self, queries: "Sites", geometry: Geometry) -> Table:
+        """For each query, the rows whose windows hold it. The table's lines need not stand for offsets."""
+        return self.search(queries, geometry, False)
+
     @abstractmethod
     def generate(self, geometry: Geometry, output_shape: Shape | None) -> "Sites":
         """The output sites within `output_shape`, ordered by the first (row, offset) that reaches each."""

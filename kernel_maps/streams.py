@@ -2,6 +2,9 @@
 
 import torch
 
+# By device and handle. Making one costs the host more than all else that a new grid does here, and none is ever freed.
+_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+
 
 class StreamOrder:
     """Shared by a grid and everything derived from it.
@@ -23,7 +26,9 @@ class StreamOrder:
         # A capture may not wait on outside work; torch synchronises before it starts one.
         if handle == self._latest or torch.cuda.is_current_stream_capturing():
             return
-        stream = self._streams[handle] = torch.cuda.current_stream(self._device_index)
+        if (key := (self._device_index, handle)) not in _streams:
+            _streams[key] = torch.cuda.current_stream(self._device_index)
+        stream = self._streams[handle] = _streams[key]
         if self._latest is not None:
             stream.wait_stream(self._streams[self._latest])
         self._latest = handle

@@ -1,5 +1,6 @@
 """The stored form of a kernel map: for each offset and row, the row that it reads."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -92,20 +93,6 @@ class Table:
         if own_offset is not None:
             entries[own_offset] = torch.arange(self.rows, device=entries.device)
 
-    def readers(self, rows: int, stand_ins: Tensor | None) -> "Table":
-        """For each of the source's `rows`, those that read it or its stand-in.
-
-        They are in the order of their offsets but with no gaps, so the lines no longer stand for offsets.
-        """
-        _, sources, targets = self._listed()
-        sources, order = sources.sort(stable=True)
-        own = torch.arange(rows, device=sources.device) if stand_ins is None else stand_ins.long()
-        first, end = (torch.searchsorted(sources, own, right=right) for right in (False, True))
-        lines = max(int((end - first).max()), 1) if rows else 1
-        places = first + torch.arange(lines, device=sources.device)[:, None]
-        readers = torch.nn.functional.pad(targets[order].int(), (0, 1), value=-1)[places.where(places < end, -1)]
-        return Table(torch.nn.functional.pad(readers, (0, padded_rows(rows) - rows), value=-1), rows, (lines,))
-
 
 class ListedTable(Table):
     """Held as its pairs, so that absent ones take no memory. Its entries wait until they are asked for."""
@@ -133,3 +120,33 @@ class ListedTable(Table):
                 if kept is not None:
                     sources, targets = sources[kept[targets]], targets[kept[targets]]
             self.pairs[offset] = sources, targets
+
+
+class SegmentTable(Table):
+    """Held as each row's pairs, so that absent ones take no memory. Making it reads nothing back from a device.
+
+    `listed[starts[row] : starts[row + 1]]` holds (source, offset) by ascending offset.
+    """
+
+    def __init__(self, offsets: Tensor, sources: Tensor, targets: Tensor, rows: int, kernel_size: Shape) -> None:
+        """From pairs in any order. Those whose source or target is -1 are absent."""
+        self.rows, self.kernel_size, self.views = rows, kernel_size, Views()
+        self.offsets, self.pitch = math.prod(kernel_size), padded_rows(rows)
+        end = self.pitch * self.offsets
+        keys = (targets.long() * self.offsets + offsets).masked_fill_((sources < 0) | (targets < 0), end)
+        keys, order = keys.flatten().sort()
+        self.starts = torch.searchsorted(keys, torch.arange(0, end + 1, self.offsets, device=keys.device))
+        self.listed = torch.stack([sources.flatten()[order], (keys % self.offsets).int()], 1)
+
+    @cached_property
+    def entries(self) -> Tensor:  # type: ignore[override]
+        return ListedTable(self.pairs, self.rows, self.kernel_size).entries
+
+    def _listed(self) -> tuple[Tensor, Tensor, Tensor]:
+        targets = torch.repeat_interleave(self.starts.diff())
+        sources, offsets = self.listed[: len(targets)].long().unbind(1)
+        offsets, order = offsets.sort(stable=True)
+        return offsets, sources[order], targets[order]
+
+    def counts(self, dtype: torch.dtype) -> Tensor:
+        return self.starts[: self.rows + 1].diff().to(dtype)

@@ -28,7 +28,7 @@ def window_sums(features: Tensor, backend: Backend, tables: MapTables, reverse: 
 def window_peaks(features: Tensor, backend: Backend, tables: MapTables) -> tuple[Tensor, Tensor]:
     """The maxima, and the first offset that holds each."""
     check_allocated(features)
-    table, _, duplicates = tables.gather(False)
+    table, _, duplicates = tables.windows(False)
     return backend.max_pool(features if duplicates is None else duplicates.append_sums(features), table)
 
 
@@ -82,33 +82,18 @@ class MaxPool:
     def routed(self, gradient: Tensor, marks: Tensor, features: Tensor | None = None) -> Tensor:
         check_allocated(gradient, marks, features)
         with recorded(f"{self._name}_input_gradient"):
-            if features is None and self._tables.avoids_reverse_table():
-                return self._scattered(gradient, marks)
             table = self._tables.windows(True).table
             return self._backend.max_pool_gradient(gradient, table, marks, self._site_sums(features))
 
-    def _scattered(self, gradient: Tensor, winners: Tensor) -> Tensor:
-        """Straight to the rows that won, through the forward table."""
-        table, _, duplicates = self._tables.gather(False)
-        rows, channels = (
-            self._tables.inputs.rows if duplicates is None else duplicates.rows_with_sums,
-            gradient.shape[1],
-        )
-        # An empty window's entries are all -1, which leads to a spare first row.
-        won = table.entries[:, : table.rows].gather(0, winners.T.long().clamp(min=0)).T.long() + 1
-        places = won * channels + torch.arange(channels, device=won.device)
-        sums = sum_rows(gradient.flatten(), places.flatten(), (rows + 1) * channels).view(rows + 1, channels)[1:]
-        return (sums if duplicates is None else sums[duplicates.stand_ins]).to(gradient.dtype)
-
     def chosen(self, values: Tensor, marks: Tensor, features: Tensor | None = None) -> Tensor:
         sums, picks, windows = self._site_sums(features), [], []
-        for offset, (outputs, inputs) in enumerate(self._tables.gather(True).table.pairs):
+        for offset, (outputs, inputs) in enumerate(self._tables.windows(True).table.pairs):
             picks.append(torch.where(marks[outputs] == (offset if sums is None else sums[inputs]), values[inputs], 0))
             windows.append(outputs)
         return sum_rows(torch.cat(picks), torch.cat(windows), len(marks)).to(values.dtype)
 
     def _site_sums(self, features: Tensor | None) -> Tensor | None:
-        duplicates = self._tables.gather(False).duplicates
+        duplicates = self._tables.windows(False).duplicates
         return (
             features
             if features is None or duplicates is None

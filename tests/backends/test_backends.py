@@ -132,6 +132,7 @@ def train_step(rows, dtype=torch.float16):
         make_layer("SubMConv", 32, 32, cube(3, ndim=2), dtype, groups=32),
         sg.nn.FusedBlock(sg.nn.MaxPool2d(2), sg.nn.BatchNorm(32), sg.nn.GELU()).to(DEVICE),
         sg.nn.AvgPool2d(2),
+        sg.nn.MaxPool2d(12),
     ]
     torch.nn.Sequential(*layers)(sparse(cloud(rows, (40, 40)), 4, dtype)).features.sum().backward()
 

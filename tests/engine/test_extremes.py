@@ -8,7 +8,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
-from helpers import DEVICE, TOLERANCE, assert_close, cloud, skip_if_slow_on_a_cpu, sparse
+from helpers import DEVICE, TOLERANCE, assert_close, cloud, sparse
+from kernel_maps import map_tables
+from kernel_maps.geometry import Geometry
+from kernel_maps.map_tables import MapTables
+from kernel_maps.table import SegmentTable
+from spconv_gs import backends
+from spconv_gs.autograd.pool import MaxPool, SumPool
+from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
 
 on_a_cpu = pytest.mark.parametrize("name", ["cpu", "reference"])
 
@@ -89,32 +96,58 @@ def test_a_large_dilation_takes_no_longer():
 
 
 class Largest(TorchDispatchMode):
-    """Notes the most bytes that any new tensor has."""
+    """Notes the most bytes that any new tensor has, and which operations ran."""
 
-    nbytes = 0
+    def __init__(self):
+        super().__init__()
+        self.nbytes, self.names = 0, set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         self.nbytes = max(self.nbytes, result.nbytes if isinstance(result, torch.Tensor) else 0)
+        self.names.add(func.overloadpacket.__name__)
         return result
 
 
 @pytest.mark.parametrize("kind", ["Avg", "Max"])
-@pytest.mark.parametrize(("size", "stride"), [(12, 12), (32, 16)])
-def test_large_pools_need_no_table_over_the_fine_voxels(backend, kind, size, stride):
+@pytest.mark.parametrize(("size", "stride"), [(16, 16), (32, 16)])
+def test_large_pools_take_memory_in_proportion_to_their_pairs(backend, kind, size, stride):
     def run(dtype):
         x = sg.SparseTensor(features.to(dtype).requires_grad_(), coords)
         y = sg.nn.Unpool2d(size, stride)(getattr(sg.nn, f"{kind}Pool2d")(size, stride)(x)).features
         return y, torch.autograd.grad(y, x.features, x.features.detach())[0]
 
-    skip_if_slow_on_a_cpu(backend == "triton" and size > stride)
-    coords, features = cloud(700, (30, 30), 1, duplicates=20), torch.randn(720, 2, device=DEVICE)
+    coords, features = cloud(700, (200, 200), 1, duplicates=20), torch.randn(720, 2, device=DEVICE)
     with Largest() as largest:
         found = run(torch.float32)
-    assert largest.nbytes < size**2 * len(coords)
+    assert largest.nbytes < 160 * len(coords) * (size // stride) ** 2
     with sg.use_backend("reference"):
         for got, want in zip(found, run(torch.float64), strict=True):
             assert_close(got, want, TOLERANCE[torch.float32])
+
+
+@pytest.mark.skipif(DEVICE.type == "npu", reason="it has no hash tables")
+@pytest.mark.parametrize(
+    "window", [((5, 4), (3, 4), (2, 0), 1), (4, (6, 5), 1, (4, 3)), ((3, 5), (2, 3), 0, (2, 1), 0, True)], ids=str
+)
+@pytest.mark.parametrize("duplicates", [0, 9])
+def test_listed_windows_are_the_same_map_and_give_the_same_bits(monkeypatch, window, duplicates):
+    monkeypatch.setattr(map_tables, "_MOSTLY_EMPTY", 1)
+    coords, geometry = cloud(60, (14, 14), shift=-6, duplicates=duplicates), Geometry.of("regular", 2, *window)
+    listed, dense = (MapTables.generate(HashedSites.index(coords, None, None), geometry, None) for _ in range(2))
+    for reverse in (False, True):
+        with Largest() as seen:
+            table = listed.windows(reverse).table
+        assert duplicates or not seen.names & {"nonzero", "_local_scalar_dense", "repeat_interleave"}
+        assert type(table) is SegmentTable and torch.equal(table.entries, dense.gather(reverse).table.entries)
+
+    def results(tables):
+        triton, x = backends.resolve("triton", DEVICE, torch.float32), features.clone().requires_grad_()
+        pools = [SumPool(triton, tables, False, True), MaxPool(triton, tables, False), MaxPool(triton, tables, True)]
+        return [each for y in (pool(x) for pool in pools) for each in (y, *torch.autograd.grad(y, x, y.detach() / 3))]
+
+    features = torch.randn(len(coords), 3, device=DEVICE).mul(2).round() / 3  # It has ties.
+    assert all(map(torch.equal, results(listed), results(dense)))
 
 
 @on_a_cpu

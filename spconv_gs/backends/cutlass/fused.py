@@ -71,12 +71,8 @@ def conv(problem: Problem, transposed: bool) -> Kernel:
         if settled := table.views.get(key):
             tiles = settled[mirrored]
         else:
-            found = (
-                *addresses_in_batch(table, bool(rule.sorts(table, features.shape[0]))),
-                table.rows,
-                table.pitch,
-                bundle,
-            )
+            sorts = bool(rule.sorts(table, features.shape[0]))
+            found = (*addresses_in_batch(table, sorts), table.rows, table.pitch, bundle)
             tiles = abi.tiles(*found, mirrored, False)
         if error := launch(layer, sharing, tiles, operands, finish):
             abi.fail(error)

@@ -44,7 +44,7 @@ def _window_key(
         low = tl.load(header + LOW + 1 + axis)
         extent = tl.load(header + HIGH + 1 + axis) - low + 1
         position = (tl.load(at + 1 + axis, valid, 0) >> halvings).to(tl.int64)
-        site, exists = _along_axis(position, tap, low, WINDOW, axis, TOWARD_FINE)
+        site, exists = _along_axis(position, tap, low, WINDOW, AXES, axis, TOWARD_FINE)
         inside &= exists & (site < extent)
         key = key * extent + site
     # A box beyond the limit is refused after the read-back; until then its keys must only stay positive.
@@ -57,6 +57,7 @@ def _along_axis(
     tap: tl.tensor,
     low: tl.tensor,
     WINDOW: tl.constexpr,
+    AXES: tl.constexpr,
     AXIS: tl.constexpr,
     TOWARD_FINE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -66,6 +67,8 @@ def _along_axis(
     DILATION: tl.constexpr = WINDOW[6 * AXIS + 3]
     TAPS: tl.constexpr = WINDOW[6 * AXIS + 4]
     INNER_TAPS: tl.constexpr = WINDOW[6 * AXIS + 5]
+    PERIOD: tl.constexpr = WINDOW[6 * AXES + 2 * AXIS]
+    INVERSE: tl.constexpr = WINDOW[6 * AXES + 2 * AXIS + 1]
     step = (tap // INNER_TAPS % TAPS).to(tl.int64)
     if TOWARD_FINE:
         site = position * STRIDE - PADDING - low + step * DILATION
@@ -73,8 +76,11 @@ def _along_axis(
     else:
         # Counted from the box's corner, since division truncates toward zero.
         fine = position + PADDING - low * STRIDE
-        if TAPS < SIZE:
-            step = tl.maximum(fine, 0) % STRIDE + step * STRIDE
+        if TAPS < SIZE:  # Only the taps that can land on a coarse site.
+            first = tl.maximum(fine, 0) % STRIDE
+            if DILATION > 1:
+                first = first // (STRIDE // PERIOD) * INVERSE % PERIOD
+            step = first + step * PERIOD
         fine = fine - step * DILATION
         site = fine // STRIDE
         exists = (fine >= 0) & (site * STRIDE == fine) & (step < SIZE)

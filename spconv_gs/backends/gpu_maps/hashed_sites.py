@@ -45,7 +45,7 @@ class Pyramid:
             if level not in span:
                 return None
             queries = levels.coords[first : span.stop]
-            batch = levels.search(first + step, queries, levels.headers, first, geometry, toward_fine)
+            batch = levels.search(first + step, queries, levels.headers, first, geometry, toward_fine, geometry.size)
             found = self._batches[search] = batch, span
         batch, span = found
         return batch.table(level - span.start, rows) if level in span else None
@@ -90,19 +90,30 @@ class HashedSites(Sites):
         return cls(pyramid, 0, streams, Descent(usage, 0, shape))
 
     def search(self, queries: Sites, geometry: Geometry, toward_fine: bool) -> Table:
+        if (
+            isinstance(queries, HashedSites)
+            and queries._usage is self._usage
+            and abs(step := self._depth - queries._depth) <= 1
+        ):
+            search = (geometry, toward_fine, step)
+            self._usage.note(search, queries._depth)
+            if queries.pyramid is self.pyramid and (
+                table := self.pyramid.shared_table(search, queries.level, queries.rows)
+            ):
+                return table
+        return self._search_alone(queries, geometry, toward_fine, geometry.size)
+
+    def windows_around(self, queries: Sites, geometry: Geometry) -> Table:
+        return self._search_alone(queries, geometry, False, geometry.windows_per_site)
+
+    def _search_alone(self, queries: Sites, geometry: Geometry, toward_fine: bool, taps: Shape) -> Table:
         levels = self.pyramid.levels
-        if not isinstance(queries, HashedSites):
-            headers, level = levels.headers.new_full((1,), queries.rows), 0
-        else:
+        if isinstance(queries, HashedSites):
             headers, level = queries.pyramid.levels.headers, queries.level
-            if queries._usage is self._usage and abs(step := self._depth - queries._depth) <= 1:
-                search = (geometry, toward_fine, step)
-                self._usage.note(search, queries._depth)
-                if queries.pyramid is self.pyramid and (
-                    table := self.pyramid.shared_table(search, level, queries.rows)
-                ):
-                    return table
-        return levels.search(self.level, [queries.coords], headers, level, geometry, toward_fine).table(0, queries.rows)
+        else:
+            headers, level = levels.headers.new_full((1,), queries.rows), 0
+        batch = levels.search(self.level, [queries.coords], headers, level, geometry, toward_fine, taps)
+        return batch.table(0, queries.rows)
 
     def generate(self, geometry: Geometry, output_shape: Shape | None) -> Sites:
         descent = self._descent.halved()

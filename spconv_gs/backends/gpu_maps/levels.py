@@ -123,15 +123,19 @@ class Levels:
         query_level: int,
         geometry: Geometry,
         toward_fine: bool,
+        taps: Shape,
     ) -> TableBatch:
-        """A table for the coordinates of each of some consecutive levels, into `level` and those after it."""
-        ends, offsets = ends_of([coords.shape[0] for coords in queries]), geometry.offsets
+        """A table for the coordinates of each of some consecutive levels, into `level` and those after it.
+
+        `taps` is the kernel's size, or toward the coarse side, its `windows_per_site`.
+        """
+        ends, offsets = ends_of([coords.shape[0] for coords in queries]), math.prod(taps)
         entries = self._owners.new_empty(ends[-1] * ROW_ALIGNMENT * offsets)
         coords = (queries[0], queries[len(queries) > 1])
         pointers = (*coords, query_headers, self.headers, self._keys, self._owners, entries)
         programs = ends[-1] * ceil_div(offsets, _SEARCH_TAPS)
-        _searcher(geometry, toward_fine)(programs, pointers, query_level, level, self._last_slot, *ends)
-        return TableBatch(entries, ends, geometry.size)
+        _searcher(geometry, toward_fine, taps)(programs, pointers, query_level, level, self._last_slot, *ends)
+        return TableBatch(entries, ends, taps)
 
 
 INSIDE_OUT = (2**63 - 1,) * (MAX_DIMENSIONS + 1) + (1 - 2**63,) * (MAX_DIMENSIONS + 1)
@@ -148,9 +152,12 @@ def candidates_of(rows: int, geometry: Geometry) -> int:
 
 
 def window_of(geometry: Geometry, taps: Shape) -> tuple[int, ...]:
+    """Six numbers for each axis, and then for each its period and what undoes the dilation modulo that."""
     inner = [math.prod(taps[axis + 1 :]) for axis in range(len(taps))]
     axes = zip(geometry.size, geometry.stride, geometry.padding, geometry.dilation, taps, inner, strict=True)
-    return tuple(number for axis in axes for number in axis)
+    steps = zip(geometry.stride, geometry.dilation, geometry.periods, strict=True)
+    cycles = [(period, pow(dilation * period // stride, -1, period)) for stride, dilation, period in steps]
+    return tuple(number for axis in (*axes, *cycles) for number in axis)
 
 
 def _window(geometry: Geometry, toward_fine: bool, taps: Shape) -> dict[str, Any]:
@@ -160,16 +167,14 @@ def _window(geometry: Geometry, toward_fine: bool, taps: Shape) -> dict[str, Any
 @functools.cache
 def _fillers(geometry: Geometry) -> tuple[Launcher, Launcher, int]:
     toward_fine = geometry.kind != "regular"
-    # Undilated, only every stride-th tap lands on a coarse site: one tap in all for size 2, stride 2.
-    axes = zip(geometry.size, geometry.stride, geometry.dilation, strict=True)
-    taps = tuple(size if toward_fine or dilation > 1 else ceil_div(size, stride) for size, stride, dilation in axes)
+    taps = geometry.size if toward_fine else geometry.windows_per_site
     constants = _window(geometry, toward_fine, taps) | {"BLOCK": _BLOCK}
     return Launcher(kernels.insert, **constants), Launcher(kernels.claim, **constants), constants["TAPS"]
 
 
 @functools.cache
-def _searcher(geometry: Geometry, toward_fine: bool) -> Launcher:
-    return Launcher(kernels.search, **_window(geometry, toward_fine, geometry.size), BLOCK_TAPS=_SEARCH_TAPS)
+def _searcher(geometry: Geometry, toward_fine: bool, taps: Shape) -> Launcher:
+    return Launcher(kernels.search, **_window(geometry, toward_fine, taps), BLOCK_TAPS=_SEARCH_TAPS)
 
 
 @functools.cache

@@ -1,4 +1,7 @@
-"""Kernels that keep channels apart: depthwise convolution and pooling. A program takes BM rows by BN channels."""
+"""Kernels that keep channels apart: depthwise convolution and pooling. A program takes BM rows by BN channels.
+
+With `starts`, `entries` are a `SegmentTable`'s pairs, and a row takes a step for each of its own, not for each offset.
+"""
 
 import functools
 from typing import Any
@@ -8,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernel_maps.table import Table
+from kernel_maps.table import SegmentTable, Table
 from spconv_gs.backends.base import Epilogue, Kernel, Problem
 from spconv_gs.backends.gpu_shared.masks import below
 from spconv_gs.backends.jit.formulations import readable
@@ -55,7 +58,8 @@ def _run(function: Any, table: Table, features: Tensor, pointers: tuple[Tensor |
         launch = _launcher(function, channels, **constants)
         tiles = table.pitch // launch.constants["BM"]
         programs = tiles * ceil_div(channels, launch.constants["BN"])
-        launch(programs, (aligned(features), table.entries, *pointers), table.rows, tiles, table.offsets)
+        entries = (table.listed, table.starts) if type(table) is SegmentTable else (table.entries, None)
+        launch(programs, (aligned(features), *entries, *pointers), table.rows, tiles, table.offsets)
 
 
 @functools.cache
@@ -65,11 +69,23 @@ def _launcher(function: Any, channels: int, **constants: Any) -> Launcher:
 
 
 @triton.jit
+def _steps_of(starts: tl.tensor, row: tl.tensor, offsets: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where each row's first entry lies, how many steps it takes, and the most that any takes."""
+    if starts is None:
+        place, steps, most = row, offsets, offsets
+    else:
+        first = tl.load(starts + row)
+        steps = (tl.load(starts + row + 1) - first).to(tl.int32)
+        place, most = 2 * first, tl.max(steps)
+    return place, steps, most
+
+
+@triton.jit
 def _window_row(
-    entries: tl.tensor, row: tl.tensor, n: tl.tensor, CHANNELS: tl.constexpr, BN: tl.constexpr
+    entries: tl.tensor, starts: tl.tensor, going: tl.tensor, n: tl.tensor, CHANNELS: tl.constexpr, BN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where one offset's elements lie, and which of them exist."""
-    source = tl.load(entries + row)[:, None]
+    """Where one step's elements lie, and which of them exist."""
+    source = (tl.load(entries) if starts is None else tl.load(entries, going, -1))[:, None]
     return readable(source).to(tl.int64) * CHANNELS + n[None, :], (source >= 0) & below(n, CHANNELS, BN)[None, :]
 
 
@@ -77,6 +93,7 @@ def _window_row(
 def _weighted_sum(
     features: tl.tensor,
     entries: tl.tensor,
+    starts: tl.tensor,
     out: tl.tensor,
     weight: tl.tensor,
     row_scale: tl.tensor,
@@ -95,12 +112,13 @@ def _weighted_sum(
     tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
     sums = tl.zeros((BM, BN), tl.float32)
-    for offset in tl.range(offsets, loop_unroll_factor=4):
-        at, present = _window_row(entries, row, n, CHANNELS, BN)
-        entries += tiles * BM
+    place, steps, most = _steps_of(starts, row, offsets)
+    for step in tl.range(most, loop_unroll_factor=4):
+        at, present = _window_row(entries + place, starts, step < steps, n, CHANNELS, BN)
+        entries += tiles * BM if starts is None else 2
         x = tl.load(features + at, present, 0.0).to(tl.float32)
         if weight is not None:
-            x *= tl.load(weight + offset * CHANNELS + n, live, 0.0).to(tl.float32)[None, :]
+            x *= tl.load(weight + step * CHANNELS + n, live, 0.0).to(tl.float32)[None, :]
         sums += x
     if row_scale is not None:
         sums *= tl.load(row_scale + row, row < rows, 0.0)[:, None]
@@ -111,6 +129,7 @@ def _weighted_sum(
 def _maximum(
     features: tl.tensor,
     entries: tl.tensor,
+    starts: tl.tensor,
     out: tl.tensor,
     winners: tl.tensor,
     rows: tl.int32,
@@ -123,9 +142,11 @@ def _maximum(
     tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
     peak, winner = tl.zeros((BM, BN), tl.float32), tl.full((BM, BN), -1, tl.int32)
-    for offset in range(offsets):
-        at, present = _window_row(entries, row, n, CHANNELS, BN)
-        entries += tiles * BM
+    place, steps, most = _steps_of(starts, row, offsets)
+    for step in range(most):
+        at, present = _window_row(entries + place, starts, step < steps, n, CHANNELS, BN)
+        offset = step if starts is None else tl.load(entries + place + 1, step < steps, -1)[:, None]
+        entries += tiles * BM if starts is None else 2
         x = tl.load(features + at, present, 0.0).to(tl.float32)
         wins = present & ((winner < 0) | (x > peak) | (x != x))
         peak, winner = tl.where(wins, x, peak), tl.where(wins, offset, winner)
@@ -137,6 +158,7 @@ def _maximum(
 def _matching_sum(
     features: tl.tensor,
     entries: tl.tensor,
+    starts: tl.tensor,
     out: tl.tensor,
     marks: tl.tensor,
     own_marks: tl.tensor,
@@ -154,9 +176,11 @@ def _matching_sum(
             own_marks + row[:, None].to(tl.int64) * CHANNELS + n[None, :], (row < rows)[:, None] & live[None, :]
         )
     sums = tl.zeros((BM, BN), tl.float32)
-    for offset in range(offsets):
-        at, present = _window_row(entries, row, n, CHANNELS, BN)
-        entries += tiles * BM
+    place, steps, most = _steps_of(starts, row, offsets)
+    for step in range(most):
+        at, present = _window_row(entries + place, starts, step < steps, n, CHANNELS, BN)
+        offset = step if starts is None else tl.load(entries + place + 1, step < steps, -1)[:, None]
+        entries += tiles * BM if starts is None else 2
         mark = tl.load(marks + at, present)
         matches = mark.to(tl.float32) == own.to(tl.float32) if own_marks is not None else mark == offset
         sums += tl.load(features + at, present & matches, 0.0).to(tl.float32)

@@ -1,5 +1,6 @@
 """When the CUTLASS back end is chosen, and what is said when it cannot run. None of this needs a GPU or nvcc."""
 
+import contextlib
 import functools
 import warnings
 
@@ -7,13 +8,12 @@ import pytest
 import torch
 
 import spconv_gs as sg
-from hardware import forget_plans, pretending
+from hardware import nvidia_gpu
 from spconv_gs import __main__ as command
 from spconv_gs import backends
-from spconv_gs.backends import registry, vendors
+from spconv_gs.backends import registry
 from spconv_gs.backends.cutlass import libraries, toolchain
 from spconv_gs.backends.jit.build import BuildError
-from spconv_gs.backends.triton.backend import Triton
 
 GPU, HALF = torch.device("cuda", 0), torch.float16
 
@@ -40,17 +40,10 @@ def installed(monkeypatch, tmp_path):
 @pytest.fixture
 def gpu(monkeypatch):
     """Call it with a compute capability, for a GPU on which Triton runs."""
-
-    def become(major, minor=0):
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, minor))
-        forget_plans()
-
     # On a real GPU, other tests have loaded the real libraries.
     monkeypatch.setattr(libraries, "loaded", functools.cache(libraries.loaded.__wrapped__))
-    monkeypatch.setattr(Triton, "refusal", lambda *_: None)
-    monkeypatch.setattr(torch.version, "hip", None)
-    with pretending(vendors.Target(vendors.NVIDIA, "sm_90", 132)):
-        yield become
+    with contextlib.ExitStack() as stack:
+        yield lambda major: stack.enter_context(nvidia_gpu(major))
 
 
 @pytest.mark.parametrize(

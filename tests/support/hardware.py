@@ -3,6 +3,8 @@
 import contextlib
 from unittest import mock
 
+import torch
+
 from spconv_gs import backends, planning
 from spconv_gs.backends import vendors
 from spconv_gs.functional import conv
@@ -43,3 +45,16 @@ def pretending(target, proven=True):
             yield
         finally:
             forget_plans()
+
+
+@contextlib.contextmanager
+def nvidia_gpu(major, minor=0):
+    """As far as choosing goes, a GPU on which Triton runs. Nothing can be launched on it."""
+    architecture = f"sm_{major}{minor}"
+    with (
+        mock.patch.object(torch.cuda, "get_device_capability", lambda device: (major, minor)),
+        mock.patch.object(torch.version, "hip", None),
+        mock.patch("spconv_gs.backends.triton.backend.Triton.refusal", lambda *_: None),
+        pretending(vendors.Target(vendors.gpu_vendor(architecture), architecture, 132)),
+    ):
+        yield

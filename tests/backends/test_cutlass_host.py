@@ -1,0 +1,247 @@
+"""The host's side of Hopper's kernels, against a library that reads the packed structs as csrc/cuda/api.h says."""
+
+import collections
+import ctypes
+import struct
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from hardware import pretending
+from helpers import DEVICE, TOLERANCE, assert_close, cloud
+from kernel_maps.geometry import Geometry
+from spconv_gs.backends import vendors
+from spconv_gs.backends.base import Activation, Epilogue, Plan, Problem
+from spconv_gs.backends.cutlass import abi, fused, libraries
+from spconv_gs.backends.cutlass.backend import Cutlass
+from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
+from spconv_gs.backends.gpu_maps.tiles import tiles_of
+from spconv_gs.backends.reference import Reference
+from spconv_gs.backends.triton.backend import Triton
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the stand-in reads the host's memory")
+HALF, PROCESSORS, SCRATCH = torch.float16, 4, 1000
+
+
+def unpacked(name, packed):
+    fields = abi.FIELDS[name].split()
+    values = struct.unpack("".join("d" if field in abi.DOUBLES else "q" for field in fields), packed)
+    return SimpleNamespace(**dict(zip(fields, values, strict=True)))
+
+
+def at(address, dtype, *size):
+    assert address % 16 == 0 or dtype is torch.int32
+    memory = (ctypes.c_char * (torch.Size(size).numel() * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).view(size)
+
+
+class Library:
+    """It computes what the kernels would, for one group, and keeps what each launch was given."""
+
+    def __init__(self):
+        self.calls, self.stream, self.capturing, self.error = [], 7, False, None
+
+    def sg_fused_scratch(self):
+        return SCRATCH
+
+    def function_of(self, unit, dtype, device):
+        return lambda *structs: self.error or getattr(self, unit.source)(unit.shape, dtype, *structs)
+
+    def fused_conv(self, shape, dtype, *structs):
+        names = ("SgLayer", "SgSharing", "SgTiles", "SgOperands", "SgEpilogue")
+        layer, sharing, tiles, operands, epilogue = (
+            packed and unpacked(name, packed) for name, packed in zip(names, structs, strict=True)
+        )
+        self.calls.append(SimpleNamespace(shape=shape[:2], shares=sharing.shares, tiles=tiles, operands=operands))
+        entries = at(tiles.entries, torch.int32, layer.offsets, tiles.pitch).long()
+        if tiles.schedule:
+            entries = self._scheduled(entries, tiles)
+        features = at(operands.features, dtype, int(entries.max()) + 1, layer.in_channels).float()
+        weight = self._weight(layer, operands.factor, dtype)
+        gathered = torch.nn.functional.pad(features, (0, 0, 0, 1))[entries]
+        sums = torch.einsum("kri,oki->ro", gathered, weight.flip(1) if tiles.mirrored else weight)
+        if tiles.order:
+            sums = sums[at(tiles.order, torch.int32, tiles.pitch).argsort()]
+        out = at(operands.out, dtype, tiles.rows, layer.out_channels)
+        out.copy_(self._finished(sums[: tiles.rows], epilogue, dtype) if epilogue else sums[: tiles.rows])
+
+    def _scheduled(self, entries, tiles):
+        kept = torch.full_like(entries, -1)
+        for block, mask in at(tiles.schedule, torch.int32, tiles.pitch // 128, 2).tolist():
+            used = [offset for offset in range(len(entries)) if mask >> offset // tiles.bundle & 1]
+            kept[used, block * 128 : block * 128 + 128] = entries[used, block * 128 : block * 128 + 128]
+        return kept
+
+    def _weight(self, layer, address, dtype):
+        if layer.transposed:
+            return at(address, dtype, layer.in_channels, layer.offsets, layer.out_channels).float().transpose(0, 2)
+        if dtype is not torch.float32:
+            return at(address, dtype, layer.out_channels, layer.offsets, layer.in_channels).float()
+        # Each 32 channels are two bfloat16 parts, in the order of split_sums.cuh.
+        parts = at(address, torch.bfloat16, layer.out_channels, layer.offsets, -(-layer.in_channels // 32), 2, 4, 4, 2)
+        return parts.float().sum(3).transpose(3, 4).flatten(2)[..., : layer.in_channels]
+
+    def _finished(self, sums, epilogue, dtype):
+        scale, bias = (
+            at(address, torch.float32 if wide else dtype, sums.shape[1]) if address else None
+            for address, wide in ((epilogue.scale, epilogue.wide_scale), (epilogue.bias, epilogue.wide_bias))
+        )
+        residual = at(epilogue.residual, dtype, *sums.shape) if epilogue.residual else None
+        name = (None, "relu", "leaky_relu", "gelu", "silu")[epilogue.activation]
+        return Epilogue(scale, bias, residual, name and Activation(name, epilogue.slope)).apply(sums)
+
+    def fused_wgrad(self, shape, dtype, layer, pairs, operands, count):
+        layer, pairs, operands = map(unpacked, ("SgLayer", "SgPairs", "SgOperands"), (layer, pairs, operands))
+        self.calls.append(SimpleNamespace(shape=shape[:2], shares=count, operands=operands))
+        first_shares = at(operands.scratch, torch.int32, layer.offsets + 1).tolist()
+        sums = at(operands.out, torch.float32, count, layer.out_channels, layer.in_channels).zero_()
+        for offset, length in enumerate(at(pairs.counts, torch.int32, layer.offsets).tolist()):
+            sides = (
+                (pairs.targets, operands.factor, layer.out_channels),
+                (pairs.sources, operands.features, layer.in_channels),
+            )
+            gathered = []
+            for lines, address, channels in sides:
+                rows = at(lines, torch.int32, layer.offsets, pairs.pitch)[offset, :length].long()
+                gathered.append(at(address, dtype, int(rows.max()) + 1, channels)[rows].float())
+            sums[first_shares[offset]] = gathered[0].T @ gathered[1]
+
+
+@pytest.fixture
+def library(monkeypatch):
+    library = Library()
+    monkeypatch.setattr(libraries, "loaded", lambda *_: collections.defaultdict(lambda: library))
+    monkeypatch.setattr(fused, "function_of", library.function_of)
+    monkeypatch.setattr(fused, "current_stream", lambda index: library.stream)
+    monkeypatch.setattr(fused, "is_capturing", lambda: library.capturing)
+    monkeypatch.setattr(fused, "_scratches", {})
+    monkeypatch.setattr(abi, "_layer", lambda index, *rest, pack=abi._layer: pack(0, *rest))
+    with pretending(vendors.Target(vendors.HOPPER, "sm_90", PROCESSORS)):
+        yield library
+
+
+def table_of(rows, size=(3, 3)):
+    sites = HashedSites.index(cloud(rows, (int(rows**0.5) + 2,) * 2), None, None)
+    return sites.search(sites, Geometry.of("submanifold", 2, size), True)
+
+
+class Layer:
+    def __init__(self, table, in_channels=16, out_channels=24, dtype=HALF):
+        mode = "bf16x3" if dtype is torch.float32 else "ieee"
+        problem = Problem.uniform(DEVICE, dtype, table.offsets, 1, in_channels, out_channels, mode)
+        self.plans = Plan(Cutlass("fused", dtype, Triton(), False), problem), Plan(Reference(), problem)
+        self.table, self.dtype, self.weight = (
+            table,
+            dtype,
+            torch.randn(out_channels, table.offsets, in_channels).to(dtype),
+        )
+        self.x, self.gradient = (torch.randn(table.rows, count).to(dtype) for count in problem.channels)
+
+    def __call__(self, epilogue=None):
+        return self.plans[0].conv(self.x, self.weight, self.table, False, epilogue)
+
+    def check(self, kernel, *operands):
+        got, want = (getattr(plan, kernel)(*operands) for plan in self.plans)
+        assert_close(got, want, max(TOLERANCE[self.dtype], 1e-5))
+
+
+@pytest.mark.parametrize("size", [(1, 3), (3, 3), (5, 7)], ids=["unsorted", "sorted", "bundles"])
+@pytest.mark.parametrize(("dtype", "channels"), [(HALF, (13, 24)), (torch.float32, (40, 16))], ids=str)
+def test_each_pass_gives_the_references_result(library, size, dtype, channels):
+    layer = Layer(table_of(200, size), *channels, dtype)
+    for _ in range(2):  # The second time, from the structs that the table keeps.
+        layer.check("transposed_conv", layer.gradient, layer.weight, layer.table, True, None)
+        layer.check("conv", layer.x, layer.weight, layer.table, False, None)
+    assert [bool(call.tiles.order) for call in library.calls] == [size != (1, 3)] * 4
+    if dtype is HALF and size != (5, 7):
+        for swapped in (False, True):
+            layer.check("wgrad", layer.x, layer.gradient, layer.table, swapped, layer.weight.float())
+            assert library.calls[-1].shape == (128, 96) and library.calls[-1].operands.stream == 7
+
+
+def test_a_later_table_of_a_batch_has_its_own_tiles(library):
+    halving, cube = Geometry.of("regular", 2, 2, 2), Geometry.of("submanifold", 2, 3)
+    for _ in range(3):
+        fine = HashedSites.index(cloud(300, (30, 30)), None, None)
+        _, table = (sites.search(sites, cube, True) for sites in (fine, fine.generate(halving, None)))
+    layer = Layer(table)
+    layer.check("conv", layer.x, layer.weight, table, False, None)
+    assert table.first_block == 3
+
+
+def test_a_small_level_takes_the_narrower_tile(library):
+    for rows in (384, 385):
+        Layer(table_of(rows, (1, 3)), 8, 256)()
+    assert [(call.shape, call.shares) for call in library.calls] == [((128, 128), 2), ((128, 256), 4)]
+
+
+def test_scratch_is_kept_for_each_stream_and_grows_but_a_graph_has_its_own(library):
+    def scratch(layer, stream, capturing=False):
+        library.stream, library.capturing = stream, capturing
+        layer()
+        assert library.calls[-1].operands.stream == stream
+        return library.calls[-1].operands.scratch
+
+    table = table_of(40, (1, 3))
+    # With a block of columns for each processor, nothing is shared.
+    unshared, layer = Layer(table, 8, 128 * PROCESSORS), Layer(table)
+    scratch(unshared, 1)
+    assert fused._scratches[None, 1][0].numel() == 0
+    first, second = scratch(layer, 1), scratch(layer, 2)
+    assert first != second and fused._scratches[None, 1][0].numel() == PROCESSORS * SCRATCH
+    assert scratch(layer, 1, capturing=True) not in (first, second)
+    assert scratch(layer, 1) == scratch(unshared, 1) == first
+
+
+def test_tiles_are_settled_only_after_a_launch_has_read_them(library):
+    layer = Layer(table_of(40))
+    library.error = b"out of luck"
+    with pytest.raises(RuntimeError, match="could not launch a kernel: out of luck"):
+        layer()
+    library.error = None
+    layer(), layer(), Layer(layer.table, 8, 8)(), Layer(table_of(40))()
+    assert [call.tiles.settled for call in library.calls] == [0, 1, 1, 0]
+
+
+def test_a_light_layer_takes_tiles_that_exist_and_a_heavy_one_makes_them(library):
+    first, second = table_of(40, (1, 3)), table_of(40, (1, 3))
+    tiles_of(second)
+    Layer(first)(), Layer(first, 264, 256)(), Layer(second)()
+    assert [(bool(call.tiles.order), call.tiles.settled) for call in library.calls] == [
+        (False, 0),
+        (True, 0),
+        (True, 0),
+    ]
+
+
+def shifted(tensor):
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+
+def strided(tensor):
+    return torch.stack([tensor, -tensor], -1)[..., 0]
+
+
+@pytest.mark.parametrize("spoil", [shifted, strided])
+def test_only_operands_that_are_not_aligned_are_copied(library, spoil):
+    layer = Layer(table_of(40, (1, 3)))
+    x, weight, table = layer.x, layer.weight, layer.table
+    terms = (torch.randn(24).half(), torch.randn(24), layer.gradient)
+    layer.check("conv", spoil(x), weight, table, False, Epilogue(*map(spoil, terms)))
+    assert library.calls[-1].operands.factor == weight.data_ptr()
+    layer.check("conv", x, spoil(weight), table, False, None)
+    assert library.calls[-1].operands.features == x.data_ptr()
+    layer.check("wgrad", spoil(x), spoil(layer.gradient), table, False, weight)
+
+
+def test_every_epilogue(library):
+    layer, (scale, bias) = Layer(table_of(40, (1, 3))), torch.randn(2, 24)
+    for epilogue in [
+        Epilogue(scale, bias.half(), layer.gradient, Activation("relu")),
+        Epilogue(scale.half(), bias.double(), None, Activation("leaky_relu", 0.3)),
+        Epilogue(None, None, layer.gradient.float(), Activation("gelu")),
+        Epilogue(scale.bfloat16(), activation=Activation("silu")),
+        Epilogue(None, bias),
+    ]:
+        layer.check("conv", layer.x, layer.weight, layer.table, False, epilogue)

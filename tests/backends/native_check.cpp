@@ -61,17 +61,18 @@ std::vector<int32_t> searched_entries() {
 }
 
 void check_products(const std::vector<int32_t>& entries, const sg_pairs& pairs, const sg_channels& channels) {
-  const auto [groups, depth, width] = channels;
-  const int64_t ins = groups * depth, outs = groups * width;
+  const auto [groups, in_channels, out_channels] = channels;
+  const int64_t ins = groups * in_channels, outs = groups * out_channels;
   const auto x = random_values(kRows * ins), g = random_values(kRows * outs),
-             w = random_values(outs * kOffsets * depth);
+             w = random_values(outs * kOffsets * in_channels);
   std::vector<double> want_y(g.size()), want_dx(x.size()), want_dw(w.size());
   for (int64_t offset = 0; offset < kOffsets; offset++) {
     for (int64_t row = 0; row < kRows; row++) {
       const int64_t source = entries[offset * kPitch + row];
       for (int64_t out = 0; source >= 0 && out < outs; out++) {
-        for (int64_t k = 0; k < depth; k++) {
-          const int64_t at_x = source * ins + out / width * depth + k, at_w = (out * kOffsets + offset) * depth + k;
+        for (int64_t k = 0; k < in_channels; k++) {
+          const int64_t at_x = source * ins + out / out_channels * in_channels + k,
+                        at_w = (out * kOffsets + offset) * in_channels + k;
           want_y[row * outs + out] += double{x[at_x]} * w[at_w];
           want_dx[at_x] += double{g[row * outs + out]} * w[at_w];
           want_dw[at_w] += double{g[row * outs + out]} * x[at_x];
@@ -81,14 +82,14 @@ void check_products(const std::vector<int32_t>& entries, const sg_pairs& pairs, 
   }
   std::vector<float> y(g.size()), dx(x.size()), dw(w.size());
   const sg_epilogue none{};
-  const sg_channels back{groups, width, depth};
+  const sg_channels back{groups, out_channels, in_channels};
   require(!sg_conv(&kSerial, &pairs, &channels, x.data(), w.data(), 0, 0, 0, kOffsets, &none, y.data()), "conv");
   require(!sg_conv(&kSerial, &pairs, &back, g.data(), w.data(), 1, 1, 0, kOffsets, &none, dx.data()), "conv");
   require(!sg_wgrad(&kSerial, &pairs, &channels, x.data(), kRows, g.data(), kRows, 0, dw.data()), "wgrad");
   require_close(y, want_y, "the output");
   require_close(dx, want_dx, "the input gradient");
   require_close(dw, want_dw, "the weight gradient");
-  if (depth * width > 1) return;
+  if (in_channels * out_channels > 1) return;
   std::vector<float> by_offset(w.size());
   for (size_t n = 0; n < w.size(); n++) by_offset[n % kOffsets * groups + n / kOffsets] = w[n];
   require(!sg_weighted_sum(&kSerial, &pairs, groups, x.data(), by_offset.data(), nullptr, &none, y.data()),

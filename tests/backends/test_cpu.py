@@ -71,8 +71,10 @@ def test_each_x86_path(target):
 
 
 @pytest.mark.parametrize("dataflow", ["fused", "per_offset"])
-@pytest.mark.parametrize(("depth", "width", "groups"), [(32, 96, 1), (67, 101, 2), (130, 192, 1), (97, 259, 1)])
-def test_skipping_zeros_changes_no_bit(target, dataflow, depth, width, groups):
+@pytest.mark.parametrize(
+    ("in_channels", "out_channels", "groups"), [(32, 96, 1), (67, 101, 2), (130, 192, 1), (97, 259, 1)]
+)
+def test_skipping_zeros_changes_no_bit(target, dataflow, in_channels, out_channels, groups):
     """Rows that are half zeros skip them on their own, but not when they are few among full rows."""
 
     def results(rows):
@@ -81,10 +83,10 @@ def test_skipping_zeros_changes_no_bit(target, dataflow, depth, width, groups):
             y = layer(x).features
             return y[:few], torch.autograd.grad(y, x.features, upstream[:rows])[0][:few]
 
-    layer = make_layer("SubMConv", depth * groups, width * groups, cube(3, ndim=2), groups=groups)
+    layer = make_layer("SubMConv", in_channels * groups, out_channels * groups, cube(3, ndim=2), groups=groups)
     scan = cloud(300, (20, 20), 1)
     few, coords = len(scan), torch.cat([scan + torch.tensor([batch, 0, 0], dtype=scan.dtype) for batch in range(6)])
-    features, upstream = torch.randn(len(coords), depth * groups), torch.randn(len(coords), width * groups)
+    features, upstream = torch.randn(len(coords), in_channels * groups), torch.randn(len(coords), out_channels * groups)
     for values in (features, upstream):
         values[:few].relu_()
         values[0], values[1, -1], values[2, 0] = 0, torch.nan, torch.inf

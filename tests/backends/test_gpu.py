@@ -63,7 +63,7 @@ def test_a_map_built_on_one_stream_is_awaited_on_another():
 
 
 @pytest.mark.parametrize(("earlier_clouds", "read_backs"), [(1, 2), (2, 1)])
-def test_each_new_grid_is_read_back_once_and_a_foreseen_one_never(earlier_clouds, read_backs):
+def test_each_new_grid_is_read_back_once_and_a_predicted_one_never(earlier_clouds, read_backs):
     net, x = u_net(), sparse(cloud(5000, (30, 30, 30)), 16, torch.float16)
     for _ in range(earlier_clouds):
         step(net, sg.SparseTensor(x.features, x.coords))

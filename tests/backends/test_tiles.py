@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ import oracle
 import spconv_gs as sg
 from helpers import DEVICE, assert_close, cloud, make_layer, sparse
 from kernel_maps.geometry import Geometry
-from kernel_maps.table import ROW_ALIGNMENT
+from kernel_maps.table import ROW_ALIGNMENT, Table
 from spconv_gs import backends
-from spconv_gs.backends.gpu_maps import tiles
+from spconv_gs.backends.base import Problem
+from spconv_gs.backends.gpu_maps import sorting, tiles
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
 from spconv_gs.backends.gpu_maps.pairs import pairs_of
 from spconv_gs.backends.gpu_maps.sort_order import key_groups
@@ -91,3 +93,31 @@ def test_a_light_table_between_levels_is_sorted_at_its_second_use(dtype):
     assert is_sorted == [False, True]
     # NumPy's products, which the interpreter uses, round a row according to its place.
     assert_close(*results, 0 if DEVICE.type == "cuda" else 2e-7)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "offsets", "channels", "rows", "by_rows", "always"),
+    [
+        (torch.float16, 9, 16, 100, [None, True], True),
+        (torch.float16, 8, 256, 10**6, [False, False], False),
+        (torch.float16, 8, 264, 100, [None, True], True),
+        (torch.float16, 1, 512, 10**6, [False, False], False),
+        (torch.float16, 27, 64, 137_000, [True, True], True),
+        (torch.float16, 27, 64, 136_000, [None, True], True),
+        (torch.float32, 8, 64, 460_000, [True, True], False),
+        (torch.float32, 8, 64, 459_000, [False, False], False),
+        (torch.float32, 1, 512, 10**6, [False, False], False),
+    ],
+)
+def test_when_a_table_is_sorted(monkeypatch, dtype, offsets, channels, rows, by_rows, always):
+    def answers(rule, sources=rows + 1):
+        table = Table(SimpleNamespace(shape=(offsets, rows), is_cuda=True), rows, (offsets,))
+        return [rule.sorts(table, sources) for _ in range(2)]
+
+    problem = Problem.uniform(DEVICE, dtype, offsets, 1, channels, channels)
+    rule = sorting.SortRule.of(problem, by_rows=True)
+    monkeypatch.setattr(sorting, "is_capturing", lambda: False)
+    assert answers(rule) == by_rows and answers(rule, sources=rows) == by_rows[1:] * 2
+    assert answers(sorting.SortRule.of(problem, by_rows=False)) == [always] * 2
+    monkeypatch.setattr(sorting, "is_capturing", lambda: True)
+    assert answers(rule) == by_rows[:1] * 2

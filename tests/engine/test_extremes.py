@@ -12,6 +12,7 @@ from helpers import DEVICE, TOLERANCE, assert_close, cloud, sparse
 from kernel_maps import map_tables
 from kernel_maps.geometry import Geometry
 from kernel_maps.map_tables import MapTables
+from kernel_maps.sorted_sites import SortedSites
 from kernel_maps.table import SegmentTable
 from spconv_gs import backends
 from spconv_gs.autograd.pool import MaxPool, SumPool
@@ -134,12 +135,17 @@ def test_large_pools_take_memory_in_proportion_to_their_pairs(backend, kind, siz
 def test_listed_windows_are_the_same_map_and_give_the_same_bits(monkeypatch, window, duplicates):
     monkeypatch.setattr(map_tables, "_MOSTLY_EMPTY", 1)
     coords, geometry = cloud(60, (14, 14), shift=-6, duplicates=duplicates), Geometry.of("regular", 2, *window)
-    listed, dense = (MapTables.generate(HashedSites.index(coords, None, None), geometry, None) for _ in range(2))
+    listed, dense = (
+        MapTables.generate(kind.index(coords, None, None), geometry, None) for kind in (HashedSites, SortedSites)
+    )
     for reverse in (False, True):
         with Largest() as seen:
             table = listed.windows(reverse).table
         assert duplicates or not seen.names & {"nonzero", "_local_scalar_dense", "repeat_interleave"}
         assert type(table) is SegmentTable and torch.equal(table.entries, dense.gather(reverse).table.entries)
+
+    (ahead := MapTables(listed.inputs, listed.outputs, geometry)).build_like(listed)
+    assert len(ahead._segments) == 2 and listed.windows(True).table is table
 
     def results(tables):
         triton, x = backends.resolve("triton", DEVICE, torch.float32), features.clone().requires_grad_()

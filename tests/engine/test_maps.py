@@ -149,15 +149,15 @@ def u_net_maps(builder, coords, shape, depth=3):
     ],
     ids=["odd shape", "negative with duplicates", "dropped by the stride", "empty"],
 )
-def test_foreseen_maps_equal_those_built_one_by_one(coords, shape):
+def test_predicted_maps_equal_those_built_one_by_one(coords, shape):
     want = u_net_maps(SortedSites, coords, shape)
-    # The first two teach the prediction; the last two need more, and less, than it foresees.
+    # The first two teach the prediction; the last two need more, and less, than it predicts.
     for depth in (2, 2, 2, 3, 1):
         got = u_net_maps(HashedSites, coords, shape, depth)
         assert all(torch.equal(*pair) for pair in zip(got, want[: len(got)], strict=True))
 
 
-def test_a_foreseen_u_net_takes_one_read_back_and_few_launches(monkeypatch):
+def test_a_predicted_u_net_takes_one_read_back_and_few_launches(monkeypatch):
     net, x = sg.models.MinkUNet(4, 2, "14"), sparse(cloud(150, (40, 40, 9)), 4)
     names, launch, read = [], Launcher.__call__, Levels.read
 
@@ -175,7 +175,7 @@ def test_a_foreseen_u_net_takes_one_read_back_and_few_launches(monkeypatch):
     assert names.count("read") == 1 and len(names) <= 15, names
 
 
-def test_a_foreseen_network_gives_the_same_bits():
+def test_a_predicted_network_gives_the_same_bits():
     kinds = ["SubMConv", "Conv", "SubMConv", "Conv", "SubMConv", "InverseConv", "InverseConv", "SubMConv"]
     layers = (make_layer(kind, 16, 16, cube(3 if kind == "SubMConv" else 2, 2, ndim=2)) for kind in kinds)
     net, x, results = torch.nn.Sequential(*layers), sparse(cloud(200, (24, 24)), 16), []
@@ -249,7 +249,7 @@ def test_kernel_maps_stands_alone():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-def test_a_floored_layer_keeps_its_own_shape_when_a_halving_is_foreseen():
+def test_a_floored_layer_keeps_its_own_shape_when_a_halving_is_predicted():
     coords = torch.tensor([[0, 4], [0, 1]], device=DEVICE)
     halve, floored = (sg.nn.Conv1d(4, 4, *window, floor=True).to(DEVICE) for window in ((2, 2), (3, 2, 1)))
     with sg.use_backend("triton"):

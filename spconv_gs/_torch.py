@@ -3,6 +3,8 @@
 Those that a layer calls are the C functions themselves, as a wrapper would cost the host more than they do.
 """
 
+import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +45,7 @@ lazy_clone = torch._lazy_clone
 
 dispatch_modes = _C._len_torch_dispatch_stack
 jit_trace = _C._get_tracing_state
+no_subclasses = _C.DisableTorchFunctionSubclass
 not_compiled = torch._disable_dynamo
 check = torch._check
 assert_on_device = torch._assert_async
@@ -96,3 +99,21 @@ def has_global_hooks() -> bool:
         or _module._global_backward_hooks
         or _module._global_backward_pre_hooks
     )
+
+
+def admit_to_compiled_graphs(subclass: type[Tensor]) -> bool:
+    """On a graph's first run, torch checks its operators in a mode that fails on any subclass that it does not list."""
+    runtime: Any = sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers")
+    if subclass not in getattr(runtime, "HANDLED_TYPES", [subclass]):
+        runtime.HANDLED_TYPES += (subclass,)
+    return True
+
+
+# Dynamo calls it while it traces. The public decorator for that would import Dynamo, which takes seconds.
+admit_to_compiled_graphs._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def let_dynamo_trace(subclass: type[Tensor]) -> None:
+    """Later releases trace every subclass."""
+    if torch.__version__ < "2.8":
+        importlib.import_module("torch._dynamo").config.traceable_tensor_subclasses.add(subclass)

@@ -14,7 +14,7 @@ from kernel_maps.segments import accumulator_dtype, group_by_first_appearance, s
 from spconv_gs import backends
 from spconv_gs.autograd.function import untransformed, unwrapped_coords
 from spconv_gs.grid import Grid
-from spconv_gs.indices import row_indices, voxelized
+from spconv_gs.indices import indices_into
 from spconv_gs.tensor import SparseTensor, check_sparse
 
 # With so many floats to a voxel's side, rounding to them moves at most 1 point in 32 into the next voxel.
@@ -52,8 +52,8 @@ def voxelize(
         pooled = features[first]
     else:
         raise ValueError(f"reduce must be 'mean', 'max' or 'first', got {reduce!r}")
-    x = SparseTensor(voxelized(pooled), coords[first].to(box.dtype(torch.int32)))
-    return x, row_indices(inverse, len(first))
+    x = SparseTensor(pooled, coords[first].to(box.dtype(torch.int32)))
+    return x, indices_into(x._grid.coords, inverse)
 
 
 def devoxelize(

@@ -11,8 +11,6 @@ from importlib import import_module
 import numpy as np
 import pytest
 import torch
-from spconv_gs.compat.pytorch.functional import sparse_add
-from spconv_gs.compat.pytorch.utils import PointToVoxel
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -23,6 +21,8 @@ import spconv_gs.compat.pytorch as spconv
 from helpers import DEVICE, TOLERANCE, assert_close, cloud
 from oracle import cube
 from spconv_gs.compat import __main__ as launcher
+from spconv_gs.compat.pytorch.functional import sparse_add
+from spconv_gs.compat.pytorch.utils import PointToVoxel
 
 SHAPE = [7, 6, 5]
 

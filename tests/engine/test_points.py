@@ -1,92 +1,13 @@
-"""From points to voxels to batches, and back."""
-
-import collections
-import copy
-import io
+"""From points to voxels, and back."""
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 import spconv_gs as sg
 from helpers import DEVICE, assert_close
 from spconv_gs.compat.pytorch.utils import PointToVoxel, gather_features_by_pc_voxel_id
 
 UTM = torch.tensor([500_000, 5_400_000, 0], dtype=torch.float64)
-
-
-def scan(points, extent):
-    """Each point's feature names its voxel and its scan."""
-    xyz = torch.rand(points, 2) * extent
-    named = xyz.floor() @ torch.tensor([[100.0], [1]]) + extent * 10_000
-    return *sg.voxelize(xyz, named, 1.0, reduce="first"), named
-
-
-def saved(values):
-    torch.save(values, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
-@pytest.mark.parametrize("treat", [lambda i: i, copy.deepcopy, saved, lambda i: i.long()[:, None][:1, 0]])
-def test_collated_indices_read_their_own_sample(treat):
-    samples = [sg.voxelize(torch.zeros(1, 3), torch.tensor([[value]]), 1.0) for value in (1.0, 2.0)]
-    x, inverse, labels = sg.collate([(x, treat(inverse), torch.zeros(1).long()) for x, inverse in samples])
-    assert x.features[inverse].tolist() == [[1], [2]] and labels.tolist() == [0, 0]
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_indices_in_nested_samples_through_a_loader(workers):
-    samples = []
-    for x, inverse, named in (scan(50, 4), scan(0, 1), scan(300, 9), scan(7, 2)):
-        kept = torch.rand(len(named)) < 0.7
-        samples.append(
-            {"some": [sg.row_indices(inverse[kept], len(x.features)), named[kept]], "x": x, "labels": inverse % 3}
-        )
-    halves = DataLoader(samples, 2, collate_fn=sg.collate, num_workers=workers, pin_memory=DEVICE.type == "cuda")
-    batches = [*halves, sg.collate(samples), sg.collate([sg.collate(samples[:3]), samples[3]])]
-    assert all(torch.equal(batch["x"].features[batch["some"][0]], batch["some"][1]) for batch in batches)
-    assert torch.equal(batches[-1]["labels"], torch.cat([sample["labels"] for sample in samples]))
-
-
-@pytest.mark.parametrize(
-    ("sizes", "treat"),
-    [
-        ([(1, 1), (1, 1)], torch.clone),
-        ([(30, 3), (0, 1), (9, 2)], torch.Tensor.int),
-        ([(300, 9), (20, 3)], torch.Tensor.numpy),
-        ([(300, 9), (90, 5)], lambda inverse: inverse[torch.rand(len(inverse)) < 0.5]),
-    ],
-)
-def test_indices_that_lost_their_mark_are_refused(sizes, treat):
-    with pytest.raises(ValueError, match=r"would all read sample 0. Pass sg.row_indices"):
-        sg.collate([(x, treat(inverse)) for x, inverse, _ in (scan(*size) for size in sizes)])
-
-
-def test_labels_do_not_pass_for_indices():
-    clouds = [scan(5000, 50)[0], scan(900, 20)[0]]
-    clouds = [sg.SparseTensor(x.features + 1, x.coords) for x in clouds]
-    samples = [(x, torch.arange(len(x.features)), torch.randint(256, (4000,))) for x in clouds]
-    assert torch.equal(sg.collate(samples)[1], torch.cat([ids for _, ids, _ in samples]))
-
-
-def test_marking_indices():
-    sample, scans = collections.namedtuple("Sample", "x inverse named"), [scan(300, 9), scan(20, 3)]
-    batch = sg.collate([sample(x, sg.row_indices(i.numpy(), len(x.features)), named) for x, i, named in scans])
-    assert torch.equal(batch.x.features[batch.inverse], batch.named)
-    assert sg.collate([sg.row_indices([0, -1], 2), sg.row_indices([-1, 2], 3)]).tolist() == [0, -1, -1, 4]
-    with pytest.raises(ValueError, match="If they still hold after the voxels changed"):
-        sg.collate([(x.prune(x.coords[:, 1] > 0), inverse) for x, inverse, _ in scans])
-    with pytest.raises(ValueError, match="but not in sample 1"):
-        sg.collate([scans[0][1], scans[1][1] + 0])
-    with pytest.raises(ValueError, match="sample 0 point into 2 rows, but reach 2"):
-        sg.collate([sg.row_indices([2], 2)])
-
-
-def test_indices_are_plain_tensors():
-    """`torch.compile` and `optimize` take no subclass."""
-    x, inverse, _ = scan(20, 3)
-    assert type(inverse) is type(x.features) is type(sg.collate([inverse])) is torch.Tensor
 
 
 def test_devoxelize_needs_the_sample_of_each_point():

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from spconv_gs.compat.utils import Point2VoxelCPU2d, VoxelGeneratorV2
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -19,6 +18,7 @@ import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
 from helpers import assert_close
 from processes import finish
+from spconv_gs.compat.utils import Point2VoxelCPU2d, VoxelGeneratorV2
 from stored.layers import APIS, input_for, parts
 
 STORED = Path(__file__).parents[1] / "stored"

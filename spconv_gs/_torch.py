@@ -47,8 +47,8 @@ dispatch_modes = _C._len_torch_dispatch_stack
 jit_trace = _C._get_tracing_state
 no_subclasses = _C.DisableTorchFunctionSubclass
 not_compiled = torch._disable_dynamo
-check = torch._check
 assert_on_device = torch._assert_async
+foreach_copy_ = torch._foreach_copy_
 
 graph_is_kept = _C._autograd._get_current_graph_task_keep_graph
 tangents_enabled = forward_ad._set_fwd_grad_enabled
@@ -57,6 +57,26 @@ no_transforms = _C._DisableFuncTorch
 is_wrapped = _C._functorch.is_functorch_wrapped_tensor
 is_batched = _C._functorch.is_batchedtensor
 unwrapped = _C._functorch.get_unwrapped
+
+
+global_module_hooks = (
+    _module._global_forward_hooks,
+    _module._global_forward_pre_hooks,
+    _module._global_backward_hooks,
+    _module._global_backward_pre_hooks,
+)
+
+_CHECKS_TAKE_NO_MESSAGE = torch.__version__ < "2.11"
+# The child of FullyShardedDataParallel, of checkpoint_wrapper and of torch.compile.
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+
+
+def check(condition: Any, message: Callable[[], str] | None = None) -> None:
+    """Of sizes that may be symbolic."""
+    if _CHECKS_TAKE_NO_MESSAGE and torch.compiler.is_dynamo_compiling():
+        torch._check(condition)
+    else:
+        torch._check(condition, message)
 
 
 def has_tangents() -> bool:
@@ -86,18 +106,50 @@ def view_base(tensor: Any) -> Tensor | None:
     return getattr(tensor, "_base", None)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+def children(module: nn.Module) -> dict[str, Any]:
+    """By name. Unlike `Module.children`, it repeats a child that was added twice."""
+    return module._modules
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
+    """Past the slow `Module.__getattr__`, unless something has made them plain attributes."""
+    held = layer._parameters
+    return (held["weight"], held["bias"]) if "weight" in held and "bias" in held else (layer.weight, layer.bias)
+
+
+def state_notes(state_dict: Any) -> dict[str, Any]:
+    return getattr(state_dict, "_metadata", {})
+
+
+def inner_module(module: nn.Module) -> nn.Module:
+    """Sees through the modules in which torch's tools wrap a layer."""
+    if len(module._modules) == 1:
+        for name, child in module._modules.items():
+            if name in _WRAPPED and child is not None:
+                return inner_module(child)
+    return module
+
+
+def is_intercepted(module: Any, forwards: dict[Any, Any]) -> Any:
+    """Whether a call to it would run anything but its class's entry in `forwards`, as Accelerate and FSDP arrange."""
+    kind, state = type(module), module.__dict__
+    return (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or kind.forward is not forwards[kind]
+        or ("forward" in state and state["forward"] != kind.forward.__get__(module))
     )
 
 
-def has_global_hooks() -> bool:
+def has_hooks(module: nn.Module) -> bool:
     return bool(
-        _module._global_forward_hooks
-        or _module._global_forward_pre_hooks
-        or _module._global_backward_hooks
-        or _module._global_backward_pre_hooks
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
 
 

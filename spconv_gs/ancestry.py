@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,23 +11,16 @@ from torch import Tensor
 from kernel_maps.geometry import Geometry
 from spconv_gs.compiling import is_compiling
 from spconv_gs.custom_ops import grids as operators
-
-if TYPE_CHECKING:
-    from spconv_gs.grid import Grid
+from spconv_gs.grid import Grid, Origin
 
 # Joining parents costs read-backs, so it waits for an inverse layer. But a running sum must not keep them all alive.
 _MOST_ORIGINS = 4
 
 
-class Origin(NamedTuple):
-    """A layer that made a grid, or one term of it."""
-
-    parent: "Grid"
-    geometry: Geometry
-
-
-def way_back(grid: "Grid", geometry: Geometry) -> Origin:
-    """What an inverse layer undoes."""
+def undone_by(grid: Grid, geometry: Geometry) -> Origin:
+    """What an inverse layer of this geometry undoes."""
+    if len(grid.origins) == 1 and grid.origins[0].geometry == geometry:
+        return grid.origins[0]
     regular = [origin for origin in grid.origins if origin.geometry.kind == "regular"]
     if not regular:
         source = "a transposed convolution" if grid.origins else "given coordinates"
@@ -45,56 +38,62 @@ def way_back(grid: "Grid", geometry: Geometry) -> Origin:
     return Origin(common_parent([origin.parent for origin in undone]), undone[0].geometry)
 
 
-def common_parent(parents: Sequence["Grid"]) -> "Grid":
+def common_parent(parents: Sequence[Grid]) -> Grid:
     """One that has the sites of all the others, or else the sites of all in ascending order."""
     first, origins = parents[0], _merged(parents)
     if all(parent.shares_level(first) for parent in parents):
-        return first.descending_from(origins)
+        return _with_origins(first, origins)
     parts, batch_size = [parent.coords for parent in parents], _batch_size(parents)
-    coords = (operators.enclose if is_compiling() else operators.enclosing)(parts)
+    coords = operators.enclosing(parts)
     shapes: list[Any] = [parent.shape for parent in parents]
     shape = None
     if all(sizes is not None for sizes in shapes):
         shape = tuple(functools.reduce(torch.sym_max, sizes) for sizes in zip(*shapes, strict=True))
     for parent, part in zip(parents, parts, strict=True):
-        if not is_compiling() and part is coords and parent.shape == shape:
-            return parent.descending_from(origins, batch_size)
-    return first.of(coords, shape, batch_size, *origins)
+        if part is coords and parent.shape == shape:
+            return Grid(parent.level, batch_size, origins)
+    return Grid.from_coords(coords, shape, batch_size, *origins)
 
 
-def with_ancestry_of(grids: Sequence["Grid"]) -> "Grid":
-    """The first of some grids that have the same voxels, with the ways back of all."""
-    return grids[0].descending_from(_merged(grids))
+def with_ancestry_of(grids: Sequence[Grid]) -> Grid:
+    """The first of some grids that have the same voxels, with the origins of all."""
+    return _with_origins(grids[0], _merged(grids))
 
 
-def shared(first: "Grid", second: "Grid") -> "Grid":
+def shared(first: Grid, second: Grid) -> Grid:
     """The grid of a sum on the same voxels, with the wider of their bounds."""
     if is_compiling() or (first.shape, first.given_batch_size) == (second.shape, second.given_batch_size):
         return with_ancestry_of((first, second))
     wider = max(first, second, key=lambda grid: grid.shape or ())
-    return wider.descending_from(_merged((first, second)), _batch_size((first, second)))
+    return Grid(wider.level, _batch_size((first, second)), _merged((first, second)))
 
 
-def union(first: "Grid", second: "Grid") -> tuple["Grid", Tensor]:
+def union(first: Grid, second: Grid) -> tuple[Grid, Tensor]:
     """The sites of both grids, and the row there of each of their rows."""
     if first.shape != second.shape:
         raise ValueError(f"a union needs grids of one shape, got {first.shape} and {second.shape}")
     for one in first.origins or (None,):
         for other in second.origins or (None,):
             _check_voxel_sizes(_descent(first, one), _descent(second, other))
-    coords, row_of = (operators.union if is_compiling() else operators.united)(first.coords, second.coords)
-    return first.of(coords, first.shape, _batch_size((first, second)), *_merged((first, second))), row_of
+    coords, row_of = operators.united(first.coords, second.coords)
+    return Grid.from_coords(coords, first.shape, _batch_size((first, second)), *_merged((first, second))), row_of
 
 
-def _batch_size(grids: Sequence["Grid"]) -> int:
+def _with_origins(grid: Grid, origins: tuple[Origin, ...]) -> Grid:
+    if len(origins) == len(grid.origins) and all(map(_same_origin, origins, grid.origins)):
+        return grid
+    return Grid(grid.level, grid.given_batch_size, origins)
+
+
+def _batch_size(grids: Sequence[Grid]) -> int:
     return functools.reduce(torch.sym_max, [grid.batch_size for grid in grids])
 
 
-def _merged(grids: Sequence["Grid"]) -> tuple[Origin, ...]:
+def _merged(grids: Sequence[Grid]) -> tuple[Origin, ...]:
     """Every regular layer among their origins. A transposed one tells only the size of the voxels, so one will do."""
     origins: list[Origin] = []
     for grid in grids:
-        origins += [origin for origin in grid.origins if not any(same_origin(origin, known) for known in origins)]
+        origins += [origin for origin in grid.origins if not any(_same_origin(origin, known) for known in origins)]
     regular = [origin for origin in origins if origin.geometry.kind == "regular"]
     if len(regular) <= _MOST_ORIGINS:
         return tuple(regular or origins[:1])
@@ -104,14 +103,14 @@ def _merged(grids: Sequence["Grid"]) -> tuple[Origin, ...]:
     return tuple(Origin(common_parent(some), geometry) for geometry, some in parents.items())
 
 
-def same_origin(first: Origin, second: Origin) -> bool:
+def _same_origin(first: Origin, second: Origin) -> bool:
     return first.parent is second.parent and first.geometry == second.geometry
 
 
-_Descent = tuple["Grid", list[int], list[int]]
+_Descent = tuple[Grid, list[int], list[int]]
 
 
-def _descent(grid: "Grid", origin: Origin | None) -> _Descent:
+def _descent(grid: Grid, origin: Origin | None) -> _Descent:
     """The grid that `origin` leads back to, and the products of the strides that made the voxels finer and coarser."""
     products = {"transposed": [1] * grid.ndim, "regular": [1] * grid.ndim}
     while origin is not None:

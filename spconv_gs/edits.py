@@ -13,13 +13,12 @@ import weakref
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
+from spconv_gs._torch import FakeTensor, is_copy_on_write, lazy_clone, version
 from spconv_gs.autograd.function import untransformed, unwrapped_coords
 from spconv_gs.compiling import is_compiling
 
 _is_markable = operator.attrgetter("is_cuda")
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 # A storage may be marked again for another watch, so this attribute of it tells the markings apart.
 _MARK = "_spconv_gs_mark"
 _marking = threading.Lock()
@@ -34,16 +33,21 @@ class Watch:
     def __init__(self, tensor: Tensor, original: Tensor) -> None:
         self.tensor = tensor = unwrapped_coords(tensor)
         self._original: Tensor | None = original
-        self._version = None if tensor.is_inference() else tensor._version
+        self._version = version(tensor)
         self._has_values = not (isinstance(tensor, FakeTensor) or tensor.is_meta or is_compiling())
         self._mark = _mark(tensor) if self._has_values else None
 
     @property
+    def sees_edits(self) -> bool:
+        """With neither values nor a version to go by, it always answers that there was one."""
+        return self._has_values or self._version is not None
+
+    @property
     def edited(self) -> bool:
         tensor, mark = self.tensor, self._mark
-        if mark is not None and _is_marked(tensor) and getattr(tensor.untyped_storage(), _MARK, None) is mark:
+        if mark is not None and is_copy_on_write(tensor) and getattr(tensor.untyped_storage(), _MARK, None) is mark:
             return False
-        if self._original is None or (self._version is not None and tensor._version != self._version):
+        if self._original is None or (self._version is not None and version(tensor) != self._version):
             return True
         if not self._has_values or is_compiling():
             return self._version is None
@@ -87,9 +91,9 @@ def _mark(tensor: Tensor) -> object | None:
         return None
     with _marking:
         _wrap_record_stream()
-        if not (_is_marked(tensor) and hasattr(storage, _MARK)):
+        if not (is_copy_on_write(tensor) and hasattr(storage, _MARK)):
             try:
-                torch._lazy_clone(tensor)
+                lazy_clone(tensor)
             except RuntimeError:  # Its allocator keeps a context of its own.
                 return None
             setattr(storage, _MARK, object())
@@ -103,12 +107,12 @@ def _wrap_record_stream() -> None:
 
     @functools.wraps(plain)
     def record_stream(self: Tensor, s: torch.Stream) -> None:
-        if is_compiling() or not (_is_marked(self) and hasattr(self.untyped_storage(), _MARK)):
+        if is_compiling() or not (is_copy_on_write(self) and hasattr(self.untyped_storage(), _MARK)):
             return plain(self, s)
         with _marking:
             self.data_ptr()
             plain(self, s)
-            torch._lazy_clone(self)
+            lazy_clone(self)
 
     Tensor.record_stream = record_stream  # type: ignore[method-assign, assignment]
 

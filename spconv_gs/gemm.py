@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernel_maps.segments import sum_rows
-from spconv_gs import backends
+from spconv_gs import _torch, backends
 from spconv_gs.autograd.function import Function, check_allocated, outer_tangents, product_rule, save
 from spconv_gs.autograd.profiling import recorded
 from spconv_gs.backends.base import Gemm
@@ -21,7 +21,7 @@ _MOST_ROWS = 4_000_000
 Indices = Tensor | Sequence[int] | None
 
 
-@torch._disable_dynamo
+@_torch.not_compiled
 def gs_gemm(
     A: Tensor,
     B: Tensor,
@@ -91,7 +91,7 @@ def _check_indices(sources: Tensor, targets: Tensor, of_b: int, of_d: int, share
     ]
     any_wrong = torch.cat([wrong for _, wrong, _, _ in faults]).any()
     if sources.is_cuda and torch.cuda.is_current_stream_capturing():
-        torch._assert_async(~any_wrong, "gs_gemm got an index that is out of range, or repeated in scatter")
+        _torch.assert_on_device(~any_wrong, "gs_gemm got an index that is out of range, or repeated in scatter")
     elif any_wrong:
         indices, wrong, error, message = next(fault for fault in faults if fault[1].any())
         raise error(message.format(int(indices[wrong][0])))

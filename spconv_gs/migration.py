@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from spconv_gs.ancestry import Origin
 from spconv_gs.compat.spconv.pytorch.windowed import WindowedModule
-from spconv_gs.grid import Grid
+from spconv_gs.grid import Grid, Origin
 from spconv_gs.inference import Optimized
 
 
@@ -20,11 +19,10 @@ def _dropped_hook(*_: Any) -> None:
 
 
 def _grid(coords: Tensor, shape: Any, batch_size: int | None, origin: Origin | None) -> Grid:
-    return Grid.of(coords, shape, batch_size, *[origin] if origin else [])
+    return Grid.from_coords(coords, shape, batch_size, *[origin] if origin else [])
 
 
 _NAMES = {
-    "spconv_gs.grid": {"Origin": Origin},
     "spconv_gs.inference": {"_forget_traces": _dropped_hook},
     "spconv_gs.compat.pytorch.windowed": {"_default_voxel_count": _dropped_hook},
 }
@@ -50,7 +48,6 @@ def install() -> None:
         module = sys.modules.setdefault(path, ModuleType(path))
         for name, value in names.items():
             vars(module).setdefault(name, value)
-    if not hasattr(Grid, "of"):
-        Grid.of = _grid
+    Grid.of = _grid  # type: ignore[attr-defined]
     _drop_hooks_on_loading(Optimized)
     _drop_hooks_on_loading(WindowedModule)

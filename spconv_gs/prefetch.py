@@ -17,5 +17,5 @@ def build_maps(x: Sparse, like: Any) -> Sparse:
             raise TypeError(f"build_maps takes sparse tensors, got {type(tensor).__name__}")
     new, old = x._native(), like._native()  # type: ignore[attr-defined]
     new._grid.check_alike(old._grid, "build_maps")
-    new._grid.build_like(old._grid, backends.choose(new.device, new.dtype))
+    new._grid.level.build_like(old._grid.level, backends.choose(new.device, new.dtype))
     return x

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
-from spconv_gs.autograd.function import transformed
+from spconv_gs._torch import pytree, transformed
 
 
 class Bounds:
@@ -67,7 +66,7 @@ def register(
 
     def flatten_with_keys(x: Any) -> tuple[list[tuple[Any, Any]], Bounds]:
         leaves, bounds = flatten(x)
-        return list(zip(map(_pytree.GetAttrKey, ("features", coords_name)), leaves, strict=True)), bounds
+        return list(zip(map(pytree.GetAttrKey, ("features", coords_name)), leaves, strict=True)), bounds
 
     def unflatten(leaves: Any, bounds: Bounds) -> Any:
         features, coords = leaves
@@ -79,7 +78,7 @@ def register(
             return with_features(bounds.source, features)
         return kind(features, coords, bounds.shape, bounds.batch_size)
 
-    _pytree.register_pytree_node(
+    pytree.register_pytree_node(
         kind,
         flatten,
         unflatten,

@@ -4,7 +4,7 @@ import torch
 
 from kernel_maps.geometry import Geometry
 from spconv_gs.functional.conv import conv
-from spconv_gs.tensor import SparseTensor
+from spconv_gs.grid import Grid
 
 # Wide enough for TF32, where the user allows it.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -23,7 +23,8 @@ def relative_error(device: torch.device, dtype: torch.dtype) -> float:
     wanted = [out, *torch.autograd.grad(out, [features, weight], upstream)]
 
     features, weight, upstream = (operand.to(device).requires_grad_() for operand in operands)
-    out = conv(SparseTensor(features, coords.to(device)), weight, None, Geometry.of("submanifold", 3, 3), 1).features
+    grid = Grid.from_coords(coords.to(device), None, None)
+    out, _ = conv(features, grid, weight, None, Geometry.of("submanifold", 3, 3), 1)
     found = [out, *torch.autograd.grad(out, [features, weight], upstream)]
     errors = [(got.cpu() - want).norm() / want.norm() for got, want in zip(found, wanted, strict=True)]
     return float(torch.stack(errors).detach().max())

@@ -11,14 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from kernel_maps.box import MAX_COORDINATE
 from kernel_maps.geometry import MAX_DIMENSIONS, PerAxis, Shape, per_axis
 from kernel_maps.segments import sum_rows
-from spconv_gs import ancestry, pytree, serialization
+from spconv_gs import _torch, ancestry, pytree, serialization
 from spconv_gs.autograd.dense import densified
 from spconv_gs.compiling import is_compiling
 from spconv_gs.conversions import Conversions
 from spconv_gs.custom_ops import grids as operators
 from spconv_gs.grid import Grid, traced_sizes
-
-_CHECKS_TAKE_NO_MESSAGE = torch.__version__ < "2.11"
 
 
 class SparseTensor(Conversions):
@@ -39,7 +37,7 @@ class SparseTensor(Conversions):
         *,
         _grid: Grid | None = None,
     ) -> None:
-        self._grid: Grid = Grid.of(coords, shape, batch_size) if _grid is None else _grid  # type: ignore[arg-type]
+        self._grid: Grid = Grid.from_coords(coords, shape, batch_size) if _grid is None else _grid  # type: ignore[arg-type]
         self._features = checked_features(features, self._grid)
 
     @classmethod
@@ -130,12 +128,12 @@ class SparseTensor(Conversions):
         return on_grid(sum_rows(features, row_of, grid.rows).to(features.dtype), grid)
 
     def prune(self, keep: Tensor) -> "SparseTensor":
-        """The rows where the mask `keep` is true. An inverse layer still finds its way back from them."""
+        """The rows where the mask `keep` is true. An inverse layer still leads from them to the finer grid."""
         if not isinstance(keep, Tensor) or keep.dtype != torch.bool:
             raise TypeError(f"keep must be a tensor of bools, got {getattr(keep, 'dtype', type(keep).__name__)}")
-        if keep.ndim != 1 or (not is_compiling() and len(keep) != self._grid.rows):
+        if keep.ndim != 1:
             raise ValueError(f"keep must have one entry for each of {self._grid.rows} rows, got {tuple(keep.shape)}")
-        rows = operators.select(self._grid.coords, keep) if is_compiling() else keep.nonzero()[:, 0].to(self.device)
+        rows = operators.kept_rows(self._grid.coords, keep)
         return on_grid(self._features.index_select(0, rows), self._grid.select(rows))
 
     # What layers that also take spconv's tensors ask of either kind.
@@ -146,14 +144,10 @@ class SparseTensor(Conversions):
 
     def _rows_on(self, grid: Grid, user: str) -> Tensor:
         """The features, once their voxels are known to be those of `grid`."""
-        if grid is self._grid:
+        if grid.level is self._grid.level:
             return self._features
         grid.check_alike(self._grid, user)
-        if grid.has_voxels_of(self._grid):
-            return self._features
-        if is_compiling():
-            return operators.same_rows(self._features, self._grid.coords, grid.coords, user)
-        raise operators.differing_voxels(user, grid.rows, self._grid.rows)
+        return operators.on_same_voxels(self._features, self._grid.coords, grid.coords, user)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if type(self) is not SparseTensor:
@@ -205,10 +199,9 @@ def checked_features(features: Tensor, grid: Grid) -> Tensor:
     size = features.shape
     if len(size) != 2:
         raise ValueError(f"features must be [rows, channels], got shape {tuple(size)}")
-    if _CHECKS_TAKE_NO_MESSAGE and is_dynamo_compiling():
-        torch._check(size[0] == grid.coords.shape[0])
-    elif is_compiling():
-        torch._check(size[0] == grid.coords.shape[0], lambda: "features and coords must have equal numbers of rows")
+    if is_compiling():
+        rows = grid.level.coords.shape[0]
+        _torch.check(size[0] == rows, lambda: "features and coords must have equal numbers of rows")
     elif size[0] != grid.rows:
         raise ValueError(f"features have {size[0]} rows but coords have {grid.rows}")
     if features.device != grid.device:

@@ -78,12 +78,14 @@ def devoxelize(
     if batch is None and len(points) and x.batch_size > 1:
         raise ValueError(f"this tensor holds {x.batch_size} samples, so devoxelize needs `batch`: each point's sample")
     position = _in_voxels(points, voxel_size) - (0.5 if mode == "trilinear" else 0)
-    corners = Grid.of(_coords(position.detach(), batch), None, None if batch is None else x._grid.given_batch_size)
+    corners = Grid.from_coords(
+        _coords(position.detach(), batch), None, None if batch is None else x._grid.given_batch_size
+    )
     x._grid.check_alike(corners, "devoxelize")
     geometry = Geometry.of("regular", corners.ndim, 2 if mode == "trilinear" else 1)
     backend = backends.choose(x.device, x.dtype if x.dtype.is_floating_point else torch.float32)
     with untransformed():
-        table, _, duplicates = corners.map_from(x._grid, geometry, backend).gather(False)
+        table, _, duplicates = corners.level.map_from(x._grid.level, geometry, backend).gather(False)
         rows = table.entries[:, : table.rows].long() + 1
     features = (
         x.features

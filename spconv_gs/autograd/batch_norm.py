@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from kernel_maps.segments import accumulator_dtype
-from spconv_gs.autograd.function import transformed
+from spconv_gs._torch import has_tangents, transformed
 from spconv_gs.compiling import is_compiling
 
 # Up to these, torch's kernel is accurate, and it is the faster one.
@@ -22,7 +21,7 @@ _SAMPLED_ROWS = 64
 
 
 def needs_accurate_statistics(features: Tensor) -> bool:
-    return features.is_cpu or forward_ad._current_level >= 0
+    return features.is_cpu or has_tangents()
 
 
 class AccurateStatistics(TorchFunctionMode):

@@ -1,43 +1,47 @@
 """Convolution. It is bilinear, so each gradient is again a convolution or a weight gradient, to any order."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from kernel_maps.map_tables import MapTables
 from kernel_maps.segments import accumulator_dtype
 from kernel_maps.table import Table
-from spconv_gs.autograd.function import OFFSET_BITS, Function, check_allocated, product_rule, release, save, transformed
-from spconv_gs.autograd.profiling import convolution_name, profiled, recorded
+from spconv_gs._torch import bare_apply, graph_is_kept, profiled, transformed
+from spconv_gs.autograd.function import OFFSET_BITS, Function, check_allocated, product_rule, save
+from spconv_gs.autograd.profiling import convolution_name, recorded
 from spconv_gs.backends.base import Epilogue, Plan
 
 # (plan, map, reverse, transposed). `reverse` runs the map from its outputs to its inputs, as an inverse layer does,
-# and `transposed` does the same to the weight. The input gradient flips both.
+# and `transposed` does the same to the weight. Named fields would add a twentieth to a layer's time on the host.
 ConvCall = tuple[Plan, MapTables, bool, bool]
+# `conv(features, weight, call)` and `wgrad(features, gradient, like, call)`.
+Products = tuple[Callable[..., Tensor], Callable[..., Tensor]]
 
 
-def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, route: ConvCall) -> Tensor:
+def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, call: ConvCall) -> Tensor:
     """Computes in the dtype of `features`; wider parameters get their gradients unrounded."""
     if transformed():
-        product = _Product.call(features, weight, route)
+        product = _Product.call(features, weight, call)
         return product if bias is None else (product + bias).to(product.dtype)
-    if torch.is_grad_enabled() and (
+    if is_grad_enabled() and (
         features.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     ):
-        return _convolve(features, weight, bias, route)
-    return conv_forward(features, weight, route, None if bias is None else Epilogue(None, bias))
+        return _convolve(features, weight, bias, call)
+    return conv_forward(features, weight, call, None if bias is None else Epilogue(None, bias))
 
 
-def conv_forward(features: Tensor, weight: Tensor, route: ConvCall, epilogue: Epilogue | None) -> Tensor:
+def conv_forward(features: Tensor, weight: Tensor, call: ConvCall, epilogue: Epilogue | None = None) -> Tensor:
     """The convolution and its epilogue, outside autograd."""
-    plan, tables, reverse, transposed = route
+    plan, tables, reverse, transposed = call
     # The usual case costs the host less without the call.
     if transposed or epilogue or not (features.data_ptr() >> OFFSET_BITS and weight.data_ptr() >> OFFSET_BITS):
         check_allocated(features, weight, epilogue and epilogue.bias)
     table, mirrored, duplicates = tables.gather(reverse)
-    if weight.dtype is not features.dtype:
-        weight = weight.to(features.dtype)
+    if weight.dtype is not plan.dtype:
+        weight = weight.to(plan.dtype)
     factor = None
     if duplicates is not None:
         features, factor = duplicates.append_scaled_sums(features)
@@ -46,35 +50,18 @@ def conv_forward(features: Tensor, weight: Tensor, route: ConvCall, epilogue: Ep
             epilogue, factor = epilogue._replace(scale=scale), None
     conv = plan.transposed_conv if transposed else plan.conv
     if profiled():
-        with _recorded(route, "_input_gradient" * transposed, table, weight):
+        with _recorded(call, "_input_gradient" * transposed, table, weight):
             out = conv(features, weight, table, mirrored, epilogue)
     else:
         out = conv(features, weight, table, mirrored, epilogue)
     return out if factor is None else out.mul_(factor)
 
 
-def rounded_to(dtype: torch.dtype, weight: Tensor) -> Tensor:
-    if weight.dtype is dtype:
-        return weight
-    check_allocated(weight)
-    return weight.to(dtype)
-
-
-def adjoint(route: ConvCall) -> ConvCall:
-    plan, tables, reverse, transposed = route
-    return plan, tables, not reverse, not transposed
-
-
-def weight_gradient(features: Tensor, gradient: Tensor, like: Tensor, route: ConvCall) -> Tensor:
-    if torch.is_grad_enabled() or transformed():
-        return _WeightGradient.call(features, gradient, like.detach(), route)
-    return _outer_products(features, gradient, like, route)
-
-
-def _outer_products(features: Tensor, gradient: Tensor, like: Tensor, route: ConvCall) -> Tensor:
-    if route[3]:
-        features, gradient, route = gradient, features, adjoint(route)
-    plan, tables, reverse, _ = route
+def weight_gradient(features: Tensor, gradient: Tensor, like: Tensor, call: ConvCall) -> Tensor:
+    """With the shape and dtype of the weight `like`, outside autograd."""
+    plan, tables, reverse, transposed = call
+    if transposed:
+        return weight_gradient(gradient, features, like, (plan, tables, not reverse, False))
     check_allocated(features, gradient)
     # A layer and its inverse share the pairs of the forward table.
     table, _, duplicates = tables.gather(False)
@@ -84,98 +71,125 @@ def _outer_products(features: Tensor, gradient: Tensor, like: Tensor, route: Con
     elif duplicates is not None:
         features, factor = duplicates.append_scaled_sums(features)
     if profiled():
-        with _recorded(route, "_weight_gradient", table, like):
+        with _recorded(call, "_weight_gradient", table, like):
             sums = plan.wgrad(features, gradient, table, reverse, like)
     else:
         sums = plan.wgrad(features, gradient, table, reverse, like)
     return sums if factor is None else sums.mul_(factor)
 
 
-def _recorded(route: ConvCall, suffix: str, table: Table, weight: Tensor) -> Any:
-    _, tables, reverse, transposed = route
+def _recorded(call: ConvCall, suffix: str, table: Table, weight: Tensor) -> Any:
+    _, tables, reverse, transposed = call
     name = convolution_name(tables.geometry, reverse != transposed) + suffix
     return recorded(name, lambda: (int(table.counts(torch.int64).sum()), weight.shape[-1], weight.shape[0]))
 
 
+def gradients(
+    products: Products,
+    call: tuple[Any, Any, bool, bool],
+    features: Tensor,
+    weight: Tensor,
+    gradient: Tensor,
+    needs_features: bool,
+    needs_weight: bool,
+    needs_gradient: bool = False,
+    rounded: Tensor | None = None,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Those of `sum(conv(features, weight) * gradient)`, by each of the three.
+
+    A convolution's backward pass takes the first two, and a weight gradient's the first and the last.
+    """
+    conv, wgrad = products
+    plan, tables, reverse, transposed = call
+    factor = weight if rounded is None else rounded
+    return (
+        conv(gradient, factor, (plan, tables, not reverse, not transposed)) if needs_features else None,
+        wgrad(features, gradient, weight, call) if needs_weight else None,
+        conv(features, factor, call) if needs_gradient else None,
+    )
+
+
+def bias_gradient(gradient: Tensor) -> Tensor:
+    return gradient.sum(0, dtype=accumulator_dtype(gradient.dtype))
+
+
+def rounded_for(plan: Plan, weight: Tensor) -> Tensor | None:
+    """The weight in the dtype to compute in, once for both passes. None if it has that dtype."""
+    if weight.dtype is plan.dtype:
+        return None
+    check_allocated(weight)
+    return weight.to(plan.dtype)
+
+
 class _Convolve(torch.autograd.Function):
-    """The ordinary call, which adds the bias in the kernel and rounds the weight once for both passes."""
+    """The ordinary call, which adds the bias in the kernel."""
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, route: ConvCall) -> Tensor:
-        rounded = rounded_to(features.dtype, weight)
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, call: ConvCall) -> Tensor:
+        rounded = rounded_for(call[0], weight)
         ctx.save_for_backward(features, weight, rounded)
-        ctx.route = route
-        return conv_forward(features, rounded, route, None if bias is None else Epilogue(None, bias))
+        ctx.call = call
+        epilogue = None if bias is None else Epilogue(None, bias)
+        return conv_forward(features, weight if rounded is None else rounded, call, epilogue)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (features, weight, rounded), route = ctx.saved_tensors, ctx.route
-        release(ctx, "route")
+        (features, weight, rounded), call, products = ctx.saved_tensors, ctx.call, KERNELS
+        if not graph_is_kept():
+            ctx.call = None  # The maps go with the saved tensors.
+        if is_grad_enabled() or transformed():
+            products, rounded = DIFFERENTIABLE, None
         needs_features, needs_weight, needs_bias, _ = ctx.needs_input_grad
         gradient = gradient.contiguous()
-        # A second derivative has to reach the parameter itself.
-        factor = weight if torch.is_grad_enabled() else rounded
-        return (
-            convolve(gradient, factor, None, adjoint(route)) if needs_features else None,
-            weight_gradient(features, gradient, weight, route) if needs_weight else None,
-            gradient.sum(0, dtype=accumulator_dtype(gradient.dtype)) if needs_bias else None,
-            None,
-        )
+        found = gradients(products, call, features, weight, gradient, needs_features, needs_weight, False, rounded)
+        return found[0], found[1], bias_gradient(gradient) if needs_bias else None, None
 
 
-# Past the Python wrapper that only torch.func needs.
-_convolve = super(torch.autograd.Function, _Convolve).apply
-
-
-class _Product(Function):
-    @staticmethod
-    def forward(features: Tensor, weight: Tensor, route: ConvCall) -> Tensor:
-        return conv_forward(features, weight, route, None)
-
+class _Bilinear(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        *factors, ctx.route = inputs
-        save(ctx, *factors)
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        features, weight = ctx.saved_tensors
-        needs_features, needs_weight, _ = (needs and gradient is not None for needs in ctx.needs_input_grad)
-        return (
-            _Product.call(gradient, weight, adjoint(ctx.route)) if needs_features else None,
-            _WeightGradient.call(features, gradient, weight.detach(), ctx.route) if needs_weight else None,
-            None,
-        )
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        return product_rule(lambda *factors: _Product.call(*factors, ctx.route), ctx.saved_tensors, tangents)
-
-
-class _WeightGradient(Function):
-    @staticmethod
-    def forward(features: Tensor, gradient: Tensor, like: Tensor, route: ConvCall) -> Tensor:
-        return _outer_products(features, gradient, like, route)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        *operands, ctx.route = inputs
+        *operands, ctx.call = inputs
         save(ctx, *operands)
         ctx.set_materialize_grads(False)
 
+
+class _Product(_Bilinear):
     @staticmethod
-    def backward(ctx: Any, weight: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(features: Tensor, weight: Tensor, call: ConvCall) -> Tensor:
+        return conv_forward(features, weight, call)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
+        features, weight = ctx.saved_tensors
+        needs_features, needs_weight, _ = (needs and gradient is not None for needs in ctx.needs_input_grad)
+        return gradients(DIFFERENTIABLE, ctx.call, features, weight, gradient, needs_features, needs_weight)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        return product_rule(lambda *factors: _Product.call(*factors, ctx.call), ctx.saved_tensors, tangents)
+
+
+class _WeightGradient(_Bilinear):
+    @staticmethod
+    def forward(features: Tensor, gradient: Tensor, like: Tensor, call: ConvCall) -> Tensor:
+        return weight_gradient(features, gradient, like, call)
+
+    @staticmethod
+    def backward(ctx: Any, weight: Any) -> tuple[Tensor | None, ...]:
         features, gradient, _ = ctx.saved_tensors
         needs_features, needs_gradient, _, _ = (needs and weight is not None for needs in ctx.needs_input_grad)
-        return (
-            _Product.call(gradient, weight, adjoint(ctx.route)) if needs_features else None,
-            _Product.call(features, weight, ctx.route) if needs_gradient else None,
-            None,
-            None,
-        )
+        found = gradients(DIFFERENTIABLE, ctx.call, features, weight, gradient, needs_features, False, needs_gradient)
+        return found[0], found[2], None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         *factors, like = ctx.saved_tensors
-        return product_rule(lambda *pair: _WeightGradient.call(*pair, like, ctx.route), factors, tangents)
+        return product_rule(lambda *pair: _WeightGradient.call(*pair, like, ctx.call), factors, tangents)
+
+
+_convolve = bare_apply(_Convolve)
+KERNELS: Products = conv_forward, weight_gradient
+DIFFERENTIABLE: Products = (
+    _Product.call,
+    lambda features, gradient, like, call: _WeightGradient.call(features, gradient, like.detach(), call),
+)

@@ -6,35 +6,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
-transforms_active = torch._C._are_functorch_transforms_active
-graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
+from spconv_gs import _torch
+from spconv_gs._torch import transforms_active
+
 # No offset into a storage comes near a terabyte, and most addresses lie above that.
 OFFSET_BITS = 40
 _NO_CONTEXT = contextlib.nullcontext()
 
 
-def transformed() -> bool:
-    """Whether tensors may carry tangents or be torch.func's wrappers. A kernel would see neither."""
-    return forward_ad._current_level >= 0 or transforms_active()
-
-
 def untransformed() -> Any:
     """A context whose results are plain tensors, as maps must be: kernels read them, and they outlive a transform."""
-    return torch._C._DisableFuncTorch() if transforms_active() else _NO_CONTEXT
+    return _torch.no_transforms() if transforms_active() else _NO_CONTEXT
 
 
 def unwrapped_coords(coords: Tensor) -> Tensor:
-    while isinstance(coords, Tensor) and _functorch.is_functorch_wrapped_tensor(coords):
-        if _functorch.is_batchedtensor(coords):
+    while isinstance(coords, Tensor) and _torch.is_wrapped(coords):
+        if _torch.is_batched(coords):
             raise RuntimeError(
                 "vmap can run over features and weights, but not over coordinates, as each cloud has maps of its own. "
                 "Join the clouds into one batch with collate"
             )
-        coords = _functorch.get_unwrapped(coords)
+        coords = _torch.unwrapped(coords)
     return coords
 
 
@@ -70,7 +64,7 @@ class Function(torch.autograd.Function):
         """`apply`, whose Python wrapper costs 20 us and only torch.func needs."""
         if transforms_active():
             return cls.apply(*arguments)
-        return super(torch.autograd.Function, cls).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[misc]
+        return _torch.bare_apply(cls)(*_torch.unwrap_dead_wrappers(arguments))
 
     @classmethod
     def vmap(cls, info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
@@ -91,14 +85,14 @@ def save(ctx: Any, *tensors: Tensor | None) -> None:
 
 def release(ctx: Any, *names: str) -> None:
     """Lets maps go with the saved tensors, whose error a second backward pass must meet first."""
-    if not graph_is_kept():
+    if not _torch.graph_is_kept():
         for name in names:
             setattr(ctx, name, None)
 
 
 def outer_tangents() -> Any:
     """A context for `jvp`, where torch turns tangents off, and would drop those of an outer transform."""
-    return forward_ad._set_fwd_grad_enabled(True)
+    return _torch.tangents_enabled(True)
 
 
 def product_rule(product: Callable[..., Tensor], factors: Sequence[Tensor], tangents: Sequence[Any]) -> Tensor:

@@ -3,11 +3,12 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
+from spconv_gs._torch import bare_apply, graph_is_kept, transformed
 from spconv_gs.autograd.batch_norm import norm_gradients
-from spconv_gs.autograd.conv import ConvCall, adjoint, conv_forward, convolve, rounded_to, weight_gradient
-from spconv_gs.autograd.function import check_allocated, graph_is_kept, transformed
+from spconv_gs.autograd.conv import DIFFERENTIABLE, KERNELS, ConvCall, conv_forward, convolve, gradients, rounded_for
+from spconv_gs.autograd.function import check_allocated
 from spconv_gs.backends.base import Norm, NormProblem, NormTerms, Running
 
 
@@ -16,7 +17,16 @@ class Step(NamedTuple):
     eps: float
     running: Running | None
     # Without one, the step starts at the norm.
-    route: ConvCall | None
+    call: ConvCall | None
+
+
+def norm_step(
+    features: Tensor, conv_weight: Any, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, step: Step
+) -> Tensor:
+    """Not under a transform of torch.func, nor with tangents."""
+    if is_grad_enabled():
+        return _differentiated(features, conv_weight, weight, bias, residual, step)
+    return NormStep.forward(None, features, conv_weight, weight, bias, residual, step)
 
 
 class NormStep(torch.autograd.Function):
@@ -30,38 +40,52 @@ class NormStep(torch.autograd.Function):
         residual: Tensor | None,
         step: Step,
     ) -> Tensor:
-        kernels, eps, running, route = step
-        check_allocated(features if route is None else None, weight, bias, residual, *(running or ())[:2])
+        kernels, eps, running, call = step
+        if running is None:
+            check_allocated(weight, bias, residual)
+        else:
+            check_allocated(weight, bias, residual, running.mean, running.variance)
         x, rounded = features, None
-        if route is not None:
-            rounded = rounded_to(features.dtype, conv_weight)
-            x = conv_forward(features, rounded, route, None)
+        if call is None:
+            check_allocated(features)
+        else:
+            rounded = rounded_for(call[0], conv_weight)
+            x = conv_forward(features, conv_weight if rounded is None else rounded, call)
         out, mean, variance = kernels.forward(x, weight, bias, residual, running, eps)
-        kept = (None, None) if residual is None else kernels.problem.kept(residual, out)
-        ctx.save_for_backward(x, mean, variance, weight, bias, *kept, features, conv_weight, rounded)
-        ctx.step = step
+        if ctx is not None:
+            residual, kept = (None, None) if residual is None else kernels.problem.kept(residual, out)
+            ctx.save_for_backward(
+                x, mean, variance, weight, bias, residual, kept, call and features, conv_weight, rounded
+            )
+            ctx.step = step
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, features, conv_weight, rounded = ctx.saved_tensors
-        (kernels, eps, _, route), last = ctx.step, not graph_is_kept()
+        x, mean, variance, weight, bias, residual, out, features, conv_weight, rounded = ctx.saved_tensors
+        (kernels, eps, _, call), last, products = ctx.step, not graph_is_kept(), KERNELS
         if last:
             ctx.step = None  # The maps go with the saved tensors.
         needs_features, needs_conv_weight, needs_weight, needs_bias, needs_residual, _ = ctx.needs_input_grad
-        check_allocated(saved[0], saved[3], saved[4])
-        if torch.is_grad_enabled() or transformed():
-            x, rounded = saved[0] if route is None else convolve(features, conv_weight, None, route), conv_weight
-            found = _differentiable_gradients(
-                gradient, x, NormTerms(*saved[1:5]), saved[5], saved[6], kernels.problem, eps
-            )
+        check_allocated(x, weight, bias)
+        if is_grad_enabled() or transformed():
+            products, rounded = DIFFERENTIABLE, None
+            x = x if call is None else convolve(features, conv_weight, None, call)
+            terms = NormTerms(mean, variance, weight, bias)
+            found = _differentiable_gradients(gradient, x, terms, residual, out, kernels.problem, eps)
         else:
             # No one else has the convolution's output, so its gradient can take its place.
-            found = kernels.backward([gradient, *saved], eps, needs_residual, last and route is not None)
+            operands = [gradient, x, mean, variance, weight, bias, residual, out]
+            found = kernels.backward(operands, eps, needs_residual, last and call is not None)
         of_x, of_weight, of_bias, of_residual = found
+        of_features, of_conv_weight = of_x if needs_features else None, None
+        if call is not None:
+            of_features, of_conv_weight, _ = gradients(
+                products, call, features, conv_weight, of_x, needs_features, needs_conv_weight, False, rounded
+            )
         return (
-            (of_x if route is None else convolve(of_x, rounded, None, adjoint(route))) if needs_features else None,
-            weight_gradient(features, of_x, conv_weight, route) if needs_conv_weight else None,
+            of_features,
+            of_conv_weight,
             of_weight if needs_weight else None,
             of_bias if needs_bias else None,
             of_residual if needs_residual else None,
@@ -69,8 +93,7 @@ class NormStep(torch.autograd.Function):
         )
 
 
-# Past the Python wrapper that only torch.func needs, under which this step never runs.
-norm_step = super(torch.autograd.Function, NormStep).apply
+_differentiated = bare_apply(NormStep)
 
 
 def _differentiable_gradients(

@@ -74,6 +74,8 @@ class Samples:
         return self._for_all(self.occupied.max(values))
 
     def spread(self, values: Tensor) -> Tensor:
+        if values.shape[0] != self.batch_size:
+            raise ValueError(f"values must be [{self.batch_size} samples, channels], got shape {tuple(values.shape)}")
         full = len(self._numbers) == self.batch_size
         return self.occupied.spread(values if full else LinearMap.call(values, self._take, self._place))
 

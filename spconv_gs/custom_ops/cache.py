@@ -1,97 +1,59 @@
-"""Keeps the maps of coordinates that pass from operator to operator, for as long as those coordinates live."""
+"""What operators are given: coordinates, which lead to their maps for as long as they live, and encoded geometries."""
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from kernel_maps.geometry import Geometry, Kind, Shape
+from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Kind, Shape
 from kernel_maps.map_tables import MapTables
-from kernel_maps.sites import Sites
 from spconv_gs import backends
-from spconv_gs.autograd.samples import Samples
+from spconv_gs._torch import version
+from spconv_gs.map_cache import Level
 
 _KINDS: tuple[Kind, ...] = ("submanifold", "regular", "transposed")
+# A level's coordinates never share storage with a tensor that it is filed under, or neither would be freed.
+_levels: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, Level]] = weakref.WeakKeyDictionary()
 
 
-class Entry:
-    """Its coordinates never share storage with a tensor that it is filed under, or neither would be freed."""
-
-    def __init__(self, coords: Tensor, shape: Shape | None, batch_size: int | None, sites: Sites | None = None) -> None:
-        self.coords, self.shape, self.batch_size, self._sites = coords, shape, batch_size, sites
-        self._maps_in: dict[Geometry, MapTables] = {}
-        self._samples: Samples | None = None
-
-    def sites(self, dtype: torch.dtype) -> Sites:
-        if self._sites is None:
-            builder = backends.choose(self.coords.device, dtype).sites
-            self._sites = builder.index(self.coords, self.shape, self.batch_size)
-        return self._sites
-
-    def samples(self, batch_size: int, dtype: torch.dtype) -> Samples:
-        self.sites(dtype).box.check(None, batch_size)
-        if self._samples is None or self._samples.batch_size != batch_size:
-            self._samples = Samples(self.coords[:, 0], batch_size)
-        return self._samples
-
-    def map_from(self, source: "Entry", geometry: Geometry, dtype: torch.dtype) -> MapTables:
-        inputs, tables = source.sites(dtype), self._maps_in.get(geometry)
-        if tables is None or tables.inputs is not inputs:
-            tables = self._maps_in[geometry] = MapTables.between(inputs, self.sites(dtype), geometry)
-        return tables
-
-
-_entries: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, Entry]] = weakref.WeakKeyDictionary()
-
-
-def file_under(coords: Tensor, entry: Entry) -> Tensor:
-    _entries.setdefault(coords.untyped_storage(), {})[_state(coords)] = entry
+def file_under(coords: Tensor, level: Level) -> Tensor:
+    _levels.setdefault(coords.untyped_storage(), {})[_state(coords)] = level
     return coords
 
 
-def entry_of(coords: Tensor, shape: Shape | None = None, batch_size: int | None = None) -> Entry:
+def level_of(coords: Tensor, shape: Shape | None = None, batch_size: int | None = None) -> Level:
     """Only for the engine's own coordinates: a compiler refills other buffers without leaving a trace."""
-    entry = _entries.get(coords.untyped_storage(), {}).get(_state(coords))
-    if entry is None:
-        entry = Entry(coords.clone(memory_format=torch.contiguous_format), shape, batch_size)
-        file_under(coords, entry)
-    return entry
+    level = _levels.get(coords.untyped_storage(), {}).get(_state(coords))
+    if level is None:
+        level = Level(coords.clone(memory_format=torch.contiguous_format), shape, batch_size)
+        file_under(coords, level)
+    return level
 
 
 def map_between(inputs: Tensor, outputs: Tensor, geometry: list[int], dtype: torch.dtype) -> MapTables:
-    return entry_of(outputs).map_from(entry_of(inputs), decode(tuple(geometry)), dtype)
+    return level_of(outputs).map_from(level_of(inputs), decode(tuple(geometry)), backends.choose(inputs.device, dtype))
 
 
 def _state(coords: Tensor) -> Any:
-    return coords.storage_offset(), coords.shape, None if coords.is_inference() else coords._version
+    return coords.storage_offset(), coords.shape, version(coords)
 
 
 def encode(geometry: Geometry) -> list[int]:
-    """Exported programs store this list, so its layout is permanent."""
+    """Exported programs store this list, so its meaning is permanent.
+
+    The second number holds flags, of which `floor` is bit 0. With no other bit set, the rest describes a box. Kernels
+    of other forms will set one, and may lay out the rest as they need.
+    """
     kind, size, stride, padding, dilation, output_padding, floor = geometry
     return [_KINDS.index(kind), int(floor), *size, *stride, *padding, *dilation, *output_padding]
 
 
 @functools.cache
 def decode(numbers: tuple[int, ...]) -> Geometry:
-    axes = (len(numbers) - 2) // 5
-    size, stride, padding, dilation, extra = (numbers[start : start + axes] for start in range(2, len(numbers), axes))
-    return Geometry(_KINDS[numbers[0]], size, stride, padding, dilation, extra, bool(numbers[1]))
-
-
-def operator(function: Callable[..., Any]) -> Any:
-    @functools.wraps(function)
-    def without_tangents(*arguments: Any) -> Any:
-        # Torch takes no formula for an operator's tangent, and drops it without a word.
-        if forward_ad._current_level >= 0:
-            raise RuntimeError("a compiled or exported sparse model has no forward-mode gradients: use the eager model")
-        return function(*arguments)
-
-    # The cache and the read-backs live on the host, which a compiler's own CUDA graphs would skip.
-    unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
-    options: dict[str, Any] = {} if unsafe is None else {"tags": (unsafe,)}
-    return torch.library.custom_op(f"spconv_gs::{function.__name__}", without_tangents, mutates_args=(), **options)
+    axes, extra = divmod(len(numbers) - 2, 5)
+    if extra or not 1 <= axes <= MAX_DIMENSIONS or not 0 <= numbers[0] < len(_KINDS) or numbers[1] not in (0, 1):
+        raise ValueError(f"the stored kernel {list(numbers)} is damaged, or of a form that needs a later spconv_gs")
+    size, stride, padding, dilation, ends = (numbers[start : start + axes] for start in range(2, len(numbers), axes))
+    return Geometry(_KINDS[numbers[0]], size, stride, padding, dilation, ends, bool(numbers[1]))

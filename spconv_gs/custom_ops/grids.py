@@ -9,10 +9,13 @@ from torch import Tensor
 from kernel_maps.box import Box
 from kernel_maps.segments import group_by_first_appearance
 from kernel_maps.sites import check_layout, owned_coords
+from spconv_gs import backends
 from spconv_gs.autograd.dense import densified
 from spconv_gs.autograd.function import untransformed
-from spconv_gs.custom_ops.cache import Entry, decode, entry_of, file_under, operator
+from spconv_gs.custom_ops.cache import decode, file_under, level_of
+from spconv_gs.custom_ops.library import eager_or_traced, operator
 from spconv_gs.edits import refuse_edits_of_shown
+from spconv_gs.map_cache import Level
 
 # Torch's batch norm treats 0 and 1 rows apart, so a graph must know that neither occurs.
 LEAST_ROWS = 2
@@ -36,10 +39,10 @@ def grid(coords: Tensor, shape: list[int] | None, batch_size: int | None, owned:
     bounds = None if shape is None else tuple(shape)
     if owned:
         refuse_edits_of_shown(coords)
-    entry = entry_of(coords, bounds, batch_size) if owned else Entry(owned_coords(coords), bounds, batch_size)
+    level = level_of(coords, bounds, batch_size) if owned else Level(owned_coords(coords), bounds, batch_size)
     if not owned and coords.device.type == "cpu":
         Box.around(coords).check(bounds, batch_size)
-    return file_under(entry.coords.clone(), entry)
+    return file_under(level.coords.clone(), level)
 
 
 @grid.register_fake
@@ -52,13 +55,13 @@ def generate(coords: Tensor, geometry: list[int], shape: list[int] | None, dtype
     """The output sites of a layer over a grid of `shape`. `dtype` is the features', and chooses the back end."""
     window = decode(tuple(geometry))
     output_shape = window.output_shape(None if shape is None else tuple(shape))
-    inputs = entry_of(coords).sites(dtype)
+    inputs = level_of(coords).sites(backends.choose(coords.device, dtype))
     inputs.streams.join()
     sites = inputs.generate(window.reach, output_shape)
     _check_level(sites.rows)
     if sites.coords.dtype != coords.dtype:
         raise ValueError(f"coordinates grow to {sites.box.high[1:]}, beyond int32: give a compiled model int64 coords")
-    return file_under(sites.coords.clone(), Entry(sites.coords, output_shape, None, sites))
+    return file_under(sites.coords.clone(), Level(sites.coords, output_shape, None, sites))
 
 
 @generate.register_fake
@@ -66,12 +69,16 @@ def _(coords: Tensor, geometry: list[int], shape: list[int] | None, dtype: torch
     return coords.new_empty(_unknown_rows(), coords.shape[1])
 
 
-@operator
-def select(coords: Tensor, keep: Tensor) -> Tensor:
+def _kept_rows(coords: Tensor, keep: Tensor) -> Tensor:
     """The rows where the mask `keep` is true."""
     if len(keep) != len(coords):
         raise ValueError(f"keep must have one entry for each of {len(coords)} rows, got {tuple(keep.shape)}")
-    rows = keep.nonzero()[:, 0].to(coords.device)
+    return keep.nonzero()[:, 0].to(coords.device)
+
+
+@operator
+def select(coords: Tensor, keep: Tensor) -> Tensor:
+    rows = _kept_rows(coords, keep)
     _check_level(len(rows))
     return rows
 
@@ -91,7 +98,7 @@ def _(coords: Tensor) -> Any:
     return torch.library.get_ctx().new_dynamic_size(min=1)
 
 
-def united(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+def _united(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """The sites of two sets of coordinates, and the row there of each of their rows."""
     coords, _, keys = _keyed([first, second])
     sites, row_of = group_by_first_appearance(keys)
@@ -107,12 +114,12 @@ def _keyed(parts: list[Tensor]) -> tuple[Tensor, Box, Tensor]:
 
 @operator
 def union(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """As `united`, except that equal coordinates keep their rows, duplicates included."""
+    """As `_united`, except that equal coordinates keep their rows, duplicates included."""
     if first.shape == second.shape and bool((first == second).all()):
         coords = first.to(torch.promote_types(first.dtype, second.dtype), copy=True)
         row_of = torch.arange(len(first), device=first.device).repeat(2)
     else:
-        coords, row_of = united(first, second)
+        coords, row_of = _united(first, second)
     _check_level(len(coords))
     return coords, row_of
 
@@ -123,7 +130,7 @@ def _(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return coords, first.new_empty(first.shape[0] + second.shape[0], dtype=torch.int64)
 
 
-def enclosing(parts: list[Tensor]) -> Tensor:
+def _enclosing(parts: list[Tensor]) -> Tensor:
     """The part that has the sites of all, or else those sites in ascending order. The parts' order has no effect."""
     coords, box, keys = _keyed(parts)
     sites, keyed = keys.unique(), zip(parts, keys.split(list(map(len, parts))), strict=True)
@@ -141,7 +148,7 @@ def _preferred(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> t
 
 @operator
 def enclose(parts: list[Tensor]) -> Tensor:
-    coords = enclosing(parts)
+    coords = _enclosing(parts)
     _check_level(len(coords))
     return coords.to(_widest(parts), copy=True)
 
@@ -155,18 +162,17 @@ def _widest(parts: list[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, [part.dtype for part in parts])
 
 
-def differing_voxels(user: str, rows: int, other_rows: int) -> ValueError:
-    return ValueError(
-        f"{user} needs the same voxels in the same order, but the coordinates differ ({rows} and {other_rows} rows)"
-    )
+def _on_same_voxels(features: Tensor, coords: Tensor, onto: Tensor, user: str) -> Tensor:
+    """`features`, once their `coords` are known to equal `onto`."""
+    if coords.shape != onto.shape or not bool((coords == onto).all()):
+        rows = f"{len(onto)} and {len(coords)} rows"
+        raise ValueError(f"{user} needs the same voxels in the same order, but the coordinates differ ({rows})")
+    return features
 
 
 @operator
 def same_rows(features: Tensor, coords: Tensor, onto: Tensor, user: str) -> Tensor:
-    """`features`, once their `coords` are known to equal `onto`."""
-    if coords.shape != onto.shape or not bool((coords == onto).all()):
-        raise differing_voxels(user, len(onto), len(coords))
-    return features.clone(memory_format=torch.contiguous_format)
+    return _on_same_voxels(features, coords, onto, user).clone(memory_format=torch.contiguous_format)
 
 
 @same_rows.register_fake
@@ -195,3 +201,8 @@ dense.register_autograd(
     lambda ctx, gradient: (gradient.movedim(1, -1)[ctx.saved_tensors[0].unbind(1)], None, None, None),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
 )
+
+kept_rows = eager_or_traced(_kept_rows, select)
+united = eager_or_traced(_united, union)
+enclosing = eager_or_traced(_enclosing, enclose)
+on_same_voxels = eager_or_traced(_on_same_voxels, same_rows)

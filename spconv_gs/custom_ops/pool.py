@@ -8,8 +8,9 @@ from torch import Tensor
 from kernel_maps.segments import accumulator_dtype
 from spconv_gs import backends
 from spconv_gs.autograd import pool
-from spconv_gs.autograd.samples import tie_shares
-from spconv_gs.custom_ops.cache import entry_of, map_between, operator
+from spconv_gs.autograd.samples import Samples, tie_shares
+from spconv_gs.custom_ops.cache import level_of, map_between
+from spconv_gs.custom_ops.library import operator
 
 _ADJOINT = {"sum": "sum", "mean": "share", "share": "mean"}
 
@@ -20,10 +21,10 @@ def sum_pool(
 ) -> Tensor:
     """`weighting` is "sum", "mean", or "share", the adjoint of the mean in the other direction."""
     tables = map_between(inputs, outputs, geometry, features.dtype)
-    if weighting == "share":
-        features = (features * pool.mean_scale(tables, not reverse, features.dtype)[:, None]).to(features.dtype)
-    scale = pool.mean_scale(tables, reverse, features.dtype) if weighting == "mean" else None
-    return pool.window_sums(features, backends.choose(features.device, features.dtype), tables, reverse, scale)
+    is_adjoint, is_mean = weighting == "share", weighting != "sum"
+    layer = pool.SumPool(backends.choose(features.device, features.dtype), tables, reverse != is_adjoint, is_mean)
+    scale = pool.mean_scale(tables, layer.reverse, features.dtype) if is_mean else None
+    return layer.shares(features, scale) if is_adjoint else layer.sums(features, scale)
 
 
 @sum_pool.register_fake
@@ -97,11 +98,17 @@ max_pool_gradient.register_autograd(_backward_by(max_pool_tangent), setup_contex
 max_pool_tangent.register_autograd(_backward_by(max_pool_gradient), setup_context=_save_max)
 
 
+def _samples(coords: Tensor, batch_size: int, dtype: torch.dtype) -> Samples:
+    level, backend = level_of(coords), backends.choose(coords.device, dtype)
+    level.sites(backend).box.check(None, batch_size)
+    return level.samples(batch_size, backend)
+
+
 @operator
 def reduce_samples(values: Tensor, coords: Tensor, batch_size: int, reduction: str) -> Tensor:
     """The "sum" or "max" of each sample's rows."""
     with torch.no_grad():
-        return getattr(entry_of(coords).samples(batch_size, values.dtype), reduction)(values).to(values.dtype)
+        return getattr(_samples(coords, batch_size, values.dtype), reduction)(values).to(values.dtype)
 
 
 @reduce_samples.register_fake
@@ -111,10 +118,8 @@ def _(values: Tensor, coords: Tensor, batch_size: int, reduction: str) -> Tensor
 
 @operator
 def spread(values: Tensor, coords: Tensor, batch_size: int) -> Tensor:
-    if len(values) != batch_size:
-        raise ValueError(f"values must be [{batch_size} samples, channels], got shape {tuple(values.shape)}")
     with torch.no_grad():
-        return entry_of(coords).samples(batch_size, values.dtype).spread(values)
+        return _samples(coords, batch_size, values.dtype).spread(values)
 
 
 @spread.register_fake

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from spconv_gs.autograd.function import transformed
+from spconv_gs._torch import transformed
 from spconv_gs.custom_ops.grids import LEAST_ROWS
 from spconv_gs.inference.call import Call, Untraceable
 from spconv_gs.inference.executor import Executor

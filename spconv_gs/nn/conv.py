@@ -8,10 +8,12 @@ import torch
 from torch import nn
 
 from kernel_maps.geometry import Geometry, Kind, PerAxis, Shape, per_axis
+from spconv_gs._torch import weight_and_bias
 from spconv_gs.functional.conv import conv
+from spconv_gs.functional.maps import Onto
 from spconv_gs.nn.layouts import MarksLayout
 from spconv_gs.nn.window import Windowed, check_numbers, geometry_of
-from spconv_gs.tensor import SparseTensor
+from spconv_gs.tensor import SparseTensor, check_sparse, on_grid
 
 
 def weight_shape(in_channels: int, out_channels: int, geometry: Geometry, groups: int) -> Shape:
@@ -28,12 +30,6 @@ def initialise(weight: torch.Tensor, bias: torch.Tensor | None) -> None:
     if bias is not None:
         bound = 1 / math.sqrt(math.prod(weight.shape[1:]))
         nn.init.uniform_(bias, -bound, bound)
-
-
-def parameters_of(layer: nn.Module) -> tuple[Any, Any]:
-    """Its weight and bias, past the slow `Module.__getattr__` unless something has made them plain attributes."""
-    held = layer._parameters
-    return (held["weight"], held["bias"]) if "weight" in held and "bias" in held else (layer.weight, layer.bias)
 
 
 class _Convolution(Windowed, MarksLayout):
@@ -99,6 +95,13 @@ class _Convolution(Windowed, MarksLayout):
             initialiser(values, *args, **kwargs)
             view.copy_(values.view_as(view))
 
+    def _convolved(self, x: SparseTensor, inverse: bool, onto: Onto) -> SparseTensor:
+        if type(x) is not SparseTensor:
+            check_sparse(x, "a sparse convolution")
+        weight, bias = weight_and_bias(self)
+        features, grid = conv(x._features, x._grid, weight, bias, self._geometry, self.groups, inverse, onto)
+        return on_grid(features, grid)
+
     def _by_group(self) -> torch.Tensor:
         return self.weight.unflatten(0, (self.groups, -1)).movedim(-1, 1 if self.transposed else 2)
 
@@ -116,13 +119,13 @@ class _SubMConv(_Convolution):
     _kind = "submanifold"
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return conv(x, *parameters_of(self), self._geometry, self.groups)
+        return self._convolved(x, False, None)
 
 
 class _Resampling(_Convolution):
     def forward(self, x: SparseTensor, onto: SparseTensor | torch.Tensor | None = None) -> SparseTensor:
         """`onto` chooses the outputs, in the output grid's units: coordinates, or a tensor whose voxels to share."""
-        return conv(x, *parameters_of(self), self._geometry, self.groups, False, onto)
+        return self._convolved(x, False, onto._grid if isinstance(onto, SparseTensor) else onto)
 
 
 class _Conv(_Resampling):
@@ -144,7 +147,7 @@ class _InverseConv(_Convolution):
     _kind, transposed = "regular", True
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return conv(x, *parameters_of(self), self._geometry, self.groups, True)
+        return self._convolved(x, True, None)
 
 
 class _ConvTranspose(_Resampling):

@@ -5,21 +5,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import ancestry, backends
+from spconv_gs._torch import (
+    AnyBatchNorm,
+    buffers,
+    children,
+    dispatch_modes,
+    global_module_hooks,
+    inner_module,
+    is_intercepted,
+    transformed,
+    weight_and_bias,
+)
 from spconv_gs.autograd.conv import ConvCall
-from spconv_gs.autograd.function import transformed
 from spconv_gs.autograd.norm import Step, norm_step
 from spconv_gs.backends.base import Activation, Norm, NormProblem, Running
 from spconv_gs.compiling import is_compiling
 from spconv_gs.functional.conv import prepare
 from spconv_gs.nn import conv, rowwise
-from spconv_gs.nn.conv import parameters_of
 from spconv_gs.nn.norm import BatchNorm, batch_norm
-from spconv_gs.nn.wrappers import unwrapped
 from spconv_gs.tensor import SparseTensor, on_grid
 
 _ACTIVATIONS: dict[Any, Any] = {
@@ -38,9 +44,7 @@ _CONVOLUTIONS = {
     for kind in ("SubMConv", "Conv", "InverseConv", "ConvTranspose")
     for axes in range(1, 5)
 }
-_OWN_FORWARDS = {
-    kind: kind.forward for kind in (*_ACTIVATIONS, *_CONVOLUTIONS, rowwise.Linear, BatchNorm, nn.BatchNorm1d)
-}
+_FORWARDS = {kind: kind.forward for kind in (*_ACTIVATIONS, *_CONVOLUTIONS, rowwise.Linear, BatchNorm, nn.BatchNorm1d)}
 
 
 class FusedBlock(nn.Sequential):
@@ -58,9 +62,8 @@ class FusedBlock(nn.Sequential):
             raise ValueError(f"FusedBlock takes a layer, a norm and perhaps an activation, got {len(self)} modules")
 
     def forward(self, x: Any, residual: Any = None) -> Any:
-        modules: Any = self._modules.values()
-        layer, norm, *rest = modules
-        activation, plain = rest[0] if rest else None, not (is_compiling() or transformed() or _all_hooked())
+        layer, norm, *rest = children(self).values()
+        activation, plain = rest[0] if rest else None, not (is_compiling() or transformed() or any(global_module_hooks))
         if plain and type(x) is SparseTensor and (fused := _with_convolution(x, residual, layer, norm, activation)):
             return fused
         y = layer(x)
@@ -83,18 +86,18 @@ def _with_convolution(
 ) -> SparseTensor | None:
     """The whole block as one step, if its layer is a plain native convolution or `Linear`."""
     inverse = _CONVOLUTIONS.get(type(layer))
-    if (inverse is None and type(layer) is not rowwise.Linear) or _intercepted(layer):
+    if (inverse is None and type(layer) is not rowwise.Linear) or is_intercepted(layer, _FORWARDS):
         return None
-    weight, bias = parameters_of(layer)
+    weight, bias = weight_and_bias(layer)
     if bias is not None:
         return None
     if inverse is not None:
-        features, route, grid = prepare(x._features, x._grid, weight, None, layer._geometry, layer.groups, inverse)
-    elif x._features.shape[1] == layer.in_features and backends.choose(x.device, x.dtype).name in backends.ON_TRITON:
+        features, call, grid = prepare(x._features, x._grid, weight, None, layer._geometry, layer.groups, inverse)
+    elif x._features.shape[1] == layer.in_features and backends.choose(x.device, x.dtype).has_static_maps:
         # As a convolution of size 1, since cuBLAS spends far longer on choosing a kernel for each new row count.
         geometry = _itself(x._grid.ndim)
         weight = weight.view(-1, *geometry.size, layer.in_features)
-        features, route, grid = prepare(x._features, x._grid, weight, None, geometry, 1)
+        features, call, grid = prepare(x._features, x._grid, weight, None, geometry, 1)
     else:
         return None
     size, added = (grid.rows, weight.shape[0]), None
@@ -102,7 +105,7 @@ def _with_convolution(
         if type(residual) is not SparseTensor or residual._grid is not grid or residual._features.shape != size:
             return None
         added = residual._features
-    step = _step(size, features, added, norm, activation, route)
+    step = _step(size, features, added, norm, activation, call)
     return step and on_grid(norm_step(features, weight, *step), grid)
 
 
@@ -120,18 +123,20 @@ def _on_same_voxels(y: Any, residual: Any) -> Tensor:
 
 
 def _apply(module: nn.Module, y: Any) -> Any:
-    inner = unwrapped(module)
+    inner = inner_module(module)
     if _takes_sparse(inner):
         return module(y)
-    return y._with_features(batch_norm(module, y.features) if isinstance(inner, _BatchNorm) else module(y.features))
+    return y._with_features(batch_norm(module, y.features) if isinstance(inner, AnyBatchNorm) else module(y.features))
 
 
 def _ends_in_place(normed: Tensor, residual: Tensor | None, norm: nn.Module, activation: nn.Module | None) -> bool:
     """Adds the residual and applies a ReLU, if no one else has seen the norm's result. New tensors slow a CPU."""
-    if _plain_norm(norm) is None or _ACTIVATIONS.get(type(activation)) != "relu" or _intercepted(activation):
+    if _plain_norm(norm) is None or _ACTIVATIONS.get(type(activation)) != "relu":
         return False
     # Selective checkpointing keeps results through a dispatch mode.
-    if torch._C._len_torch_dispatch_stack() or (residual is not None and residual.dtype is not normed.dtype):
+    if is_intercepted(activation, _FORWARDS) or dispatch_modes():
+        return False
+    if residual is not None and residual.dtype is not normed.dtype:
         return False
     (normed if residual is None else normed.add_(residual)).relu_()
     return True
@@ -143,11 +148,11 @@ def _takes_sparse(module: nn.Module) -> bool:
     for kind in type(module).__mro__[:-1]:
         if kind.__module__.startswith("spconv_gs."):
             return True
-    return isinstance(module, nn.Sequential) and len(module) > 0 and _takes_sparse(unwrapped(module[0]))
+    return isinstance(module, nn.Sequential) and len(module) > 0 and _takes_sparse(inner_module(module[0]))
 
 
 def _step(
-    size: tuple[int, ...], like: Tensor, residual: Tensor | None, norm: Any, module: Any, route: ConvCall | None
+    size: tuple[int, ...], like: Tensor, residual: Tensor | None, norm: Any, module: Any, call: ConvCall | None
 ) -> Any:
     """`NormStep`'s arguments after the first two, or None if the children must run one by one."""
     bn, (rows, channels), dtype = _plain_norm(norm), size, like.dtype
@@ -158,44 +163,22 @@ def _step(
     name, slope = None, 0.0
     if module is not None:
         name = _ACTIVATIONS.get(type(module))
-        if name is None or _intercepted(module) or (name == "gelu" and module.approximate != "none"):
+        if name is None or is_intercepted(module, _FORWARDS) or (name == "gelu" and module.approximate != "none"):
             return None
         slope = module.negative_slope if name == "leaky_relu" else slope
-    (weight, bias), buffers, training = parameters_of(bn), bn._buffers, bn.training
-    mean, variance, batches = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+    (weight, bias), held, training = weight_and_bias(bn), buffers(bn), bn.training
+    mean, variance, batches = held["running_mean"], held["running_var"], held["num_batches_tracked"]
     if training and not bn.track_running_stats:
         mean = variance = batches = None
     terms = [None if term is None else (term.dtype, term.device) for term in (weight, bias, mean, variance, batches)]
     kernels = _kernels(backends.requested(), like.device, dtype, channels, name, slope, training, *terms)
     running = None if mean is None else Running(mean, variance, batches, bn.momentum)
-    return kernels and (weight, bias, residual, Step(kernels, float(bn.eps), running, route))
+    return kernels and (weight, bias, residual, Step(kernels, float(bn.eps), running, call))
 
 
 def _plain_norm(norm: Any) -> Any:
-    bn = norm._modules["bn"] if type(norm) is BatchNorm and not _intercepted(norm) else norm
-    return bn if type(bn) is nn.BatchNorm1d and not _intercepted(bn) else None
-
-
-def _intercepted(module: Any) -> Any:
-    """Whether a call to it would run anything but its class's own `forward`, as Accelerate and FSDP arrange."""
-    kind, state = type(module), module.__dict__
-    return (
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or kind.forward is not _OWN_FORWARDS[kind]
-        or ("forward" in state and state["forward"] != kind.forward.__get__(module))
-    )
-
-
-def _all_hooked() -> Any:
-    return (
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    bn = children(norm)["bn"] if type(norm) is BatchNorm and not is_intercepted(norm, _FORWARDS) else norm
+    return bn if type(bn) is nn.BatchNorm1d and not is_intercepted(bn, _FORWARDS) else None
 
 
 @functools.cache

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from spconv_gs._torch import state_notes
+
 # Saved state dicts hold this key, and the two values below, in their metadata.
 _KEY = "size_1_weight"
 _REMEDIES = {
@@ -28,7 +30,7 @@ class MarksLayout(nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = super().state_dict(*args, **kwargs)
-        if (layout := self._layout()) and (notes := getattr(state, "_metadata", {}).get(kwargs.get("prefix", "")[:-1])):
+        if (layout := self._layout()) and (notes := state_notes(state).get(kwargs.get("prefix", "")[:-1])):
             notes[_KEY] = layout
         return state
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kernel_maps.segments import accumulator_dtype
+from spconv_gs._torch import children
 from spconv_gs.autograd.batch_norm import AccurateStatistics, needs_accurate_statistics
 from spconv_gs.functional.pool import samples_of
 from spconv_gs.tensor import SparseTensor, check_channels, on_grid
@@ -27,8 +28,8 @@ class BatchNorm(nn.Module):
         self.bn = nn.BatchNorm1d(num_features, *args, **kwargs)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        bn = self._modules["bn"]
-        check_channels(x, "BatchNorm", bn.num_features)  # type: ignore[arg-type,union-attr]
+        bn = children(self)["bn"]
+        check_channels(x, "BatchNorm", bn.num_features)
         return on_grid(batch_norm(bn, x._features), x._grid)
 
     def __getattr__(self, name: str) -> Any:

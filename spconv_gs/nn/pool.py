@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from kernel_maps.geometry import PerAxis, per_axis
 from kernel_maps.segments import accumulator_dtype
-from spconv_gs.functional.pool import Reduction, global_pool, pool, unpool
+from spconv_gs.functional.pool import Reduction, global_pool, pool
 from spconv_gs.nn.window import Windowed, check_flags, geometry_of
 from spconv_gs.tensor import SparseTensor, check_sparse
 
@@ -103,7 +103,7 @@ class _Unpool(_Windowed):
     """Undoes the latest regular convolution or pool: each fine voxel gets the mean of the windows that held it."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return unpool(x, self._geometry)
+        return pool(x, self._geometry, "mean", inverse=True)
 
 
 class _GlobalPool(nn.Module):

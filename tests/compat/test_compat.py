@@ -110,7 +110,7 @@ def test_a_tensor_rebuilt_from_its_parts_keeps_its_maps():
     rebuilt = spconv.SparseConvTensor(
         y.features, y.indices, y.spatial_shape, y.batch_size, y.grid, y.voxel_num, y.indice_dict
     )
-    assert rebuilt._checked_grid() is y._checked_grid()
+    assert rebuilt._native()._grid is y._native()._grid
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ def test_thousands_of_clouds_leave_nothing_behind():
         for turn in range(2000):
             x = tensor(kept[turn % 20][turn % 3 :])
             y = net.eval()(x)
-            watched += [weakref.ref(x._checked_grid().coords), weakref.ref(y.features)]
+            watched += [weakref.ref(x._native()._grid.coords), weakref.ref(y.features)]
         del x, y
         assert not any(reference() is not None for reference in watched)
     finally:

@@ -37,13 +37,13 @@ def unpooled(x):
     ],
     ids=["one holds the other", "neither does", "equal coarse voxels", "another order", "duplicates", "three"],
 )
-def test_the_way_back_holds_the_inputs_of_every_term(clouds, sites, values):
+def test_an_inverse_restores_the_inputs_of_every_term(clouds, sites, values):
     for first, *others in itertools.permutations([POOL(line(*cloud)) for cloud in clouds]):
         total = sum(others, first)
         assert unpooled(total) == unpooled(pickle.loads(pickle.dumps(total))) == (sites, values)
 
 
-def test_the_way_back_shares_the_maps_and_ancestry_of_a_whole_parent():
+def test_an_inverse_shares_the_maps_and_ancestry_of_a_whole_parent():
     x = POOL(line(0, 2, 3, 10))
     total = POOL(x.prune(x.coords[:, 1] == 5)) + POOL(x)
     assert sg.nn.Unpool1d(2)(total)._grid.shares_level(x._grid)

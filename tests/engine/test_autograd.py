@@ -218,7 +218,7 @@ def test_maps_go_with_the_saved_tensors(backend):
     layers = [sg.nn.SubMConv3d(4, 4, 3), block, sg.nn.MaxPool3d(1), sg.nn.AvgPool3d(1)]
     x = sparse(cloud(9), 4)
     loss = nn.Sequential(*layers).to(DEVICE)(x).features.square().sum()
-    sites = weakref.ref(x._grid._level.sites)
+    sites = weakref.ref(x._grid.level._sites)
     del x
     gc.collect()
     loss.backward(retain_graph=True)

@@ -103,7 +103,7 @@ def test_every_kind_of_layer_compiles():
         assert_same_step(net, net, run, sg.SparseTensor(x.features, x.coords, x.shape, 2) if OLD_TORCH else x)
 
 
-def test_a_compiled_result_keeps_its_way_back():
+def test_a_compiled_result_can_be_inverted():
     down, up = sg.nn.Conv2d(4, 4, 2, stride=2).to(DEVICE), sg.nn.InverseConv2d(4, 4, 2, stride=2).to(DEVICE)
     x = scene("native", 70)
     want = up(down(x)).features
@@ -146,10 +146,10 @@ def test_compiled_calls_leave_no_maps_behind():
     run = compiled(settled(U_NETS["native"]()))
     run(scene("native", 50))
     gc.collect()
-    held = len(cache._entries)
+    held = len(cache._levels)
     for rows in range(51, 56):
         run(scene("native", rows)).features.sum().backward()
-    assert len(cache._entries) == held
+    assert len(cache._levels) == held
 
 
 @pytest.mark.parametrize("api", U_NETS)
@@ -202,7 +202,7 @@ def test_the_stored_form_of_a_geometry():
 
 
 @pytest.mark.parametrize("api", U_NETS)
-def test_mapping_over_a_tensor_keeps_its_way_back(api):
+def test_mapping_over_a_tensor_can_be_inverted(api):
     net = settled(U_NETS[api]())
     x = net.deep[0](net.stem(scene(api, 50)))
     y = _pytree.tree_map(lambda leaf: leaf * 2 if leaf.is_floating_point() else leaf, x)

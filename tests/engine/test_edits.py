@@ -107,10 +107,10 @@ def test_an_array_that_was_taken_earlier_is_seen(comparisons, owner):
 def test_taking_the_address_keeps_the_maps(comparisons):
     layer = spconv.SubMConv3d(2, 2, 3).to(DEVICE)
     x = layer(compat(indices := cloud(60)))
-    grid, address = x._checked_grid(), indices.data_ptr()
-    assert layer(layer(x))._checked_grid() is grid and comparisons.count("marked") <= 1
+    grid, address = x._native()._grid, indices.data_ptr()
+    assert layer(layer(x))._native()._grid is grid and comparisons.count("marked") <= 1
     through_data(indices)
-    assert indices.data_ptr() == address and x._checked_grid() is not grid
+    assert indices.data_ptr() == address and x._native()._grid is not grid
 
 
 def test_a_compiled_model_refuses_too():

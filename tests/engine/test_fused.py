@@ -178,7 +178,7 @@ def test_convolutions_join_the_step(dtype):
             y = down(x)
             out = head(up(middle(y, y))).features
         # An NPU keeps torch's own Linear.
-        assert net is plain or (out.grad_fn.step.route is None) == (DEVICE.type == "npu")
+        assert net is plain or (out.grad_fn.step.call is None) == (DEVICE.type == "npu")
         leaves, loss = [x.features, *net.parameters()], out.square().sum()
         (first,) = torch.autograd.grad(loss, x.features, create_graph=True)
         second = [] if dtype else torch.autograd.grad(first.square().sum(), leaves, retain_graph=True)

@@ -75,7 +75,7 @@ def test_a_union_of_different_levels_is_refused():
         x + sparse(cloud(5), 3, shape=9)
 
 
-def test_pruning_keeps_the_way_back(engine):
+def test_a_pruned_tensor_can_be_inverted(engine):
     x = sparse(cloud(40, (9, 8)), 4)
     down, up = (make_layer(kind, 4, 4, cube(3, 2, 1, ndim=2)) for kind in ("Conv", "InverseConv"))
     coarse = down(x)

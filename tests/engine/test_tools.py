@@ -98,7 +98,7 @@ def test_ddp_finds_the_parameters_that_were_used(one_rank):
 
 @pytest.mark.parametrize("freed", ["0.weight", "0.bias", "1.0.weight", "1.1.bn.weight", "features"])
 def test_freed_memory_never_reaches_a_kernel(backend, freed):
-    if "bn" in freed and backend not in sg.backends.ON_TRITON:
+    if "bn" in freed and not sg.backends.choose(DEVICE, torch.float32).has_static_maps:
         pytest.skip("torch's own kernel takes it")
     net, x = network("native"), scene("native", 9)
     tensor = x.features if freed == "features" else net.get_parameter(freed)

@@ -7,14 +7,12 @@ import torch
 
 from spconv_gs import backends, planning
 from spconv_gs.backends import vendors
-from spconv_gs.functional import conv
 from spconv_gs.nn import fused
 
 
 def forget_plans():
     planning.cache.clear()
     for cache in (
-        conv._plan,
         fused._kernels,
         backends.resolve,
         backends._warn_once,

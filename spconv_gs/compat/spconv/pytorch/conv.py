@@ -5,19 +5,18 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from kernel_maps.geometry import Geometry, PerAxis, per_axis
-from spconv_gs.autograd.conv import convolve
+from spconv_gs._torch import weight_and_bias
 from spconv_gs.compat.spconv.core import ConvAlgo
 from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor, check_tensor
 from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, Voxels
 from spconv_gs.compat.spconv.pytorch.windowed import WindowedModule
-from spconv_gs.compiling import is_compiling
-from spconv_gs.functional.conv import conv_on_grid, pointwise, prepare
+from spconv_gs.functional.conv import conv, pointwise
 from spconv_gs.grid import Grid
-from spconv_gs.nn.conv import initialise, parameters_of, weight_shape
+from spconv_gs.nn.conv import initialise, weight_shape
 from spconv_gs.nn.layouts import MarksLayout
-from spconv_gs.tensor import checked_features, on_grid
 
 
 class SparseConvolution(MarksLayout, WindowedModule):
@@ -84,29 +83,28 @@ class SparseConvolution(MarksLayout, WindowedModule):
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         if not isinstance(input, SparseConvTensor):
             check_tensor(input, self)
-        grid = input._voxels.grid(input.spatial_shape, input.batch_size)
-        features = checked_features(input._features, grid)
-        weight, bias = parameters_of(self)
+        voxels = input._voxels
+        grid = voxels.grid(input.spatial_shape, input.batch_size)
+        weight, bias = weight_and_bias(self)
         if self.conv1x1:
             # A reshape, where a transpose would be right: checkpoints were trained this way.
-            output = input.replace_feature(pointwise(features, weight.reshape(self.in_channels, -1).T, bias))
+            features = pointwise(input._features, grid, weight.reshape(self.in_channels, -1).T, bias)
+            output = input.replace_feature(features)
         elif self.inverse:
             partner = self._partner(input, grid)
-            features, _ = conv_on_grid(features, grid, weight, bias, partner.geometry, self.groups, True, partner.grid)
+            features, _ = conv(input._features, grid, weight, bias, partner.geometry, self.groups, True, partner.grid)
             output = input._moved(features, partner.grid, partner.restored())
-        elif not self.subm:
-            output = self._output(
-                input, grid, on_grid(*conv_on_grid(features, grid, weight, bias, self._geometry, self.groups))
-            )
-        elif is_compiling():
-            features, _ = conv_on_grid(features, grid, weight, bias, self._geometry, self.groups)
-            same = input._voxels.describes(grid)
-            output = input.replace_feature(features) if same else input._moved(features, grid, Voxels(None, grid))
         else:
-            features, route, _ = prepare(features, grid, weight, bias, self._geometry, self.groups)
-            output = input.replace_feature(convolve(features, weight, bias, route))
-            if self.indice_key not in input.indice_dict and self.indice_key is not None:
-                input.indice_dict[self.indice_key] = IndiceData(input._voxels, grid, self._geometry)
+            features, result = conv(input._features, grid, weight, bias, self._geometry, self.groups)
+            if result is not grid:
+                output = self._output(input, grid, features, result)
+            elif voxels.kept is grid:
+                output, key = input.replace_feature(features), self.indice_key
+                # Dynamo would compile again for the same input, once that had the key.
+                if key not in input.indice_dict and key is not None and not is_dynamo_compiling():
+                    input.indice_dict[key] = IndiceData(voxels, grid, self._geometry)
+            else:
+                output = input._moved(features, grid, Voxels(None, grid))
         return output if add_input is None else output + add_input
 
     def _partner(self, x: SparseConvTensor, grid: Grid) -> IndiceData:

@@ -91,8 +91,13 @@ class SparseConvTensor(Conversions):
                 "they need one column for the sample and one for each axis"
             )
         self.indice_dict = _keys(self._voxels, {}) if indice_dict is None else indice_dict
-        self._carried: dict[str, Any] = {"benchmark": benchmark, "benchmark_record": {}}
-        self._carried.update(grid=grid, voxel_num=voxel_num, force_algo=force_algo)
+        self._carried: dict[str, Any] = {
+            "benchmark": benchmark,
+            "benchmark_record": {},
+            "grid": grid,
+            "voxel_num": voxel_num,
+            "force_algo": force_algo,
+        }
 
     @classmethod
     def from_dense(cls, x: Tensor) -> "SparseConvTensor":
@@ -238,13 +243,9 @@ class SparseConvTensor(Conversions):
     def _added_attributes(self) -> list[str]:
         return list(vars(self))
 
-    def _checked_grid(self) -> Grid:
-        grid = self._voxels.grid(self.spatial_shape, self.batch_size)
-        checked_features(self._features, grid)
-        return grid
-
     def _native(self) -> SparseTensor:
-        return on_grid(self._features, self._checked_grid())
+        grid = self._voxels.grid(self.spatial_shape, self.batch_size)
+        return on_grid(checked_features(self._features, grid), grid)
 
     def _from_native(self, x: SparseTensor) -> "SparseConvTensor":
         if self._voxels.describes(x._grid):
@@ -256,13 +257,6 @@ class SparseConvTensor(Conversions):
         other._features, other._voxels, other._carried = features, voxels, self._carried
         other.spatial_shape, other.batch_size = list(grid.shape or ()), grid.batch_size
         other.indice_dict = _keys(voxels, self.indice_dict)
-        return other
-
-    def _resampled(self, y: SparseTensor, source: Grid, geometry: Geometry, key: Hashable) -> "SparseConvTensor":
-        """The output `y` of a layer that took this tensor, on `source`, to other voxels."""
-        other = self._moved(y._features, y._grid, Voxels(None, y._grid))
-        if key is not None:
-            other.indice_dict[key] = IndiceData(self._voxels, source, geometry)
         return other
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import nn
 
+from spconv_gs._torch import AnyBatchNorm, children, inner_module
 from spconv_gs.autograd.batch_norm import AccurateStatistics, needs_accurate_statistics
 from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
 from spconv_gs.nn import FusedBlock
 from spconv_gs.nn.layouts import MarksLayout
 from spconv_gs.nn.norm import batch_norm
-from spconv_gs.nn.wrappers import unwrapped
 
-_MAY_NORMALISE = (nn.modules.batchnorm._BatchNorm, nn.Sequential)
+_MAY_NORMALISE = (AnyBatchNorm, nn.Sequential)
 
 
 class SparseModule(nn.Module):
@@ -34,15 +34,15 @@ class SparseSequential(SparseModule):
 
     def add(self, module: nn.Module, name: str | None = None) -> None:
         name = str(len(self)) if name is None else name
-        if name in self._modules:
+        if name in children(self):
             raise ValueError(f"this SparseSequential already has a layer named {name!r}")
         self.add_module(name, module)
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(children(self))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._modules.values())
+        return iter(children(self).values())
 
     def __getitem__(self, idx: int) -> Any:
         return list(self)[idx]
@@ -50,8 +50,8 @@ class SparseSequential(SparseModule):
     def forward(self, input: Any) -> Any:
         for module in self:
             if isinstance(input, SparseConvTensor) and not is_spconv_module(module):
-                features = input.features
-                mended = needs_accurate_statistics(features) and isinstance(module, _MAY_NORMALISE)
+                features = input._features
+                mended = isinstance(module, _MAY_NORMALISE) and needs_accurate_statistics(features)
                 input = input.replace_feature(batch_norm(module, features) if mended else module(features))
             else:
                 input = module(input)
@@ -108,9 +108,7 @@ _SPARSE = (SparseModule, SparseBatchNorm, SparseReLU, FusedBlock)
 
 def is_spconv_module(module: object) -> bool:
     """Also inside a wrapper, such as FSDP's."""
-    if isinstance(module, _SPARSE):
-        return True
-    return isinstance(module, nn.Module) and bool(module._modules) and isinstance(unwrapped(module), _SPARSE)
+    return isinstance(module, _SPARSE) or (isinstance(module, nn.Module) and isinstance(inner_module(module), _SPARSE))
 
 
 def is_sparse_conv(module: object) -> bool:

@@ -41,14 +41,15 @@ class SparseMaxPool(_Pool):
         check_tensor(input, self)
         x = input._native()
         y = pool(x, self._geometry, "max", every_tie=True)
-        return self._output(input, x._grid, y.with_features(y.features.clamp(min=0)))
+        return self._output(input, x._grid, y.features.clamp(min=0), y._grid)
 
 
 class SparseAvgPool(_Pool):
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         check_tensor(input, self)
         x = input._native()
-        return self._output(input, x._grid, pool(x, self._geometry, "mean"))
+        y = pool(x, self._geometry, "mean")
+        return self._output(input, x._grid, y.features, y._grid)
 
 
 class SparseGlobalMaxPool(SparseModule):

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from spconv_gs._torch import children
 from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
 from spconv_gs.compat.spconv.pytorch.functional import sparse_add
 from spconv_gs.compat.spconv.pytorch.modules import SparseModule
@@ -27,8 +28,8 @@ class AddTableMisaligned(AddTable):
 
 class ConcatTable(SparseModule):
     def add(self, module: nn.Module) -> "ConcatTable":
-        self.add_module(str(len(self._modules)), module)
+        self.add_module(str(len(children(self))), module)
         return self
 
     def forward(self, input: Any) -> list[Any]:
-        return [module(input) for module in self._modules.values() if module is not None]
+        return [module(input) for module in children(self).values() if module is not None]

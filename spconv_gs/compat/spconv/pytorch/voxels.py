@@ -20,21 +20,22 @@ def sizes_of(shape: Any) -> list[int]:
 class Voxels:
     """Indices and their grid, shared by the tensors that share those indices. Each is made from the other on demand."""
 
-    __slots__ = ("_batch_size", "_grid", "_indices", "_shape", "_watch")
+    __slots__ = ("_batch_size", "_indices", "_shape", "_watch", "kept")
 
     def __init__(self, indices: Tensor | None, grid: Grid | None = None) -> None:
         self._indices = indices
         # Indices that were shown inside a compiled graph have none, and count as edited.
         self._watch: Watch | None = None
-        self._grid = grid
+        # Out of date after an edit: `grid` and `describes` look for one.
+        self.kept = grid
         self._shape = None if grid is None else list(grid.shape or ())
         self._batch_size = None if grid is None else grid.batch_size
 
     @property
     def indices(self) -> Tensor:
         if self._indices is None:
-            assert self._grid is not None and self._shape is not None
-            coords = self._grid.coords
+            assert self.kept is not None and self._shape is not None
+            coords = self.kept.coords
             narrow = coords.dtype != torch.int32 and (is_compiling() or max(self._shape) <= 2**31)
             shown = coords.int() if narrow else coords
             if is_dynamo_compiling():
@@ -48,27 +49,29 @@ class Voxels:
         return self._indices is not None and self._indices is indices
 
     def describes(self, grid: Grid) -> bool:
-        if self._grid is not grid or self._indices is None:
-            return self._grid is grid
+        if self.kept is not grid or self._indices is None:
+            return self.kept is grid
         return not (is_dynamo_compiling() or self._watch is None or self._watch.edited)
 
     def grid(self, shape: Any, batch_size: Any) -> Grid:
         """The grid of the indices as they are now."""
-        grid, indices = self._grid, self._indices
+        grid, indices = self.kept, self._indices
         if type(shape) is not list:
             shape = sizes_of(shape)
         if indices is not None and is_dynamo_compiling():
             # Dynamo cannot see edits in place, so indices that the program holds are read afresh.
-            return Grid.of(indices, shape, batch_size)
+            return Grid.from_coords(indices, shape, batch_size)
         if (
             grid is None
             or shape != self._shape
             or batch_size != self._batch_size
             or (indices is not None and (self._watch is None or self._watch.edited))
         ):
-            grid = self._grid = Grid.of(self.indices, shape, batch_size)
-            self._watch = None if is_dynamo_compiling() else Watch(self.indices, grid.coords)
-            self._shape, self._batch_size = shape[:], grid.batch_size
+            indices = self.indices
+            grid = Grid.from_coords(indices, shape, batch_size)
+            watch = None if is_dynamo_compiling() else Watch(indices, grid.level.coords)
+            if watch is not None and watch.sees_edits:
+                self.kept, self._watch, self._shape, self._batch_size = grid, watch, shape[:], grid.batch_size
         return grid
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,7 +79,7 @@ class Voxels:
 
 
 class IndiceData(NamedTuple):
-    """What an `indice_key` remembers: the way back for an inverse layer. Maps are never looked up by key."""
+    """What an `indice_key` remembers: what an inverse layer undoes. Maps are never looked up by key."""
 
     voxels: Voxels
     grid: Grid

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 
 from kernel_maps.geometry import Geometry, PerAxis, per_axis
+from spconv_gs._torch import buffers
 from spconv_gs.compat.spconv.core import ConvAlgo
 from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
 from spconv_gs.compat.spconv.pytorch.modules import SparseModule
+from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, Voxels
 from spconv_gs.convert import VOXEL_COUNT
 from spconv_gs.grid import Grid
-from spconv_gs.tensor import SparseTensor
 
 _WINDOW = {"kernel_size", "stride", "padding", "dilation", "output_padding", "subm", "transposed"}
 
@@ -37,7 +38,6 @@ class WindowedModule(SparseModule):
         )
         if record_voxel_count:
             self.register_buffer(VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
-            self._register_load_state_dict_pre_hook(_default_voxel_count)
 
     def _place_window(self) -> None:
         self._geometry = Geometry.of("regular", self.ndim, self.kernel_size, self.stride, self.padding, self.dilation)
@@ -58,14 +58,19 @@ class WindowedModule(SparseModule):
             )
         super().__setstate__(state)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if VOXEL_COUNT in buffers(self):
+            state_dict.setdefault(prefix + VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def get_max_num_voxels(self) -> torch.Tensor | None:
-        return self._buffers.get(VOXEL_COUNT)
+        return buffers(self).get(VOXEL_COUNT)
 
-    def _output(self, x: SparseConvTensor, source: Grid, y: SparseTensor) -> SparseConvTensor:
+    def _output(self, x: SparseConvTensor, source: Grid, features: torch.Tensor, grid: Grid) -> SparseConvTensor:
+        """The result of taking `x`, which lies on `source`, to other voxels."""
         if self.record_voxel_count and (most := self.get_max_num_voxels()) is not None:
-            most.clamp_(min=y._grid.rows)
-        return x._resampled(y, source, self._geometry, self.indice_key)
-
-
-def _default_voxel_count(state: dict[str, Any], prefix: str, *_: Any) -> None:
-    state.setdefault(prefix + VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
+            most.clamp_(min=grid.rows)
+        y = x._moved(features, grid, Voxels(None, grid))
+        if self.indice_key is not None:
+            y.indice_dict[self.indice_key] = IndiceData(x._voxels, source, self._geometry)
+        return y

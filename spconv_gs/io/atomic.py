@@ -3,41 +3,31 @@
 import contextlib
 import glob
 import os
-import shutil
-import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-if sys.platform != "win32":
-    import fcntl
+from spconv_gs.io import extras
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole and on disk."""
-    path = path.resolve()
-    check_replaceable(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    safer, portalocker = (extras.load(name, "Writing a file") for name in ("safer", "portalocker"))
+    check_replaceable(path := path.resolve())
+    # A partial file is locked for as long as its writer lives.
     for left in path.parent.glob(f".{glob.escape(path.name[:40])}.{'[0-9a-f]' * 8}.partial"):
-        with contextlib.suppress(OSError):  # Its writer is still alive.
-            with left.open("r+b") as file:
-                _lock(file)
+        with contextlib.suppress(OSError, portalocker.LockException):
+            portalocker.Lock(left, "r+b", timeout=0).acquire().close()
             left.unlink()
     partial = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with partial.open("w+b") as file:
-            with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                _lock(file)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with safer.open(path, "wb", temp_file=partial, make_parents=True) as file:
+        with contextlib.suppress(portalocker.LockException):  # Some network file systems have no locks.
+            portalocker.lock(file, portalocker.LOCK_EX | portalocker.LOCK_NB)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def check_replaceable(path: Path) -> None:
@@ -46,9 +36,3 @@ def check_replaceable(path: Path) -> None:
     # A rename needs only the folder's permission, and root has access to any file.
     if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
         raise PermissionError(f"{path} is read-only; choose another name, or make it writable")
-
-
-def _lock(file: BinaryIO) -> None:
-    """Until it is closed or its process dies. Windows deletes no open file anyway."""
-    if sys.platform != "win32":
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,16 +1,18 @@
 """What PLY and PCD share: lines of header, then rows of numbers in binary or as text."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from spconv_gs.io import extras, fields
-from spconv_gs.io.cloud import PointCloud, check_count
+from spconv_gs.io.cloud import PointCloud, check_count, from_fields
 from spconv_gs.io.text_dialect import HEAD_ROWS, Dialect, check_ending
 
 Layout = list[tuple[str, str, tuple[int, ...]]]  # of a structured array
+PADDING = b"\0\r\n"  # PCL pads its files with zeros.
 _LONGEST_HEADER = 10_000
 _CRS = "crs: "
 # Other readers keep a header line in a small buffer.
@@ -25,10 +27,9 @@ def header_lines(file: BinaryIO) -> Iterator[str]:
     raise ValueError("its header has no end: it is cut short, or is another kind of file")
 
 
-def split_comments(comments: Sequence[str]) -> dict[str, Any]:
-    """The coordinate system and the other comments, for `from_fields`."""
+def cloud_of(columns: Iterable[tuple[str, np.ndarray]], comments: Sequence[str], **kept: Any) -> PointCloud:
     crs = "".join(comment.removeprefix(_CRS) for comment in comments if comment.startswith(_CRS))
-    return {"crs": crs or None, "comments": [comment for comment in comments if not comment.startswith(_CRS)]}
+    return from_fields(columns, crs or None, comments=[each for each in comments if not each.startswith(_CRS)], **kept)
 
 
 def comments(cloud: PointCloud) -> list[str]:
@@ -42,28 +43,27 @@ def one_word(name: str) -> str:
     return "_".join(name.split()) if name.strip("_ \t\n") else "unnamed"
 
 
-def check_last_line(lines: Sequence[bytes]) -> None:
+def text_lines(file: BinaryIO, count: int | None) -> list[bytes]:
+    lines = list(itertools.islice(filter(bytes.strip, file), count and min(count, sys.maxsize)))
     check_ending([line.decode("latin-1") for line in lines[-HEAD_ROWS:]], Dialect(" "))
+    return lines
 
 
-def from_bytes(body: np.ndarray, layout: Layout, count: int, is_last: bool = True) -> list[np.ndarray]:
-    size = np.dtype(layout).itemsize
-    # PCL pads its files with zeros.
-    if len(body) < count * size or (is_last and body[count * size :][: 1 << 16].tobytes().strip(b"\0\r\n")):
-        check_count(count, len(body) // size)
-    rows = body[: count * size].view(layout)
-    return [rows[name] for name in rows.dtype.names or ()]
-
-
-def from_text(lines: Sequence[bytes], layout: Layout, count: int) -> list[np.ndarray]:
-    """Read in float64, so that positions keep all their digits, but for 64-bit integers."""
-    check_count(count, len(lines))
-    check_last_line(lines)
-    wide = [("", dtype if dtype[-1] == "8" else "f8", shape) for _, dtype, shape in layout]
-    try:
-        rows = np.loadtxt(lines, wide, comments=None, ndmin=1) if lines else np.zeros(0, wide)
-    except ValueError as error:
-        raise ValueError(f"it is cut short or damaged: {str(error).partition(';')[0]}") from error
+def read_rows(file: BinaryIO, is_text: bool, layout: Layout, count: int, is_last: bool = True) -> list[np.ndarray]:
+    """By column. Text is read in float64, so that positions keep all their digits, but for 64-bit integers."""
+    if is_text:
+        check_count(count, len(lines := text_lines(file, None if is_last else count)))
+        wide = [("", dtype if dtype[-1] == "8" else "f8", shape) for _, dtype, shape in layout]
+        try:
+            rows = np.loadtxt(lines, wide, comments=None, ndmin=1) if lines else np.zeros(0, wide)
+        except ValueError as error:
+            raise ValueError(f"it is cut short or damaged: {str(error).partition(';')[0]}") from error
+    else:
+        size = np.dtype(layout).itemsize
+        body, rest = file.read(min(count * size, sys.maxsize)), file.read() if is_last else b""
+        if len(body) < count * size or rest[: 1 << 16].strip(PADDING):
+            check_count(count, (len(body) + len(rest)) // size)
+        rows = np.frombuffer(body, layout)
     return [rows[name] for name in rows.dtype.names or ()]
 
 

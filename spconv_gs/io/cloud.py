@@ -1,22 +1,15 @@
 """Points with their fields."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from spconv_gs.io import fields
 
-
-class Options(NamedTuple):
-    """What a caller may say about a file that does not describe itself."""
-
-    columns: Sequence[str] | None
-    delimiter: str | None
-    decimal: str | None
-    encoding: str | None
-    ambiguous_rows: str | None
+# The one extra that setting `crs` replaces.
+OWN_KEYS = "GeoTIFF keys that have no EPSG code"
 
 
 class PointCloud:
@@ -60,10 +53,7 @@ class PointCloud:
     @property
     def extras(self) -> list[str]:
         """What its file held that only a file of the same format can, such as a mesh's faces."""
-        return [*self._kept.get("extras", []), *["GeoTIFF keys that have no EPSG code"] * self._has_own_keys()]
-
-    def _has_own_keys(self) -> bool:
-        return "las" in self._kept and not self._kept["las"].is_translated and self.crs == self._kept["las"].crs
+        return [each for each in self._kept.get("extras", []) if each != OWN_KEYS or self.crs == self._kept["crs"]]
 
     @property
     def labels(self) -> np.ndarray | None:
@@ -99,9 +89,9 @@ class PointCloud:
         return other
 
 
-def from_fields(columns: Mapping[str, np.ndarray], crs: str | None = None, **kept: Any) -> PointCloud:
+def from_fields(pairs: Iterable[tuple[str, np.ndarray]], crs: str | None = None, **kept: Any) -> PointCloud:
     """From named columns, three of which are the position."""
-    axes = fields.axis_names(list(columns))
+    axes = fields.axis_names(columns := fields.named(pairs))
     for axis in axes:
         if columns[axis].dtype.kind not in "iuf" or columns[axis].ndim != 1:
             raise ValueError(f"its field {axis!r} must hold one number a point, and holds {columns[axis][:1].tolist()}")

@@ -14,22 +14,9 @@ from spconv_gs.io.cloud import PointCloud
 
 # The kinds of file that a companion of their stem belongs to, the likeliest first.
 _WITH_LABELS = (".txt", ".xyz", ".pts", ".asc", ".csv", ".tsv")
-_WITH_PRJ: tuple[str, ...] = (
-    ".shp",
-    ".shx",
-    ".dbf",
-    ".dxf",
-    ".dwg",
-    ".dgn",
-    ".tif",
-    ".tiff",
-    ".jpg",
-    ".jpeg",
-    ".jp2",
-    ".png",
-    ".ecw",
-)
-_WITH_PRJ += (".sid", ".img", ".bil", ".flt", ".sdat", ".grd", ".dem", ".asc", "")
+_DRAWINGS = (".shp", ".shx", ".dbf", ".dxf", ".dwg", ".dgn")
+_IMAGES = (".tif", ".tiff", ".jpg", ".jpeg", ".jp2", ".png", ".ecw", ".sid", ".img")
+_WITH_PRJ = (*_DRAWINGS, *_IMAGES, ".bil", ".flt", ".sdat", ".grd", ".dem", ".asc", "")
 # White space that tells a .prj written here from a user's own.
 _PRJ_END = b" \n"
 
@@ -56,15 +43,13 @@ def label_file(path: Path) -> Path | None:
 def attach_labels(cloud: PointCloud, path: Path) -> PointCloud:
     suffix = path.suffix.lower()
     path.open("rb").close()
-    try:
+    with extras.explained(f"its labels {path} are cut short or damaged"):
         if suffix in (".label", ".bin"):  # The second is nuScenes-lidarseg's.
             values = np.fromfile(path, np.uint8).view("<u4" if suffix == ".label" else np.uint8)
         elif suffix == ".npy":
-            values = arrays.load_npy(path).reshape(-1)
+            values = arrays.load(path)["xyz"].reshape(-1)
         else:
             values = np.loadtxt(io.StringIO(extras.decode(path.read_bytes()), None)).reshape(-1)
-    except ValueError as error:
-        raise ValueError(f"its labels {path} are cut short or damaged: {error}") from error
     if len(values) != len(cloud):
         raise ValueError(f"{path} holds {len(values)} labels but the cloud holds {len(cloud)} points")
     if suffix == ".label":

@@ -35,19 +35,15 @@ def from_keys(keys: Mapping[int, int], may_be_degrees: bool) -> tuple[str | None
     level = _in_unit(level, units.get(keys.get(_UNIT, 0))) if level.is_projected else level
     height, up = parse(keys.get(_VERTICAL)), units.get(keys.get(_VERTICAL_UNIT, 0))
     if not (is_known := height is not None and height.is_vertical):
-        height = parse(_UNKNOWN_HEIGHT) if up and not _has_unit(level, up) and level.is_projected else None
+        height = parse(_UNKNOWN_HEIGHT) if level.is_projected and _in_unit(level, up) is not level else None
     if height is not None and len(level.axis_info) == 2:
         level = pyproj.crs.CompoundCRS(f"{level.name} + {height.name}", [level, _in_unit(height, up)])
     return level.to_wkt(), is_known or not keys.get(_VERTICAL)
 
 
-def _has_unit(system: Any, unit: Any) -> bool:
-    return bool(np.isclose(system.axis_info[0].unit_conversion_factor, unit.conv_factor, 1e-9))
-
-
 def _in_unit(system: Any, unit: Any) -> Any:
     """A key for the unit overrides the code's own, as in the many tiles that have NAVD88 in feet."""
-    if unit is None or _has_unit(system, unit):
+    if unit is None or np.isclose(system.axis_info[0].unit_conversion_factor, unit.conv_factor, 1e-9):
         return system
     described = {key: value for key, value in system.to_json_dict().items() if key != "id"}
     for axis in described["coordinate_system"]["axis"]:

@@ -1,6 +1,8 @@
-"""Libraries that are imported on demand."""
+"""Libraries that are imported on demand, and their errors."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 _PACKAGES = {"lzf": "python-neo-lzf", **dict.fromkeys(("laspy", "lazrs", "pyproj"), "laspy lazrs pyproj")}
@@ -18,11 +20,16 @@ def load(module: str, purpose: str) -> Any:
         raise ImportError(f"{purpose} needs {module}, which {remedy}") from error
 
 
+@contextlib.contextmanager
+def explained(cause: object, *kinds: type[Exception]) -> Iterator[None]:
+    """Raises a ValueError, or an error of `kinds`, again as a ValueError that starts with `cause`."""
+    try:
+        yield
+    except (ValueError, *kinds) as error:
+        raise ValueError(f"{cause}: {error}") from error
+
+
 def decode(content: bytes, encoding: str | None = None) -> str:
     """Without an `encoding`: UTF-8, UTF-16 with a byte-order mark, or else Western European."""
-    encoding = encoding or ("ascii" if content.isascii() else None)  # Many times faster, for the same text.
-    try:
-        text = content.decode(encoding) if encoding else load("ftfy", "Reading text").guess_bytes(content)[0]
-    except LookupError as error:
-        raise ValueError(f"`encoding` must be one that Python knows, got {encoding!r}") from error
-    return str(text).removeprefix("\N{BYTE ORDER MARK}")
+    text: str = content.decode(encoding) if encoding else load("ftfy", "Reading text").guess_bytes(content)[0]
+    return text.removeprefix("\N{BYTE ORDER MARK}")

@@ -1,7 +1,7 @@
 """A cloud's fields, and the names that programs give to the usual ones."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -42,7 +42,11 @@ def is_usual(name: str) -> bool:
     return any(plain(name) in spellings for spellings in _ALIASES.values())
 
 
-def axis_names(names: Sequence[str]) -> list[str]:
+def has_axes(names: Collection[str]) -> bool:
+    return all(matches(names, axis) for axis in AXES)
+
+
+def axis_names(names: Collection[str]) -> list[str]:
     found = [matches(names, axis) for axis in AXES]
     if missing := [axis for axis, candidates in zip(AXES, found, strict=True) if not candidates]:
         raise ValueError(f"it has no {' or '.join(missing)} among its fields {list(names)}")
@@ -62,15 +66,11 @@ def unused(name: str, taken: Iterable[str]) -> str:
     return unused(f"source_{name}", taken) if name in list(taken) else name
 
 
-def numbered(count: int) -> list[str]:
-    """Names for columns that have none. Past the position, their meaning is not guessed."""
-    return [*AXES, *(f"column_{number}" for number in range(4, count + 1))]
-
-
-def chosen(columns: Sequence[str], count: int) -> list[str]:
-    if len(columns) != count:
-        raise ValueError(f"`columns` has {len(columns)} names, but it has {count} columns")
-    return list(columns)
+def column_names(count: int, given: Sequence[str] | None = None) -> list[str]:
+    """For columns that have none of their own. Past the position, their meaning is not guessed."""
+    if given and len(given) != count:
+        raise ValueError(f"`columns` has {len(given)} names, but it has {count} columns")
+    return list(given or [*AXES, *(f"column_{number}" for number in range(4, count + 1))])
 
 
 def flattened(fields: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
@@ -105,10 +105,7 @@ def stored(name: str, values: np.ndarray, types: Sequence[str] = NUMBER_TYPES) -
 def records(fields: Mapping[str, np.ndarray]) -> np.ndarray:
     """Packed and little-endian."""
     layout = [(name, values.dtype.newbyteorder("<"), values.shape[1:]) for name, values in fields.items()]
-    packed = np.empty(len(next(iter(fields.values()))), layout)
-    for name, values in fields.items():
-        packed[name] = values
-    return packed
+    return np.rec.fromarrays(list(fields.values()), np.dtype(layout))
 
 
 def in_colour_depth(fields: Mapping[str, np.ndarray], dtype: DTypeLike) -> dict[str, np.ndarray]:

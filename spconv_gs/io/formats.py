@@ -1,40 +1,30 @@
 """Reading and writing a cloud in the format that its file name gives."""
 
 import contextlib
+import importlib
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from types import ModuleType
 
-from spconv_gs.io import arrays, companions, crs, fields, las, las_writer, pcd, ply, sweeps, text
+from spconv_gs.io import companions, crs, fields
 from spconv_gs.io.atomic import replacing
-from spconv_gs.io.cloud import Options, PointCloud
+from spconv_gs.io.cloud import OWN_KEYS, PointCloud
+from spconv_gs.io.extras import explained
+
+# Each of these modules has a `read` and a `write`. It is imported, with its libraries, when it is first needed.
+_MODULES = dict(las="las", laz="las", ply="ply", pcd="pcd", bin="sweeps", npy="arrays", npz="arrays")
+_MODULES |= dict.fromkeys(("xyz", "pts", "asc", "csv", "tsv", "txt"), "text")
+SUFFIXES = tuple(f".{name}" for name in _MODULES)
+# The formats that hold more than fields, such as a coordinate system, with their keys in `PointCloud._kept`.
+KEPT_AS = {".las": "las", ".laz": "las", ".ply": "ply", ".pcd": "pcd", ".npz": "npz"}
 
 
-class _Format(NamedTuple):
-    read: Callable[[Path, Options], PointCloud]
-    write: Callable[[BinaryIO, Path, PointCloud, bool], None]
-    # For a format that holds more than fields, such as a coordinate system: its key in `PointCloud._kept`.
-    key: str | None = None
-
-
-_FORMATS = {
-    **dict.fromkeys((".las", ".laz"), _Format(las.read, las_writer.write, "las")),
-    ".ply": _Format(ply.read, ply.write, "ply"),
-    ".pcd": _Format(pcd.read, pcd.write, "pcd"),
-    ".bin": _Format(sweeps.read, sweeps.write),
-    ".npy": _Format(arrays.read_npy, arrays.write_npy),
-    ".npz": _Format(arrays.read_npz, arrays.write_npz, "npz"),
-    **dict.fromkeys((".xyz", ".pts", ".asc", ".csv", ".tsv", ".txt"), _Format(text.read, text.write)),
-}
-SUFFIXES = tuple(_FORMATS)
-
-
-def _format_of(path: Path) -> _Format:
-    if path.suffix.lower() not in _FORMATS:
+def _module_of(path: Path) -> ModuleType:
+    if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"its name must end in one of {', '.join(SUFFIXES)}")
-    return _FORMATS[path.suffix.lower()]
+    return importlib.import_module(f"spconv_gs.io.{_MODULES[path.suffix.lower()[1:]]}")
 
 
 def read_points(
@@ -59,18 +49,16 @@ def read_points(
     path = Path(path)
     path.open("rb").close()
     names = columns.replace(",", " ").split() if isinstance(columns, str) else columns
-    try:
-        cloud = _format_of(path).read(path, Options(names, delimiter, decimal, encoding, ambiguous_rows))
+    spelling = dict(delimiter=delimiter, decimal=decimal, encoding=encoding, ambiguous_rows=ambiguous_rows)
+    with explained(f"cannot read {path}"):
+        cloud: PointCloud = _module_of(path).read(path, columns=names, **spelling)
         # Every LAS file has a classification, used or not.
         unused = {"classification"} if "las" in cloud._kept and not cloud.attributes["classification"].any() else set()
         has_labels = set(fields.matches(cloud.attributes, label_field or "label")) - unused
         if label_file := label_file or (None if has_labels else companions.label_file(path)):
             cloud = companions.attach_labels(cloud, Path(label_file))
-        if label_field is not None:
-            cloud = cloud._with({}, label_field)
-    except ValueError as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
-    if cloud.crs is None and not cloud._has_own_keys():
+        cloud = cloud._with({}, label_field or cloud.label_field)
+    if cloud.crs is None and OWN_KEYS not in cloud.extras:
         cloud.crs = companions.read_prj(path)
     if sign := crs.sign_of_degrees(cloud.xyz, cloud.crs):
         warnings.warn(
@@ -93,10 +81,10 @@ def write_points(
     if not isinstance(cloud, PointCloud):
         raise TypeError(f"cloud must be a PointCloud, got {type(cloud).__name__}: make one with PointCloud(xyz)")
     path = Path(path)
-    try:
+    with explained(f"cannot write {path}"):
         if path.suffix.lower() == ".label":
             return companions.write_labels(path, cloud)
-        _, write, key = _format_of(path)
+        module, key = _module_of(path), KEPT_AS.get(path.suffix.lower())
         if cloud.extras and key not in cloud._kept and not lossy:
             raise ValueError(
                 f"it would lose {' and '.join(cloud.extras)}, which only the source's format can hold. "
@@ -104,6 +92,4 @@ def write_points(
             )
         prj = contextlib.nullcontext() if key else companions.writing_prj(path, cloud.crs, replace_prj)
         with prj, replacing(path) as file:
-            write(file, path, cloud, lossy)
-    except ValueError as error:
-        raise ValueError(f"cannot write {path}: {error}") from error
+            module.write(file, path, cloud, lossy)

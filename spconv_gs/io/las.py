@@ -1,51 +1,38 @@
-"""Reading LAS and LAZ, through laspy."""
+"""LAS and LAZ, through laspy."""
 
 import contextlib
 import io
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from spconv_gs.io import crs, extras, las_extra_bytes
-from spconv_gs.io.cloud import Options, PointCloud
+from spconv_gs.io.cloud import OWN_KEYS, PointCloud
+from spconv_gs.io.las_writer import RAW_AXES
+from spconv_gs.io.las_writer import write as write
 
-RAW_AXES = ("X", "Y", "Z")
-_CHUNK = 1 << 20
-_HEADER_BYTES, _RECORD_BYTES = 375, 54
-_WKT_RECORD = 2112
-
-
-class Source(NamedTuple):
-    header: Any
-    descriptors: las_extra_bytes.Descriptors
-    crs: str | None
-    is_translated: bool  # whether `crs` says all that its GeoTIFF keys do
+laspy, lazrs = (extras.load(name, "LAS or LAZ") for name in ("laspy", "lazrs"))
+_DAMAGE = (laspy.LaspyException, lazrs.LazrsError, EOFError, struct.error, MemoryError, OverflowError)
+_CHUNK, _HEADER_BYTES, _RECORD_BYTES, _WKT_RECORD = 1 << 20, 375, 54, 2112
 
 
-def read(path: Path, options: Options) -> PointCloud:
-    laspy, lazrs = (extras.load(name, "LAS or LAZ") for name in ("laspy", "lazrs"))
-    try:
-        header, chunks = _read_chunks(laspy, lazrs, io.BytesIO(path.read_bytes()))
-        point_format, descriptors = las_extra_bytes.read(laspy, header)
-    except lazrs.LazrsError as error:
-        raise ValueError(f"it is cut short or is no LAS/LAZ file, or its header promises too much: {error}") from error
-    except (laspy.LaspyException, EOFError, ValueError, struct.error, MemoryError, OverflowError) as error:
-        raise ValueError(f"it is cut short or is no LAS/LAZ file, or is damaged: {error}") from error
-    array = np.concatenate(chunks).view(point_format.dtype()) if chunks else np.zeros(0, point_format.dtype())
-    del chunks
-    header.point_format.dimensions[:] = point_format.dimensions
-    las = laspy.LasData(header, laspy.PackedPointRecord(array, point_format))
-    source = Source(header, descriptors, *_crs(header))
-    attributes = {name: np.array(las[name]) for name in point_format.dimension_names if name not in RAW_AXES}
-    cloud = PointCloud(las.xyz, attributes, source.crs, "classification" if np.any(las.classification) else None)
-    marked = [name for name, each in descriptors.items() if las_extra_bytes.uses_no_data(each, array[name])]
-    cloud._kept = {"las": source, "extras": [f"the no_data value of {name!r}" for name in marked]}
+def read(path: Path, **_: object) -> PointCloud:
+    with extras.explained("it is cut short or is no LAS/LAZ file, or is damaged", *_DAMAGE):
+        header, body = _read_records(io.BytesIO(path.read_bytes()))
+        descriptors = las_extra_bytes.read(header)
+    las = laspy.LasData(header, laspy.PackedPointRecord.from_buffer(body, header.point_format))
+    attributes = {name: np.array(las[name]) for name in header.point_format.dimension_names if name not in RAW_AXES}
+    system, is_translated = _crs(header)
+    cloud = PointCloud(las.xyz, attributes, system, "classification" if np.any(las.classification) else None)
+    marks = {name: mark for name, each in descriptors.items() if (mark := las_extra_bytes.no_data(each)) is not None}
+    own = [f"the no_data value of {name!r}" for name, mark in marks.items() if (las.points.array[name] == mark).any()]
+    cloud._kept = dict(las=header, descriptors=descriptors, crs=system, extras=own + [OWN_KEYS] * (not is_translated))
     return cloud
 
 
-def _read_chunks(laspy: Any, lazrs: Any, file: io.BytesIO) -> tuple[Any, list[np.ndarray]]:
+def _read_records(file: io.BytesIO) -> tuple[Any, bytearray]:
     content = file.getbuffer()
     head = bytes(content[:_HEADER_BYTES]).ljust(_HEADER_BYTES, b"\0")
     start, records = struct.unpack_from("<II", head, 96)
@@ -53,32 +40,33 @@ def _read_chunks(laspy: Any, lazrs: Any, file: io.BytesIO) -> tuple[Any, list[np
     # laspy would read as many records as the header claims, past the end of the file.
     least = max(start, (records + extended) * _RECORD_BYTES, (first + 1) * bool(extended))
     if head[:4] == b"LASF" and least > len(content):
-        raise EOFError("it ends before the records that its header lists")
+        raise ValueError("it ends before the records that its header lists")
     content[:start] = las_extra_bytes.hidden(bytes(content[:start]))
     reader = laspy.open(file, closefd=False)
     header, count, size = reader.header, reader.header.point_count, reader.header.point_format.size
     later = (first * bool(extended), header.start_of_waveform_data_packet_record)
     body = content[start : min([len(content), *(place for place in later if place >= start)])]
     if header.are_points_compressed:
-        has_more = (count or len(body) > 16) and _has_more_compressed(lazrs, content, header)
+        has_more = (count or len(body) > 16) and _has_more_compressed(content, header)
     elif len(body) < count * size:
-        raise EOFError(f"its header promises {count} points, but it holds {len(body) // size}")
+        raise ValueError(f"its header promises {count} points, but it holds {len(body) // size}")
     else:  # Zeros are padding.
         has_more = any(body[count * size : len(body) // size * size])
     if has_more:
-        raise EOFError(f"its header counts {count} points, but it holds more")
+        raise ValueError(f"its header counts {count} points, but it holds more")
     # In chunks, so that a false count fails at the end of the data and does not size an allocation.
-    return header, [chunk.array for chunk in reader.chunk_iterator(_CHUNK)]
+    with extras.explained(f"its header promises {count} points", lazrs.LazrsError):
+        return header, bytearray().join(chunk.array for chunk in reader.chunk_iterator(_CHUNK))
 
 
-def _has_more_compressed(lazrs: Any, content: memoryview, header: Any) -> bool:
+def _has_more_compressed(content: memoryview, header: Any) -> bool:
     record, start = header.vlrs[header.vlrs.index("LasZipVlr")].record_data, header.offset_to_point_data
     # A writer that could not seek puts the table's place last.
     (table,) = struct.unpack_from("<Q", content, -8 if content[start : start + 8] == b"\xff" * 8 else start)
     # lazrs sizes an allocation by the table, and a damaged one would abort the process.
     entry, vlr = content[table : table + 8], lazrs.LazVlr(record)
     if len(entry) < 8 or any(entry[:4]) or int.from_bytes(entry[4:], "little") > len(content) // 20:
-        raise EOFError("the table of its compressed chunks is missing or damaged")
+        raise ValueError("the table of its compressed chunks is missing or damaged")
     chunks = lazrs.read_chunk_table_only(io.BytesIO(content[table:]), vlr)
     if vlr.uses_variable_size_chunks():
         return bool(sum(points for points, _ in chunks) > header.point_count)

@@ -7,29 +7,28 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from spconv_gs.io import crs, extras, fields, las_extra_bytes
+from spconv_gs.io import crs, fields, las_extra_bytes
 from spconv_gs.io.cloud import PointCloud
-from spconv_gs.io.las import RAW_AXES
+from spconv_gs.io.las_extra_bytes import Descriptor, drop_records, laspy
 
+RAW_AXES = ("X", "Y", "Z")
 _MOST_STEPS = 2**31 - 1
 
 
 def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
-    laspy = extras.load("laspy", "LAS or LAZ")
     if bad := int((~np.isfinite(cloud.xyz).all(1)).sum()):
         raise ValueError(f"LAS cannot hold the {bad} non-finite point(s); .ply, .pcd, .npz and text can")
-    source = cloud._kept.get("las")
+    source, descriptors = cloud._kept.get("las"), dict(cloud._kept.get("descriptors", {}))
     coloured = all(colour in cloud.attributes for colour in fields.COLOURS)
     if coloured and (source is None or cloud.attributes["red"].dtype != np.uint16):
         cloud = cloud.with_attributes(fields.in_colour_depth(cloud.attributes, np.uint16))
     if source is None:
         header = laspy.LasHeader(version="1.4", point_format=6 + coloured + (coloured and "nir" in cloud.attributes))
     else:
-        header = _copied(laspy, source.header, lossy)
-    if cloud.crs != (source and source.crs):
-        _set_crs(laspy, header, cloud.crs)
-    descriptors = dict(source.descriptors) if source else {}
-    values = _place_fields(laspy, header, descriptors, cloud, strict=source is not None)
+        header = _copied(source, lossy)
+    if cloud.crs != cloud._kept.get("crs"):
+        _set_crs(header, cloud.crs)
+    values = _place_fields(header, descriptors, cloud, strict=source is not None)
     points = laspy.PackedPointRecord.zeros(len(cloud), header.point_format)
     if len(cloud):
         points["return_number"] = points["number_of_returns"] = np.ones(len(cloud), np.uint8)
@@ -37,7 +36,7 @@ def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
             points[name] = _steps(header, cloud.xyz, axis, source is not None, lossy)
         for name, column in values.items():
             (points.array if name in descriptors else points)[name] = column
-    las_extra_bytes.write(laspy, header, descriptors)
+    las_extra_bytes.write(header, descriptors)
     is_laz = path.suffix.lower() == ".laz"
     # With "ignore", text that is not ASCII keeps its bytes.
     with laspy.LasWriter(file, header, is_laz, closefd=False, encoding_errors="ignore") as writer:
@@ -47,7 +46,7 @@ def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
             writer.write_evlrs(header.evlrs)
 
 
-def _copied(laspy: Any, source: Any, lossy: bool) -> Any:
+def _copied(source: Any, lossy: bool) -> Any:
     header = copy.deepcopy(source)
     if header.start_of_waveform_data_packet_record and header.global_encoding.waveform_data_packets_internal:
         if not lossy:
@@ -57,18 +56,13 @@ def _copied(laspy: Any, source: Any, lossy: bool) -> Any:
     least = next(minor for first, minor in ((6, 4), (4, 3), (2, 2), (0, 1)) if header.point_format.id >= first)
     header.version = laspy.header.Version(1, max(header.version.minor, least))
     # A COPC index describes the source's own chunks, so the copy is plain LAZ.
-    _drop_records(header, "copc")
+    drop_records(header, lambda record: record.user_id == "copc")
     return header
 
 
-def _drop_records(header: Any, user_id: str) -> None:
-    for records in (header.vlrs, header.evlrs or []):
-        records[:] = [record for record in records if record.user_id != user_id]
-
-
-def _set_crs(laspy: Any, header: Any, given: str | None) -> None:
+def _set_crs(header: Any, given: str | None) -> None:
     """As WKT. Before LAS 1.4 that record is only a convention, so a plain EPSG system goes into GeoTIFF keys there."""
-    _drop_records(header, "LASF_Projection")
+    drop_records(header, lambda record: record.user_id == "LASF_Projection")
     if given is None:
         return
     system, is_wkt, is_recent = crs.parse(given), "[" in given, header.version.minor >= 4
@@ -110,9 +104,7 @@ def _steps(header: Any, xyz: np.ndarray, axis: int, keeps_scale: bool, lossy: bo
     return steps.astype(np.int32)
 
 
-def _place_fields(
-    laspy: Any, header: Any, descriptors: las_extra_bytes.Descriptors, cloud: PointCloud, strict: bool
-) -> dict[str, np.ndarray]:
+def _place_fields(header: Any, descriptors: dict[str, Any], cloud: PointCloud, strict: bool) -> dict[str, np.ndarray]:
     """Each field's stored values under the name of a dimension. What has no exact place is added as extra bytes.
 
     With `strict`, the header is the source's own, and a field must fit the standard dimension that it came from.
@@ -126,7 +118,7 @@ def _place_fields(
         if found and (values := _stored(dimension, left[found[0]])) is not None:
             placed[name] = values
             del left[found[0]]
-        elif found and name in descriptors and not las_extra_bytes.has_no_data(descriptors[name]):
+        elif found and name in descriptors and las_extra_bytes.no_data(descriptors[name]) is None:
             header.point_format.remove_extra_dimension(name)  # It is added again, in another type.
             del descriptors[name]
         elif found and strict:
@@ -139,9 +131,11 @@ def _place_fields(
     for name, values in flat.items():
         if name in (taken := [*header.point_format.dimension_names, *header.point_format.dtype().names]):
             name = fields.unused(name, [*taken, *flat])
+        if len(name.encode()) > Descriptor.name.size:
+            raise ValueError(f"a LAS field's name has at most 32 bytes, and {name!r} is longer")
         placed[name] = fields.stored(name, values)
-        descriptors[name] = las_extra_bytes.new(name, fields.NUMBER_TYPES.index(placed[name].dtype.str[1:]) + 1)
-        las_extra_bytes.add(laspy, header.point_format, name, descriptors[name])
+        descriptors[name] = Descriptor(name.encode(), fields.NUMBER_TYPES.index(placed[name].dtype.str[1:]) + 1)
+        las_extra_bytes.add(header.point_format, name, descriptors[name])
     return placed
 
 

@@ -1,5 +1,6 @@
 """PCL's PCD."""
 
+import io
 import math
 import struct
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from spconv_gs.io import bodies, extras, fields
-from spconv_gs.io.cloud import Options, PointCloud, all_fields, check_count, from_fields
+from spconv_gs.io.cloud import PointCloud, all_fields, check_count
 
 _PADDING = "_"
 _USUAL = (("TYPE", "F"), ("SIZE", "4"), ("COUNT", "1"))
@@ -31,21 +32,18 @@ def _read_header(file: BinaryIO) -> tuple[dict[str, list[str]], list[str]]:
     return entries, comments
 
 
-def read(path: Path, options: Options) -> PointCloud:
-    with path.open("rb") as file:
-        entries, comments = _read_header(file)
-        try:
-            names, rows = entries.get("FIELDS") or entries["COLUMNS"], int(entries.get("HEIGHT", ["1"])[0])
-            listed = zip(*(entries.get(key, [usual] * len(names)) for key, usual in _USUAL), names, strict=True)
-            layout = [("", kind.lower() + size, (int(count),) * (int(count) != 1)) for kind, size, count, _ in listed]
-            points = int(entries["POINTS"][0]) if "POINTS" in entries else int(entries["WIDTH"][0]) * rows
-            viewpoint = list(map(float, entries.get("VIEWPOINT", []))) or _NO_VIEWPOINT
-        except (KeyError, IndexError, ValueError) as error:
-            raise ValueError("its header is damaged: it needs POINTS, and as many FIELDS, SIZE and TYPE") from error
-        if any(dtype not in fields.NUMBER_TYPES or not 0 < math.prod(shape) < 1 << 16 for _, dtype, shape in layout):
-            raise ValueError("its header is damaged: a field has a TYPE, SIZE or COUNT that PCD does not have")
-        axes, found = fields.axis_names(names), []
-        decoded = _decode(file, " ".join(entries["DATA"]).lower(), layout, points)
+def read(path: Path, **_: object) -> PointCloud:
+    entries, comments = _read_header(file := io.BytesIO(path.read_bytes()))
+    with extras.explained("its header is damaged, or lacks POINTS or a SIZE and TYPE for all FIELDS", LookupError):
+        names, rows = entries.get("FIELDS") or entries["COLUMNS"], int(entries.get("HEIGHT", ["1"])[0])
+        listed = zip(*(entries.get(key, [usual] * len(names)) for key, usual in _USUAL), names, strict=True)
+        layout = [("", kind.lower() + size, (int(count),) * (int(count) != 1)) for kind, size, count, _ in listed]
+        points = int(entries["POINTS"][0]) if "POINTS" in entries else int(entries["WIDTH"][0]) * rows
+        viewpoint = list(map(float, entries.get("VIEWPOINT", []))) or _NO_VIEWPOINT
+    if any(dtype not in fields.NUMBER_TYPES or not 0 < math.prod(shape) < 1 << 16 for _, dtype, shape in layout):
+        raise ValueError("its header is damaged: a field has a TYPE, SIZE or COUNT that PCD does not have")
+    axes, found = fields.axis_names(names), []
+    decoded = _decode(file, " ".join(entries["DATA"]).lower(), layout, points)
     for name, (_, dtype, _), values in zip(names, layout, decoded, strict=True):
         values = values if name in axes else bodies.as_declared(name, dtype, values)
         if name.lower() in _PACKED and values.itemsize == 4 and values.ndim == 1:
@@ -54,18 +52,16 @@ def read(path: Path, options: Options) -> PointCloud:
         elif name != _PADDING:
             found.append((name, values))
     own = ["the viewpoint"] * (viewpoint != _NO_VIEWPOINT)
-    return from_fields(fields.named(found), **bodies.split_comments(comments), pcd=(rows, viewpoint), extras=own)
+    return bodies.cloud_of(found, comments, pcd=(rows, viewpoint), extras=own)
 
 
 def _decode(file: BinaryIO, encoding: str, layout: bodies.Layout, points: int) -> list[np.ndarray]:
     if encoding not in ("ascii", "binary", "binary_compressed") or points < 0:
         raise ValueError(f"its header is damaged: it has DATA {encoding} and POINTS {points}")
-    if encoding == "ascii":
-        return bodies.from_text(list(filter(bytes.strip, file)), layout, points)
-    if encoding == "binary" or not points:
-        return bodies.from_bytes(np.fromfile(file, np.uint8), layout, points)
+    if encoding != "binary_compressed" or not points:
+        return bodies.read_rows(file, encoding == "ascii", layout, points)
     (packed, plain), row = struct.unpack("<II", file.read(8).ljust(8, b"\xff")), np.dtype(layout)
-    if len(content := file.read()[:packed]) < packed:
+    if len(content := file.read(packed)) < packed:
         raise ValueError("it is cut short: it ends inside its compressed points")
     check_count(points, plain // row.itemsize)
     body = extras.load("lzf", "Compressed PCD").decompress(content, min(plain, packed * _MOST_GROWTH))

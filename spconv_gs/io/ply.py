@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import io
 import itertools
 import struct
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from spconv_gs.io import bodies, fields
-from spconv_gs.io.cloud import Options, PointCloud, all_fields, from_fields
+from spconv_gs.io.cloud import PointCloud, all_fields
 
 # In the order in which they are tried for a type that PLY lacks. Open3D knows "uint16", but not "ushort".
 _WRITTEN = dict(u1="uchar", i4="int", u4="uint", f8="double", f4="float", i1="char", i2="short", u2="uint16")
@@ -51,15 +52,18 @@ def _read_header(file: BinaryIO) -> tuple[str, list[str], list[_Element]]:
     return encoding, comments, elements
 
 
-def read(path: Path, options: Options) -> PointCloud:
-    with path.open("rb") as file:
-        encoding, comments, elements = _read_header(file)
-        vertex = next((element for element in elements if element.name.lower() == "vertex"), None)
-        if vertex is None:
-            raise ValueError(f"it has no element `vertex`, only {[element.name for element in elements]}")
-        axes = fields.axis_names([name for name, _, part in vertex.columns if not part])
-        elements = [each for each in elements if each is vertex or (each.rows and each.columns)]
-        _read_body(file, encoding, elements)
+def read(path: Path, **_: object) -> PointCloud:
+    encoding, comments, elements = _read_header(file := io.BytesIO(path.read_bytes()))
+    if not (vertex := next((element for element in elements if element.name.lower() == "vertex"), None)):
+        raise ValueError(f"it has no element `vertex`, only {[element.name for element in elements]}")
+    axes = fields.axis_names([name for name, _, part in vertex.columns if not part])
+    elements = [each for each in elements if each is vertex or (each.rows and each.columns)]
+    for each in elements:
+        layout: bodies.Layout = [("", "<>"["big" in encoding] + dtype, ()) for _, dtype, _ in each.columns]
+        if any(part for _, _, part in each.columns):
+            each.values.extend(_read_lists(file, encoding == "ascii", layout, each, each is elements[-1]))
+        else:
+            each.values.extend(bodies.read_rows(file, encoding == "ascii", layout, each.rows, each is elements[-1]))
     found, lists = [], _Element("vertex", vertex.rows, [each for each in vertex.columns if each[2]], [])
     for (name, dtype, part), values in zip(vertex.columns, vertex.values, strict=True):
         if part:
@@ -68,53 +72,41 @@ def read(path: Path, options: Options) -> PointCloud:
             found.append((name, values if name in axes else bodies.as_declared(name, dtype, values)))
     others = [element for element in elements if element is not vertex]
     own = [f"the list {name!r}" for name, _, _ in lists.columns[::2]] + [f"the element {e.name!r}" for e in others]
-    return from_fields(fields.named(found), **bodies.split_comments(comments), ply=(lists, others), extras=own)
+    return bodies.cloud_of(found, comments, ply=(lists, others), extras=own)
 
 
-def _read_body(file: BinaryIO, encoding: str, elements: list[_Element]) -> None:
-    is_text, order = encoding == "ascii", ">" if "big" in encoding else "<"
-    body = np.zeros(0) if is_text else np.fromfile(file, np.uint8)
-    for element in elements:
-        is_last, (name, rows, columns, values) = element is elements[-1], element
-        lines = list(itertools.islice(filter(bytes.strip, file), None if is_last else min(rows, 1 << 60)))
-        layout: bodies.Layout = [("", order + dtype, ()) for _, dtype, _ in columns]
-        if any(part for _, _, part in columns):
-            bodies.check_last_line(lines)
-            body = np.array(b" ".join(lines).split(), "<f8").view(np.uint8) if is_text else body
-            values += _read_lists(body, element, [np.dtype("<f8" if is_text else each[1]) for each in layout], order)
-            if (is_last or is_text) and body[sum(each.nbytes for each in values) :].tobytes().strip(b"\0\r\n"):
-                raise ValueError(f"it holds more than the {rows} rows of {name!r} in its header")
-        else:
-            values += (
-                bodies.from_text(lines, layout, rows) if is_text else bodies.from_bytes(body, layout, rows, is_last)
-            )
-        body = body[sum(each.nbytes for each in values) :]
+def _read_lists(
+    file: io.BytesIO, is_text: bool, layout: bodies.Layout, element: _Element, is_last: bool
+) -> list[np.ndarray]:
+    types = ["<f8" if is_text else dtype for _, dtype, _ in layout]
+    if is_text:  # Its numbers are a binary body of doubles.
+        file = io.BytesIO(
+            np.array(b" ".join(bodies.text_lines(file, None if is_last else element.rows)).split(), "<f8")
+        )
+    body = np.frombuffer(file.getvalue(), np.uint8, offset=file.tell())
+    # Most meshes have only triangles, so that the first row's layout repeats.
+    owners, repeats = _owners(_sizes(body, element, min(element.rows, 1), types)), element.rows
+    lengths = np.flatnonzero(np.array([part == "length" for _, _, part in element.columns])[owners])
+    if repeats * len(owners) > len(body) or any(
+        (body[at :: len(owners)][:repeats] != body[at]).any() for at in lengths
+    ):
+        owners, repeats = _owners(_sizes(body, element, element.rows, types)), 1
+    table = body[: repeats * len(owners)].reshape(repeats, len(owners))
+    file.seek(table.size, io.SEEK_CUR)
+    if (is_last or is_text) and file.read().strip(bodies.PADDING):
+        raise ValueError(f"it holds more than the {element.rows} rows of {element.name!r} in its header")
+    return [table[:, owners == index].ravel().view(dtype) for index, dtype in enumerate(types)]
 
 
-def _read_lists(body: np.ndarray, element: _Element, types: list[np.dtype], order: str) -> list[np.ndarray]:
-    # Most meshes have only triangles.
-    first = _sizes(body, element._replace(rows=min(element.rows, 1)), types, order).reshape(-1)
-    if 0 < element.rows * int(first.sum()) <= len(body):
-        parts = np.split(body[: element.rows * int(first.sum())].reshape(element.rows, -1), first.cumsum()[:-1], 1)
-        if all(
-            (each == each[0]).all()
-            for each, column in zip(parts, element.columns, strict=True)
-            if column[2] == "length"
-        ):
-            return [each.reshape(-1).copy().view(dtype) for each, dtype in zip(parts, types, strict=True)]
-    owners = _owners(_sizes(body, element, types, order))
-    return [body[: len(owners)][owners == index].view(dtype) for index, dtype in enumerate(types)]
-
-
-def _sizes(body: np.ndarray, element: _Element, types: list[np.dtype], order: str) -> np.ndarray:
+def _sizes(body: np.ndarray, element: _Element, rows: int, types: list[str]) -> np.ndarray:
     """The bytes that each row has in each column. Where a row starts depends on every length before it."""
+    formats = [struct.Struct(dtype[0] + np.dtype(dtype).char) for dtype in types]
     steps = [
-        (dtype.itemsize, part == "length" and struct.Struct(order + dtype.char).unpack_from)
-        for dtype, (_, _, part) in zip(types, element.columns, strict=True)
+        (f.size, part == "length" and f.unpack_from) for f, (*_, part) in zip(formats, element.columns, strict=True)
     ]
     sizes, place, count, content = array.array("I"), 0, 1, body.data
     with contextlib.suppress(struct.error, OverflowError, ValueError):
-        for size, read_length in itertools.islice(itertools.cycle(steps), element.rows * len(steps)):
+        for size, read_length in itertools.islice(itertools.cycle(steps), rows * len(steps)):
             sizes.append(size := size * count)
             count = int(read_length(content, place)[0]) if read_length else 1
             place += size

@@ -1,29 +1,27 @@
 """The bare float32 rows of KITTI and nuScenes."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from spconv_gs.io import companions, fields
-from spconv_gs.io.cloud import Options, PointCloud, from_fields
+from spconv_gs.io.cloud import PointCloud, from_fields
 
 _KITTI = (*fields.AXES, "intensity")
 _NUSCENES = (*_KITTI, "ring")
+_NUSCENES_SUFFIX = ".pcd.bin"
 _MOST_ROUNDING = 1e-3
 _MOST_COLUMNS, _SAMPLE = 16, 4000
 
 
-def _is_named_nuscenes(path: Path) -> bool:
-    return path.name.lower().endswith(".pcd.bin")
-
-
-def read(path: Path, options: Options) -> PointCloud:
+def read(path: Path, columns: Sequence[str] | None, **_: object) -> PointCloud:
     values = np.fromfile(path, "<f4")
     # Read as five, a KITTI scan has coordinates where the beam's number would be.
     has_rings = len(values) > 0 and len(values) % 5 == 0 and fields.fits(values[4::5], np.uint8)
     has_rings = has_rings and (len(values) % 4 > 0 or not fields.fits(values[::5], np.int32))
-    names = options.columns or (_NUSCENES if _is_named_nuscenes(path) or has_rings else _KITTI)
+    names = columns or (_NUSCENES if path.name.lower().endswith(_NUSCENES_SUFFIX) or has_rings else _KITTI)
     if path.stat().st_size % (4 * len(names)):
         raise ValueError(
             f"it is cut short, or its points are not the float32 values {', '.join(names)}: its size is no multiple "
@@ -31,9 +29,9 @@ def read(path: Path, options: Options) -> PointCloud:
         )
     rows = values.reshape(-1, len(names))
     _check_float32(rows[:_SAMPLE], np.isin(names, fields.axis_names(names)))
-    if len(rows) and not options.columns:
+    if len(rows) and not columns:
         _check_layout(rows[:_SAMPLE], len(values), len(names) == 5 or path.absolute().parent.name == "velodyne")
-    return from_fields(fields.named(zip(names, rows.T.copy(), strict=True)))
+    return from_fields(zip(names, rows.T.copy(), strict=True))
 
 
 def _check_float32(rows: np.ndarray, is_axis: np.ndarray) -> None:
@@ -66,7 +64,7 @@ def _check_layout(rows: np.ndarray, size: int, is_likely: bool) -> None:
 
 
 def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
-    names = (_NUSCENES if _is_named_nuscenes(path) else _KITTI)[3:]
+    names = (_NUSCENES if path.name.lower().endswith(_NUSCENES_SUFFIX) else _KITTI)[3:]
     held = [next(iter(fields.matches(cloud.attributes, name)), None) for name in names]
     labels = companions.of_scan(path) if cloud.label_field and path.absolute().parent.name == "velodyne" else None
     if lost := set(cloud.attributes) - {*held, *([cloud.label_field, "instance"] if labels else [])}:

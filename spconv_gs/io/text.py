@@ -10,13 +10,13 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from spconv_gs.io import extras, fields, text_layout
-from spconv_gs.io.cloud import Options, PointCloud, all_fields, check_count, from_fields
-from spconv_gs.io.text_dialect import BLANKS, COUNT, EMPTY, HEAD_ROWS, Row, check_ending, lines_of
+from spconv_gs.io.cloud import PointCloud, all_fields, check_count, from_fields
+from spconv_gs.io.text_dialect import BLANKS, COUNT, EMPTY, HEAD_ROWS, Options, Row, check_ending, lines_of
 from spconv_gs.io.text_layout import PTS_COLUMNS, Layout
 
 _CHUNK_ROWS = 256
@@ -24,19 +24,26 @@ _CHUNK_ROWS = 256
 _LONG, _PADDED = (re.compile(rf"\0\s*[-+]?{digits}\s*\0") for digits in (r"\d{16,}([.,]0*)?", r"0\d+"))
 # For `bytes.translate`: a padded integer becomes " 00" or " 01", once signs are deleted.
 _SHAPES = bytes(49 if byte in b"123456789" else byte if byte in b"0.eE" else 32 for byte in range(256))
+_MARKS = {".": b",.", ",": b".,"}
+# Integers are read faster than floats. Before 2.3, NumPy would take 1.5 for the integer 1.
+_INTEGER = "i8" if np.lib.NumpyVersion(np.__version__) >= "2.3.0" else "f8"
 _COMMENT_OR_COUNT = re.compile(rb"(\n[ \t]*(?:[#/].*|\d+(?= *\n)))")
 _MARKED = re.compile(r"\0#\d")
 # What a spreadsheet would run. It is written after an apostrophe, which reading takes off again.
 _FORMULA = re.compile(r"'*\s*([=@]|[-+](?![\d.]*$))")
 
 
-def read(path: Path, options: Options) -> PointCloud:
+def read(path: Path, **given: Any) -> PointCloud:
+    options = Options(**given)
     for option, choices in (("decimal", (".", ",")), ("ambiguous_rows", ("keep", "skip"))):
-        if getattr(options, option) not in (None, *choices):
-            raise ValueError(f"`{option}` must be one of {choices}, got {getattr(options, option)!r}")
+        if given[option] not in (None, *choices):
+            raise ValueError(f"`{option}` must be one of {choices}, got {given[option]!r}")
     if options.delimiter is not None and len(options.delimiter) != 1:
         raise ValueError(f"`delimiter` must be one character, got {options.delimiter!r}")
-    content = extras.decode(path.read_bytes(), options.encoding).encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    with extras.explained("its `encoding` is wrong", LookupError):
+        text = extras.decode(path.read_bytes(), options.encoding)
+    content = io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True).encode()
+    del text
     if b"\0" in content:
         raise ValueError("it is not lines of text. If it is UTF-16 without a byte-order mark, give its `encoding`")
     layout = text_layout.find(content, options, path.suffix.lower() == ".pts")
@@ -47,28 +54,35 @@ def read(path: Path, options: Options) -> PointCloud:
     for index, values in enumerate(columns):
         if index not in layout.axes and values.dtype.kind == "f" and fields.fits(values, np.int64):
             columns[index] = values.astype(np.int64)
-    return from_fields(fields.named(zip(map(_unescaped, layout.names), columns, strict=True)))
+    return from_fields(zip(map(_unescaped, layout.names), columns, strict=True))
 
 
 def _read_numbers(content: bytes, layout: Layout) -> list[np.ndarray] | None:
-    """NumPy's faster reader, for a file whose points have only numbers that float64 leaves as they are."""
-    top = list(itertools.islice(io.BytesIO(content), layout.first))
+    """NumPy's faster reader, for a file whose points have only numbers that it leaves as they are."""
+    dialect, (*top, first) = layout.dialect, list(itertools.islice(io.BytesIO(content), layout.first))
     # A spreadsheet may end in empty rows.
     end = content.find(b"\n", len(content.rstrip(b"\n\t ,;"))) + 1 or len(content)
-    parts = _COMMENT_OR_COUNT.split(content[sum(map(len, top[:-1])) : end])
-    marks = bytes.maketrans(b",.", b".," if layout.dialect.decimal == "," else b",.")
-    body, delimiter = b"".join(parts[::2]).translate(marks), layout.dialect.delimiter.encode().translate(marks)
-    if not body.strip() or re.search(rb" 0[01]", (b" " + body).translate(_SHAPES, b"+-")):
+    body = content[sum(map(len, top)) : end]
+    is_mixed = b"#" in body or b"/" in body or any(COUNT.fullmatch(line.decode()) for line in top)
+    parts, marks = (
+        _COMMENT_OR_COUNT.split(body) if is_mixed else [body],
+        bytes.maketrans(b",.", _MARKS[dialect.decimal]),
+    )
+    body, delimiter = b"".join(parts[::2]).translate(marks), dialect.delimiter.encode().translate(marks)
+    if not body.strip() or re.search(rb" 0[01]", shapes := (b" " + body).translate(_SHAPES, b"+-")):
         return None
-    for after in (delimiter, delimiter, b"\n") if delimiter != b" " else ():  # An empty cell is NaN.
+    for after in (delimiter, delimiter, b"\n") if delimiter != b" " and b"  " in shapes else ():
         body = body.replace(delimiter + after, delimiter + b"nan" + after)
-    with contextlib.suppress(ValueError):
-        table = np.loadtxt(lines_of(body), float, None, delimiter.decode().strip(" ") or None, ndmin=2, quotechar='"')
-        # The other lines must hold no point but the first, and their counts must be right.
-        others = layout.dialect.rows(lines_of(b"".join([*top, *parts[1::2], b"\n", content[end:]])))
-        is_whole = len(list(_points(others, layout, len(table) - 1))) == 1
-        if is_whole and table.shape[1] == len(layout.names) and not (np.abs(table) >= 1e15).any():
-            return [column.copy() for column in table.T]
+    guessed = tuple(_INTEGER if cell.isdecimal() else "f8" for cell in dialect.cells(first.decode()))
+    for types in dict.fromkeys([guessed, ("f8",) * len(guessed)]) if len(guessed) == len(layout.names) else ():
+        with contextlib.suppress(ValueError):
+            separator = delimiter.decode().strip(" ") or None
+            table = np.loadtxt(lines_of(body), ",".join(types), None, separator, unpack=True, ndmin=1, quotechar='"')
+            # The other lines must hold no point but the first, and their counts must be right.
+            others = dialect.rows(lines_of(b"".join([*top, first, *parts[1::2], b"\n", content[end:]])))
+            is_whole = len(list(_points(others, layout, len(table[0]) - 1))) == 1
+            is_exact = not any((np.abs(column) >= 1e15).any() for column in table if column.dtype == float)
+            return [column.copy() for column in table] if is_whole and is_exact else None
     return None
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spconv_gs.io.cloud import Options
+from spconv_gs.io import extras
 
 Row = tuple[int, str, list[str]]  # the number of its first line, its text, and its cells
 # A space stands for any run of white space. Among equally good delimiters, the first wins.
@@ -23,10 +23,20 @@ EMPTY = re.compile(r'[\s,;|"\x1a]*')
 BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-"}
 HEAD_ROWS = 500
 _STRADDLING = re.compile(r"\d+ \d{3}")
+# By decimal mark. What `float` would wrongly take becomes a comma.
+_AS_PYTHON = {".": str.maketrans("\N{MINUS SIGN}_", "-,"), ",": str.maketrans("\N{MINUS SIGN}_.,", "-,,.")}
 _GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}([,'\u2019\s]\d{3})+(\.\d*)?"),
     ",": re.compile(r"[-+]?[1-9]\d{0,2}([.'\u2019\s]\d{3})+(,\d*)?"),
 }
+
+
+class Options(NamedTuple):
+    columns: Sequence[str] | None
+    delimiter: str | None
+    decimal: str | None
+    encoding: str | None
+    ambiguous_rows: str | None
 
 
 def lines_of(content: bytes) -> Iterator[str]:
@@ -46,10 +56,8 @@ class Dialect(NamedTuple):
         return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=strict)
 
     def cells(self, line: str) -> list[str]:
-        try:
+        with extras.explained(f"the line {line[:40]!r} cannot be split", csv.Error):
             return [cell.strip() for cell in next(self._reader([line]))]
-        except csv.Error as error:
-            raise ValueError(f"the line {line[:40]!r} cannot be split: {error}") from error
 
     def rows(self, lines: Iterable[str]) -> Iterator[Row]:
         """A row goes on past a line break only inside proper quotes, so a stray quote swallows no points."""
@@ -75,25 +83,19 @@ class Dialect(NamedTuple):
         return [(n, text, [cell.strip() for cell in cells]) for n, text, cells in itertools.islice(filled, HEAD_ROWS)]
 
     def number(self, cell: str) -> float | None:
-        cell = cell.replace("\N{MINUS SIGN}", "-")
-        if self.groups and _GROUPED[self.decimal].fullmatch(cell):
+        if self.groups and _GROUPED[self.decimal].fullmatch(cell := cell.replace("\N{MINUS SIGN}", "-")):
             cell = re.sub(rf"[^-\d{self.decimal}]", "", cell)
         try:
-            return None if self._is_foreign(cell) or cell[-1:] == "," else float(cell.replace(",", "."))
+            return None if cell[-1:] == "," else float(cell.translate(_AS_PYTHON[self.decimal]))
         except ValueError:
             return None
 
     def numbers(self, joined: str) -> np.ndarray:
         """Of cells that are joined by NULs, with NaN for what is no number."""
-        if not self._is_foreign(joined):
-            with contextlib.suppress(ValueError):
-                return np.array(joined.replace(",", ".").split("\0"), float)
+        with contextlib.suppress(ValueError):
+            return np.array(joined.translate(_AS_PYTHON[self.decimal]).split("\0"), float)
         number = functools.cache(self.number)
         return np.array([number(cell.strip()) for cell in joined.split("\0")], float)
-
-    def _is_foreign(self, text: str) -> bool:
-        """Whether it has a mark that `float` would wrongly take."""
-        return "_" in text or ("." if self.decimal == "," else ",") in text
 
     def is_value(self, cell: str) -> bool:
         return cell.lower() in BLANKS or self.number(cell) is not None

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spconv_gs.io import fields
-from spconv_gs.io.cloud import Options
-from spconv_gs.io.text_dialect import BLANKS, COMMENT, COUNT, DELIMITERS, Dialect, Row, sniff
+from spconv_gs.io.text_dialect import BLANKS, COMMENT, COUNT, DELIMITERS, Dialect, Options, Row, sniff
 
 # Leica's PTS has no header, and tells its columns by their number.
 PTS_COLUMNS = {4: ["intensity"], 6: [*fields.COLOURS], 7: ["intensity", *fields.COLOURS]}
@@ -46,13 +45,15 @@ def find(content: bytes, options: Options, is_pts: bool) -> Layout:
     width = collections.Counter(map(len, rows)).most_common(1)[0][0]
     filled = max(index for row in rows for index, cell in enumerate(row[:width], 1) if cell)
     if options.columns:
-        names = fields.chosen(options.columns, min(max(len(options.columns), filled), width))
+        names = fields.column_names(min(max(len(options.columns), filled), width), options.columns)
     elif not (names := _header([row for row in head if row[0] < first], dialect, filled, width)):
         _check_unnamed(list(zip(*(row[:filled] for row in rows if len(row) == width), strict=True)), dialect)
-        names = [*fields.AXES, *PTS_COLUMNS[filled]] if is_pts and filled in PTS_COLUMNS else fields.numbered(filled)
+        names = (
+            [*fields.AXES, *PTS_COLUMNS[filled]] if is_pts and filled in PTS_COLUMNS else fields.column_names(filled)
+        )
     axes, start, is_named = [names.index(axis) for axis in fields.axis_names(names)], 1, False
     for (number, text, cells), (following, _, _) in itertools.pairwise(row for row in head if row[0] <= first):
-        is_header = any(map(_names_axes, _readings(text, dialect.delimiter)))
+        is_header = any(map(fields.has_axes, _readings(text, dialect.delimiter)))
         place = [cells[axis] for axis in axes] if len(cells) >= len(names) and not any(cells[len(names) :]) else []
         is_point = place and all(dialect.is_value(cell) or _NO_NUMBER.fullmatch(cell) for cell in place)
         is_indexed = cells[:1] == [""] and number in numerals
@@ -69,7 +70,7 @@ def _without_points(head: Sequence[Row]) -> Layout:
         raise ValueError("it is empty")
     body = [row for row in head if not COMMENT.match(row[1]) and not COUNT.fullmatch(row[1])]
     number, text, _ = (body or head)[-1]
-    headers = [names for row in body[-1:] or head for names in _readings(row[1], ",") if _names_axes(names)]
+    headers = [names for row in body[-1:] or head for names in _readings(row[1], ",") if fields.has_axes(names)]
     if headers or (not body and any(COUNT.fullmatch(row[1]) for row in head)):
         names, end = max(headers, key=len, default=list(fields.AXES)), head[-1][0] + 1
         return Layout(Dialect(" "), names, [names.index(axis) for axis in fields.axis_names(names)], end, end)
@@ -87,7 +88,7 @@ def _first_point(head: Sequence[Row], body: Sequence[Row], dialect: Dialect) -> 
     # Three numbers above a header are a date, unless they have decimals.
     sure = {n for n, _, cells in body if sum(patterns[n][:3]) == 3 and dialect.decimal in "".join(cells[:3])}
     titles = (row for row in head[:_TITLE_ROWS] if row[0] < min([last, *sure]) and sum(dialect.numeric(row[2])) < 3)
-    header = next((number for number, text, _ in titles if _names_axes(_readings(text, dialect.delimiter)[0])), 0)
+    header = next((number for number, text, _ in titles if fields.has_axes(_readings(text, dialect.delimiter)[0])), 0)
     numerals = []
     for number, _, cells in (row for row in body if row[0] > header):
         pattern = patterns[number]
@@ -126,14 +127,10 @@ def _readings(text: str, delimiter: str) -> list[list[str]]:
     return readings
 
 
-def _names_axes(names: Sequence[str]) -> bool:
-    return all(fields.matches(names, axis) for axis in fields.AXES)
-
-
 def _header(above: Sequence[Row], dialect: Dialect, filled: int, width: int) -> list[str]:
     """The names, from the nearest row that has them. Other rows are titles, unless they look like a header."""
     readings = [(number, names) for number, text, _ in reversed(above) for names in _readings(text, dialect.delimiter)]
-    candidates = [(number, names) for number, names in readings if _names_axes(names)]
+    candidates = [(number, names) for number, names in readings if fields.has_axes(names)]
     for _, names in candidates:
         if filled <= len(names) <= width:
             return names

@@ -1,7 +1,6 @@
 """Reading what the network needs of a cloud."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import spconv_gs as sg
 from segmenter import units
 from segmenter.classes import NOISE, Scheme
 from segmenter.units import Units
+from spconv_gs.io.extras import explained
 from spconv_gs.io.fields import COLOURS
 
 _COLOUR_ARRAYS = ("rgb", "rgba", "color", "colors", "colour", "colours")
@@ -58,7 +58,7 @@ class Reader(NamedTuple):
         return sg.io.read_points(path, **self.options)
 
     def cloud(self, path: Path, points: sg.io.PointCloud, labelled: bool) -> Cloud:
-        with naming(path):
+        with explained(path):
             left_out, found = self.left_out(points), units.of_file(path, points.crs, self.units, self.z_units)
             xyz = found.to_metres(np.where(left_out[:, None], np.nan, points.xyz) if left_out.any() else points.xyz)
             channels = dict(pair for name in self.fields for pair in _channels(points, name))
@@ -79,15 +79,6 @@ class Reader(NamedTuple):
 def read(path: Path, labelled: bool = False, reader: Reader | None = None) -> Cloud:
     reader = reader or Reader()
     return reader.cloud(path, reader.points(path), labelled)
-
-
-@contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Puts the file's name before an error's cause."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
 
 
 def _numbers(points: sg.io.PointCloud, name: str) -> np.ndarray | None:

@@ -1,12 +1,10 @@
 """Heights above the lowest points nearby, which low noise does not move."""
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
-
-import kernel_maps
-import spconv_gs as sg
 
 # In voxels: from kerbs and shrubs up to the ground beside a large roof. The largest is one column.
 CELLS = (1, 4, 16)
@@ -36,7 +34,7 @@ def heights(xyz: np.ndarray, voxel_size: float) -> tuple[np.ndarray, np.ndarray]
     And how far to lift each point. One deep below its floor goes into the floor's voxels, or else the network would
     take a roof above it for foliage. It keeps its own heights, by which lone ground under a tree is still known.
     """
-    z, (small, middle, large) = xyz[:, 2], (_cells(xyz, side * voxel_size) for side in CELLS)
+    z, (small, middle, large) = xyz[:, 2], _grids(np.floor(xyz[:, :2].T / voxel_size).astype(np.int64))
     layers = np.floor(z * (_LAYERS_PER_VOXEL / voxel_size)).clip(-_HIGHEST_LAYER, _HIGHEST_LAYER).astype(np.int64)
     layers -= layers.min() - 1
     # A clump of noise stands out only in large cells, and noise on a slope only in smaller ones.
@@ -55,15 +53,17 @@ def _floor(z: np.ndarray, rows: np.ndarray, grid: _Grid) -> np.ndarray:
     return np.where(floor < np.inf, floor, z)
 
 
-def _cells(xyz: np.ndarray, side: float) -> _Grid:
-    plan = torch.from_numpy(xyz[:, :2])
-    x, cells = sg.voxelize(plan, plan[:, :1], side, reduce="first")
-    neighbours = kernel_maps.build(x.coords, 3, submanifold=True)
-    around = np.full((neighbours.num_offsets, len(x.coords)), len(x.coords))
-    for offset in range(neighbours.num_offsets):
-        in_rows, out_rows = neighbours.pairs(offset)
-        around[offset, out_rows.numpy()] = in_rows.numpy()
-    return _Grid(cells.numpy(), around)
+def _grids(places: np.ndarray) -> Iterator[_Grid]:
+    """One for each size of cell, from the points' [2, points] voxels in plan. Each groups the cells of the last."""
+    cells = np.arange(places.shape[1])
+    for finer, side in itertools.pairwise((1, *CELLS)):
+        x, y = places // (side // finer)
+        depth = np.ptp(y) + 2  # With an empty cell between two rows.
+        keys, groups = np.unique((x - x.min()) * depth + (y - y.min()), return_inverse=True)
+        wanted = keys + np.add.outer([-depth, 0, depth], [-1, 0, 1]).reshape(-1, 1)
+        found = keys.searchsorted(wanted)
+        places, cells = np.stack([keys // depth + x.min(), keys % depth + y.min()]), groups[cells]
+        yield _Grid(cells, np.where(keys.take(found, mode="clip") == wanted, found, len(keys)))
 
 
 def _without_noise(rows: np.ndarray, all_layers: np.ndarray, grid: _Grid) -> np.ndarray:
@@ -80,8 +80,11 @@ def _without_noise(rows: np.ndarray, all_layers: np.ndarray, grid: _Grid) -> np.
     first, pending, next_keys = np.zeros(count, np.int64), np.arange(count), starts[:count]
     while len(pending := pending[(has_more := next_keys < starts[pending + 1])]):
         layer, window = keys[next_keys[has_more]] % depth, around[:, pending]
-        low, high = (keys.searchsorted(window * depth + layer + step).sum(0) for step in (-1, 2))
-        is_noise = (high - low <= most_near[pending]) & (high - starts[window].sum(0) <= most_so_far[pending])
+        high = keys.searchsorted(window * depth + layer + 2).sum(0)
+        is_noise = high - starts[window].sum(0) <= most_so_far[pending]
+        # Few cells are left for the second search, which costs as much for each.
+        low = keys.searchsorted(window[:, is_noise] * depth + layer[is_noise] - 1).sum(0)
+        is_noise[is_noise] = high[is_noise] - low <= most_near[pending[is_noise]]
         pending = pending[is_noise]
         first[pending] = layer[is_noise] + 1
         next_keys = keys.searchsorted(pending * depth + first[pending])

@@ -12,6 +12,7 @@ from segmenter.files import Reader
 from segmenter.folders import Found
 from segmenter.units import LAS
 from spconv_gs.io.fields import COLOURS
+from spconv_gs.io.formats import KEPT_AS
 
 SUFFIXES = (*(suffix for suffix in sg.io.SUFFIXES if suffix != ".bin"), ".label")
 
@@ -44,7 +45,7 @@ def _is_below(path: Path, folder: Path) -> bool:
 
 
 def touched(target: Path) -> list[Path]:
-    holds_crs = target.suffix.lower() in (*LAS, ".ply", ".pcd", ".npz", ".label")
+    holds_crs = target.suffix.lower() in (*KEPT_AS, ".label")
     return [target] if holds_crs else [target, overwriting.prj_of(target)]
 
 

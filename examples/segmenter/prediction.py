@@ -14,6 +14,8 @@ from segmenter.network import REACH, Segmenter
 BLOCK_VOXELS = 500_000
 # The steps before and after the network take about half as much memory for a point as it does for a voxel.
 _POINTS_PER_VOXEL = 2
+# Few enough for the head's activations to stay in a processor's cache.
+_HEAD_POINTS = 1 << 15
 
 
 @torch.no_grad()
@@ -31,8 +33,8 @@ def predict(model: Segmenter, cloud: Cloud, block_voxels: int = BLOCK_VOXELS) ->
     coords, means, inverse = _voxelize(model, xyz, described, block_points)
     context = _run_network(model, coords, means, block_voxels)
     found, probabilities = torch.empty(len(xyz), dtype=torch.int64), torch.empty(len(xyz))
-    for start in range(0, len(xyz), block_points):
-        part = slice(start, start + block_points)
+    for start in range(0, len(xyz), step := min(block_points, _HEAD_POINTS)):
+        part = slice(start, start + step)
         own = model.point_features(xyz[part].to(model.device), described[part].to(model.device))
         logits = model.classify(context[inverse[part]].to(model.device), own)
         found[part], probabilities[part] = logits.argmax(1).cpu(), logits.softmax(1).amax(1).cpu()

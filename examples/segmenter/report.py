@@ -16,6 +16,7 @@ from segmenter.classes import IGNORED, Scheme
 from segmenter.network import Segmenter
 from segmenter.survey import Surveyed
 from spconv_gs.io.atomic import replacing
+from spconv_gs.io.extras import explained
 
 _DRAWN_POINTS = 400_000
 
@@ -55,7 +56,7 @@ def present(
     for index, path in enumerate(tqdm([each.path for each in clouds if each.labelled(scheme)], "score", unit="file")):
         cloud = files.read(path, labelled=True, reader=reader)
         assert cloud.codes is not None
-        with files.naming(path):
+        with explained(path):
             truth, predicted = scheme.decode(cloud.codes), prediction.predict(model, cloud, args.block_voxels)[0]
         confusion += Scores.of(truth, predicted, classes).confusion
         if index == 0 and picture:

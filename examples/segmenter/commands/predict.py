@@ -15,6 +15,7 @@ from segmenter.folders import Found
 from segmenter.network import Segmenter
 from segmenter.ranks import Ranks
 from segmenter.units import LAS, Units
+from spconv_gs.io.extras import explained
 
 
 def run(args: Namespace, ranks: Ranks) -> None:
@@ -86,7 +87,7 @@ def _label(
     if "intensity" in model.chosen.names and "intensity" not in points.attributes:
         warnings.warn("some input has no intensity: if the training files had, expect less accuracy", stacklevel=1)
     field = args.output_field or outputs.label_field(points, target)
-    with files.naming(source):
+    with explained(source):
         labels, confidence = prediction.predict(model, cloud, args.block_voxels)
         codes, kept = outputs.with_kept(model.scheme.encode(labels), points, field, reader.left_out(points), args.keep)
     labels[kept], confidence[kept] = model.scheme.decode(codes[kept]), 0

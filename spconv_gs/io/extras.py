@@ -23,9 +23,10 @@ def load(module: str, purpose: str) -> Any:
 @contextlib.contextmanager
 def explained(cause: object, *kinds: type[Exception]) -> Iterator[None]:
     """Raises a ValueError, or an error of `kinds`, again as a ValueError that starts with `cause`."""
+    kinds += (ValueError,)
     try:
         yield
-    except (ValueError, *kinds) as error:
+    except kinds as error:
         raise ValueError(f"{cause}: {error}") from error
 
 

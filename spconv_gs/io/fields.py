@@ -86,6 +86,8 @@ def fits(values: np.ndarray, dtype: DTypeLike) -> bool:
     """Whether `dtype` holds every value exactly."""
     if values.dtype.kind not in "biuf":
         return False
+    if values.dtype == dtype:
+        return True
     with np.errstate(invalid="ignore", over="ignore"):
         cast = values.astype(dtype)
         same_sign = np.array_equal(cast < 0, values < 0)

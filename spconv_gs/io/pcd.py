@@ -32,7 +32,7 @@ def _read_header(file: BinaryIO) -> tuple[dict[str, list[str]], list[str]]:
     return entries, comments
 
 
-def read(path: Path, **_: object) -> PointCloud:
+def read(path: Path, **unused: object) -> PointCloud:
     entries, comments = _read_header(file := io.BytesIO(path.read_bytes()))
     with extras.explained("its header is damaged, or lacks POINTS or a SIZE and TYPE for all FIELDS", LookupError):
         names, rows = entries.get("FIELDS") or entries["COLUMNS"], int(entries.get("HEIGHT", ["1"])[0])

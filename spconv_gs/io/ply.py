@@ -80,9 +80,8 @@ def _read_lists(
 ) -> list[np.ndarray]:
     types = ["<f8" if is_text else dtype for _, dtype, _ in layout]
     if is_text:  # Its numbers are a binary body of doubles.
-        file = io.BytesIO(
-            np.array(b" ".join(bodies.text_lines(file, None if is_last else element.rows)).split(), "<f8")
-        )
+        cells = b" ".join(bodies.text_lines(file, None if is_last else element.rows)).split()
+        file = io.BytesIO(np.array(cells, "<f8").tobytes())
     body = np.frombuffer(file.getvalue(), np.uint8, offset=file.tell())
     # Most meshes have only triangles, so that the first row's layout repeats.
     owners, repeats = _owners(_sizes(body, element, min(element.rows, 1), types)), element.rows

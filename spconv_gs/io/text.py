@@ -16,15 +16,16 @@ import numpy as np
 
 from spconv_gs.io import extras, fields, text_layout
 from spconv_gs.io.cloud import PointCloud, all_fields, check_count, from_fields
-from spconv_gs.io.text_dialect import BLANKS, COUNT, EMPTY, HEAD_ROWS, Options, Row, check_ending, lines_of
+from spconv_gs.io.text_dialect import BLANKS, COUNT, EMPTY, HEAD_ROWS, Dialect, Options, Row, check_ending, lines_of
 from spconv_gs.io.text_layout import PTS_COLUMNS, Layout
 
 _CHUNK_ROWS = 256
+_NEWLINES = io.IncrementalNewlineDecoder(None, translate=True)
 # Integers that float64 would change, among cells that each lie between two NULs.
 _LONG, _PADDED = (re.compile(rf"\0\s*[-+]?{digits}\s*\0") for digits in (r"\d{16,}([.,]0*)?", r"0\d+"))
 # For `bytes.translate`: a padded integer becomes " 00" or " 01", once signs are deleted.
 _SHAPES = bytes(49 if byte in b"123456789" else byte if byte in b"0.eE" else 32 for byte in range(256))
-_MARKS = {".": b",.", ",": b".,"}
+_SWAPPED_MARKS = bytes.maketrans(b",.", b".,")
 # Integers are read faster than floats. Before 2.3, NumPy would take 1.5 for the integer 1.
 _INTEGER = "i8" if np.lib.NumpyVersion(np.__version__) >= "2.3.0" else "f8"
 _COMMENT_OR_COUNT = re.compile(rb"(\n[ \t]*(?:[#/].*|\d+(?= *\n)))")
@@ -40,10 +41,8 @@ def read(path: Path, **given: Any) -> PointCloud:
             raise ValueError(f"`{option}` must be one of {choices}, got {given[option]!r}")
     if options.delimiter is not None and len(options.delimiter) != 1:
         raise ValueError(f"`delimiter` must be one character, got {options.delimiter!r}")
-    with extras.explained("its `encoding` is wrong", LookupError):
-        text = extras.decode(path.read_bytes(), options.encoding)
-    content = io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True).encode()
-    del text
+    with extras.explained("it is damaged, or needs another `encoding`", LookupError):
+        content = _NEWLINES.decode(extras.decode(path.read_bytes(), options.encoding), final=True).encode()
     if b"\0" in content:
         raise ValueError("it is not lines of text. If it is UTF-16 without a byte-order mark, give its `encoding`")
     layout = text_layout.find(content, options, path.suffix.lower() == ".pts")
@@ -58,32 +57,37 @@ def read(path: Path, **given: Any) -> PointCloud:
 
 
 def _read_numbers(content: bytes, layout: Layout) -> list[np.ndarray] | None:
-    """NumPy's faster reader, for a file whose points have only numbers that it leaves as they are."""
-    dialect, (*top, first) = layout.dialect, list(itertools.islice(io.BytesIO(content), layout.first))
+    """For a file whose points have only numbers. Its other lines must hold no point, and their counts must be right."""
+    *top, first = itertools.islice(io.BytesIO(content), layout.first)
     # A spreadsheet may end in empty rows.
     end = content.find(b"\n", len(content.rstrip(b"\n\t ,;"))) + 1 or len(content)
-    body = content[sum(map(len, top)) : end]
-    is_mixed = b"#" in body or b"/" in body or any(COUNT.fullmatch(line.decode()) for line in top)
-    parts, marks = (
-        _COMMENT_OR_COUNT.split(body) if is_mixed else [body],
-        bytes.maketrans(b",.", _MARKS[dialect.decimal]),
-    )
-    body, delimiter = b"".join(parts[::2]).translate(marks), dialect.delimiter.encode().translate(marks)
-    if not body.strip() or re.search(rb" 0[01]", shapes := (b" " + body).translate(_SHAPES, b"+-")):
-        return None
-    for after in (delimiter, delimiter, b"\n") if delimiter != b" " and b"  " in shapes else ():
-        body = body.replace(delimiter + after, delimiter + b"nan" + after)
-    guessed = tuple(_INTEGER if cell.isdecimal() else "f8" for cell in dialect.cells(first.decode()))
-    for types in dict.fromkeys([guessed, ("f8",) * len(guessed)]) if len(guessed) == len(layout.names) else ():
-        with contextlib.suppress(ValueError):
-            separator = delimiter.decode().strip(" ") or None
-            table = np.loadtxt(lines_of(body), ",".join(types), None, separator, unpack=True, ndmin=1, quotechar='"')
-            # The other lines must hold no point but the first, and their counts must be right.
-            others = dialect.rows(lines_of(b"".join([*top, first, *parts[1::2], b"\n", content[end:]])))
-            is_whole = len(list(_points(others, layout, len(table[0]) - 1))) == 1
-            is_exact = not any((np.abs(column) >= 1e15).any() for column in table if column.dtype == float)
-            return [column.copy() for column in table] if is_whole and is_exact else None
+    parts = [content[sum(map(len, top)) : end]]
+    if b"#" in parts[0] or b"/" in parts[0] or any(COUNT.fullmatch(line.decode()) for line in top):
+        parts = _COMMENT_OR_COUNT.split(parts[0])
+    others = layout.dialect.rows(lines_of(b"".join([*top, first, *parts[1::2], b"\n", content[end:]])))
+    with contextlib.suppress(ValueError):
+        columns = _load(b"".join(parts[::2]), layout.dialect, layout.dialect.cells(first.decode()))
+        if len(columns) == len(layout.names) and len(list(_points(others, layout, len(columns[0]) - 1))) == 1:
+            return columns
     return None
+
+
+def _load(body: bytes, dialect: Dialect, first: list[str]) -> list[np.ndarray]:
+    """The columns from NumPy's faster reader, or none if it would change a number."""
+    marks = _SWAPPED_MARKS if dialect.decimal == "," else None
+    body, delimiter = body.translate(marks), dialect.delimiter.encode().translate(marks).strip(b" ")
+    if not body.strip() or re.search(rb" 0[01]", shapes := (b" " + body).translate(_SHAPES, b"+-")):
+        return []
+    for after in (delimiter, delimiter, b"\n") if delimiter and b"  " in shapes else ():  # An empty cell is NaN.
+        body = body.replace(delimiter + after, delimiter + b"nan" + after)
+    separator = delimiter.decode() or None
+    for whole in dict.fromkeys((_INTEGER, "f8")):
+        with contextlib.suppress(ValueError):
+            types = ",".join(whole if cell.isdecimal() else "f8" for cell in first)
+            table = np.loadtxt(lines_of(body), types, None, separator, unpack=True, ndmin=1, quotechar='"')
+            is_exact = all(column.dtype != float or not (np.abs(column) >= 1e15).any() for column in table)
+            return [column.copy() for column in table if is_exact]
+    return []
 
 
 def _read_cells(content: bytes, layout: Layout) -> list[np.ndarray]:
@@ -100,7 +104,7 @@ def _read_cells(content: bytes, layout: Layout) -> list[np.ndarray]:
 
 def _points(rows: Iterable[Row], layout: Layout, held: int = 0) -> Iterator[Row]:
     """The rows that are points, with a cell for each column. Count lines, one for each scan of a PTS, are checked."""
-    dialect, names, axes, start, first, numerals, ambiguous = layout
+    dialect, names, axes, start, first, doubtful, ambiguous = layout
     width, comment, promised, doubt = len(names), dialect.comment, list[int](), ""
     for number, text, cells in rows:
         is_plain = number >= first and len(cells) == width and cells[axes[0]][-1:].isdigit() and cells != names
@@ -116,11 +120,11 @@ def _points(rows: Iterable[Row], layout: Layout, held: int = 0) -> Iterator[Row]
             if is_marked := comment.match(text):
                 if 0 in axes or not is_whole or not all(dialect.is_value(cells[axis]) for axis in axes):
                     continue
-            elif not is_whole and not is_empty and (number not in numerals or ambiguous == "keep"):
+            elif not is_whole and not is_empty and (number not in doubtful or ambiguous == "keep"):
                 cause = "is cut short" if len(cells) < width else "is too long"
                 raise ValueError(f"line {number} {cause}: it has {len(cells)} value(s), not {width}: {text[:80]!r}")
             cells = (cells + [""] * width)[:width]
-            may_be_heading = number in numerals or (number < first and {cells[i] for i in axes} <= {"", "-"})
+            may_be_heading = number in doubtful or (number < first and {cells[i] for i in axes} <= {"", "-"})
             if (is_empty or is_marked or may_be_heading) and ambiguous != "keep":
                 doubt = doubt or f"line {number}, {text.strip()[:80]!r}," * (ambiguous is None)
                 # Empty rows count only before a point, since a spreadsheet may end in them.
@@ -148,8 +152,8 @@ def _column(parts: list[str], index: int, layout: Layout, lines: Sequence[int]) 
         return _words(cells)
     values = np.concatenate([np.zeros(0), *map(dialect.numbers, parts)])
     cells = joined.split("\0")[1:-1] if np.isnan(values).any() else []
-    doubtful = set(itertools.compress(cells, np.isnan(values)))
-    if not (words := {cell for cell in doubtful if not dialect.is_value(cell.strip())}):
+    missing = set(itertools.compress(cells, np.isnan(values)))
+    if not (words := {cell for cell in missing if not dialect.is_value(cell.strip())}):
         return values
     is_word = np.array([cell in words for cell in cells if cell.strip().lower() not in BLANKS])
     if not is_axis and (max(is_word.mean(), is_word[:HEAD_ROWS].mean()) > 1 / 4 or _MARKED.search(joined)):

@@ -82,6 +82,7 @@ class Dialect(NamedTuple):
         filled = (row for row in self.rows(lines_of(content)) if not EMPTY.fullmatch(row[1]))
         return [(n, text, [cell.strip() for cell in cells]) for n, text, cells in itertools.islice(filled, HEAD_ROWS)]
 
+    @functools.lru_cache(16 * HEAD_ROWS)  # noqa: B019
     def number(self, cell: str) -> float | None:
         if self.groups and _GROUPED[self.decimal].fullmatch(cell := cell.replace("\N{MINUS SIGN}", "-")):
             cell = re.sub(rf"[^-\d{self.decimal}]", "", cell)
@@ -94,8 +95,7 @@ class Dialect(NamedTuple):
         """Of cells that are joined by NULs, with NaN for what is no number."""
         with contextlib.suppress(ValueError):
             return np.array(joined.translate(_AS_PYTHON[self.decimal]).split("\0"), float)
-        number = functools.cache(self.number)
-        return np.array([number(cell.strip()) for cell in joined.split("\0")], float)
+        return np.array([self.number(cell.strip()) for cell in joined.split("\0")], float)
 
     def is_value(self, cell: str) -> bool:
         return cell.lower() in BLANKS or self.number(cell) is not None

@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     axes: list[int]
     start: int  # the first line below the header and the titles
     first: int  # the line of the first row that is surely a point
-    numerals: Sequence[int] = ()  # lines of whole numbers that may be a title or a header
+    doubtful: Sequence[int] = ()  # lines with numbers that may be a title or a header
     ambiguous_rows: str | None = None
 
 
@@ -39,7 +39,7 @@ def find(content: bytes, options: Options, is_pts: bool) -> Layout:
     if head[0][1].lower().split()[0] == "ncols":
         raise ValueError("it is a raster in Esri's ASCII format, not a list of points")
     body = [row for row in head if not dialect.comment.match(row[1]) and not COUNT.fullmatch(row[1])]
-    first, numerals = _first_point(head, body, dialect)
+    first, doubtful = _first_point(head, body, dialect)
     rows = [cells for number, _, cells in body if number >= first and any(dialect.numeric(cells))]
     # Lines may end in a delimiter.
     width = collections.Counter(map(len, rows)).most_common(1)[0][0]
@@ -56,12 +56,12 @@ def find(content: bytes, options: Options, is_pts: bool) -> Layout:
         is_header = any(map(fields.has_axes, _readings(text, dialect.delimiter)))
         place = [cells[axis] for axis in axes] if len(cells) >= len(names) and not any(cells[len(names) :]) else []
         is_point = place and all(dialect.is_value(cell) or _NO_NUMBER.fullmatch(cell) for cell in place)
-        is_indexed = cells[:1] == [""] and number in numerals
-        if is_header or is_indexed or not (is_point or number in numerals or dialect.comment.match(text)):
+        is_indexed = cells[:1] == [""] and number in doubtful
+        if is_header or is_indexed or not (is_point or number in doubtful or dialect.comment.match(text)):
             # An empty row below a title is a spacer, but below a header it may be a point.
             is_named |= is_header or is_indexed
             start = number + 1 if is_named else following
-    return Layout(dialect, names, axes, start, first, numerals, options.ambiguous_rows)
+    return Layout(dialect, names, axes, start, first, doubtful, options.ambiguous_rows)
 
 
 def _without_points(head: Sequence[Row]) -> Layout:
@@ -89,16 +89,18 @@ def _first_point(head: Sequence[Row], body: Sequence[Row], dialect: Dialect) -> 
     sure = {n for n, _, cells in body if sum(patterns[n][:3]) == 3 and dialect.decimal in "".join(cells[:3])}
     titles = (row for row in head[:_TITLE_ROWS] if row[0] < min([last, *sure]) and sum(dialect.numeric(row[2])) < 3)
     header = next((number for number, text, _ in titles if fields.has_axes(_readings(text, dialect.delimiter)[0])), 0)
-    numerals = []
+    doubtful = []
     for number, _, cells in (row for row in body if row[0] > header):
         pattern = patterns[number]
         is_aligned = len(pattern) == len(usual) and (header > 0 or pattern[0] == usual[0])
         has_numbers = any(pattern) if header else sum(pattern) >= 2 and 2 * sum(pattern) > sum(usual)
         if not header and _are_numerals(cells, [row[2] for row in body if row[0] in sure and row[0] > number], dialect):
-            numerals.append(number)
+            doubtful.append(number)
         elif pattern == usual or (is_aligned and has_numbers) or number in sure or (len(pattern) > 1 and all(pattern)):
-            return number, numerals
-    return last, numerals
+            return number, doubtful
+        elif header and sum(pattern) + (dialect.decimal in "".join(cells)) >= 3:
+            doubtful.append(number)  # A subtitle, or a point with a stray word.
+    return last, doubtful
 
 
 def _are_numerals(cells: Sequence[str], points: Sequence[Sequence[str]], dialect: Dialect) -> bool:

@@ -184,6 +184,20 @@ def test_files_of_numbers_are_not_read_cell_by_cell(tmp_path, monkeypatch, conte
     assert_right(read(tmp_path / "a.csv", content))
 
 
+@pytest.mark.parametrize("late", ["0.5", "1e3", "", "-7"])
+def test_a_column_that_starts_with_integers_may_go_on_otherwise(tmp_path, monkeypatch, late):
+    monkeypatch.delattr(text, "_read_cells")
+    cloud = read(tmp_path / "a.csv", "x,y,z,w\n" + "1,2,3,4\n" * 600 + f"1.5,2,3,{late}\n")
+    assert cloud.xyz[-1, 0] == 1.5 and np.array_equal(cloud.attributes["w"][-2:], [4, float(late or "nan")], True)
+
+
+@pytest.mark.parametrize("delimiter", ["\t", " ", ","])
+@pytest.mark.parametrize("first", ["about 1.5_2.5_3.5", "1.5_2.5_3.5 m", "1.5_2.5_no_fix", "ca. 1_2_3"])
+def test_a_first_point_with_a_stray_word_is_no_title(tmp_path, delimiter, first):
+    with pytest.raises(ValueError, match="line 2"):
+        read(tmp_path / "a.txt", (f"x_y_z\n{first}\n" + "4.5_5.5_6.5\n" * 3).replace("_", delimiter))
+
+
 def test_what_is_written(tmp_path):
     cloud = PointCloud([[0.1, 2, 3]], {"my label": [7], "weight": np.array([0.1], np.float32)})
     for name, want in [

@@ -14,17 +14,18 @@ from spconv_gs.io import extras
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole and on disk."""
-    safer, portalocker = (extras.load(name, "Writing a file") for name in ("safer", "portalocker"))
+    safer, filelock = (extras.load(name, "Writing a file") for name in ("safer", "filelock"))
     check_replaceable(path := path.resolve())
     # A partial file is locked for as long as its writer lives.
     for left in path.parent.glob(f".{glob.escape(path.name[:40])}.{'[0-9a-f]' * 8}.partial"):
-        with contextlib.suppress(OSError, portalocker.LockException):
-            portalocker.Lock(left, "r+b", timeout=0).acquire().close()
-            left.unlink()
+        with contextlib.suppress(OSError), left.open("r+b") as file:
+            if filelock.lock_descriptor(file.fileno(), blocking=False):
+                file.close()  # Windows deletes no open file.
+                left.unlink()
     partial = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.partial")
     with safer.open(path, "wb", temp_file=partial, make_parents=True) as file:
-        with contextlib.suppress(portalocker.LockException):  # Some network file systems have no locks.
-            portalocker.lock(file, portalocker.LOCK_EX | portalocker.LOCK_NB)
+        with contextlib.suppress(OSError):  # Some network file systems have no locks.
+            filelock.lock_descriptor(file.fileno(), blocking=False)
         yield file
         file.flush()
         os.fsync(file.fileno())

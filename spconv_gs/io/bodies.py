@@ -45,7 +45,7 @@ def one_word(name: str) -> str:
 
 def text_lines(file: BinaryIO, count: int | None) -> list[bytes]:
     lines = list(itertools.islice(filter(bytes.strip, file), count and min(count, sys.maxsize)))
-    check_ending([line.decode("latin-1") for line in lines[-HEAD_ROWS:]], Dialect(" "))
+    check_ending(b"".join(lines[-HEAD_ROWS:]).decode("latin-1"), Dialect(" "))
     return lines
 
 

@@ -5,7 +5,9 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-_PACKAGES = {"lzf": "python-neo-lzf", **dict.fromkeys(("laspy", "lazrs", "pyproj"), "laspy lazrs pyproj")}
+_PACKAGES = dict(bs4="beautifulsoup4", lzf="python-neo-lzf")
+_PACKAGES |= dict.fromkeys(("laspy", "lazrs", "pyproj"), "laspy lazrs pyproj")
+_ENCODINGS = ("utf-8", "cp1252", "latin-1")
 
 
 def load(module: str, purpose: str) -> Any:
@@ -31,6 +33,7 @@ def explained(cause: object, *kinds: type[Exception]) -> Iterator[None]:
 
 
 def decode(content: bytes, encoding: str | None = None) -> str:
-    """Without an `encoding`: UTF-8, UTF-16 with a byte-order mark, or else Western European."""
-    text: str = content.decode(encoding) if encoding else load("ftfy", "Reading text").guess_bytes(content)[0]
-    return text.removeprefix("\N{BYTE ORDER MARK}")
+    """Without an `encoding`: what a byte-order mark says, UTF-8, or else Western European."""
+    if encoding or not content:
+        return content.decode(encoding or "utf-8").removeprefix("\N{BYTE ORDER MARK}")
+    return str(load("bs4", "Reading text").UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup)

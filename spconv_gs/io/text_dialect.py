@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import functools
-import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +21,9 @@ COUNT = re.compile(r'\s*"?(\d+)"?[\s,;]*')
 EMPTY = re.compile(r'[\s,;|"\x1a]*')
 BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-"}
 HEAD_ROWS = 500
+_LINE = re.compile(".*\n|.+")
+# Beside these, other spaces group thousands.
+_SPACED = re.compile(r"\S[ \t]+\S|\"")
 _STRADDLING = re.compile(r"\d+ \d{3}")
 # By decimal mark. What `float` would wrongly take becomes a comma.
 _AS_PYTHON = {".": str.maketrans("\N{MINUS SIGN}_", "-,"), ",": str.maketrans("\N{MINUS SIGN}_.,", "-,,.")}
@@ -39,10 +41,6 @@ class Options(NamedTuple):
     ambiguous_rows: str | None
 
 
-def lines_of(content: bytes) -> Iterator[str]:
-    return io.TextIOWrapper(io.BytesIO(content), "utf-8")
-
-
 class Dialect(NamedTuple):
     delimiter: str
     decimal: str = "."
@@ -50,37 +48,48 @@ class Dialect(NamedTuple):
     groups: bool = True
     comment: re.Pattern[str] = COMMENT
 
+    @property
+    def separator(self) -> str:
+        """pandas takes one byte."""
+        return self.delimiter if self.delimiter.isascii() else ","
+
+    def plain(self, width: int, x: int) -> str:
+        """A pattern for a line that is surely a point, and that pandas splits as `cells` does."""
+        mark = re.escape(self.delimiter)
+        gap, bare = (r"[ \t]+", r'[^ \t"\n]+') if self.delimiter == " " else (mark, rf'[^{mark}"\n]*')
+        cells = [r'(?=[ "+-]*(?:[.0-9]|nan))' * (index == x) + rf'(?:{bare}| *"[^"\n]*")' for index in range(width)]
+        start = f"(?!{self.comment.pattern})" * (x > 0)
+        return f"{start} *{gap.join(cells)}[ {mark}]*" if self.delimiter.isascii() else "(?!)"
+
     def _reader(self, lines: Iterable[str], strict: bool = False) -> Any:
         if self.delimiter == " ":
-            lines = (line.replace("\t", " ").rstrip() + "\n" for line in lines)
+            lines = (re.sub(r"\t" if _SPACED.search(line) else r"\s", " ", line).rstrip() + "\n" for line in lines)
         return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=strict)
 
     def cells(self, line: str) -> list[str]:
         with extras.explained(f"the line {line[:40]!r} cannot be split", csv.Error):
-            return [cell.strip() for cell in next(self._reader([line]))]
+            return [cell.strip() for cell in next(self._reader([line]))] or [""]
 
-    def rows(self, lines: Iterable[str]) -> Iterator[Row]:
+    def rows(self, content: str, plain: str = "(?!)", first: int = 1) -> Iterator[Row]:
+        """From line `first` on, a run of `plain` lines comes as one row without cells."""
+        number, start, runs = 1, 0, re.compile(f"(?:{plain}\n){{1,{HEAD_ROWS}}}")
+        while start < len(content):
+            run = number >= first and runs.match(content, start)
+            text = run[0] if run else self._row(line[0] for line in _LINE.finditer(content, start))
+            yield number, text, [] if run else self.cells(text)
+            number, start = number + text.count("\n"), start + len(text)
+
+    def _row(self, lines: Iterator[str]) -> str:
         """A row goes on past a line break only inside proper quotes, so a stray quote swallows no points."""
-        lines, again = itertools.tee(lines)
-        reader, number = self._reader(lines, strict=True), 1
-        for text in again:
-            try:
-                cells = next(reader)
-            except csv.Error:
-                cells = None
-            if reader.line_num == number and cells is not None:
-                yield number, text, cells
-            else:
-                taken = [text, *itertools.islice(again, reader.line_num - number)]
-                if cells is None or COMMENT.match(text):
-                    yield from ((number + index, line, self.cells(line)) for index, line in enumerate(taken))
-                else:
-                    yield number, "".join(taken), cells
-            number = reader.line_num + 1
+        if '"' in (line := next(lines)) and not COMMENT.match(line):
+            lines, again = itertools.tee(itertools.chain([line], lines))
+            with contextlib.suppress(csv.Error):
+                next(reader := self._reader(lines, strict=True))
+                return "".join(itertools.islice(again, reader.line_num))
+        return line
 
-    def head(self, content: bytes) -> list[Row]:
-        filled = (row for row in self.rows(lines_of(content)) if not EMPTY.fullmatch(row[1]))
-        return [(n, text, [cell.strip() for cell in cells]) for n, text, cells in itertools.islice(filled, HEAD_ROWS)]
+    def head(self, content: str) -> list[Row]:
+        return list(itertools.islice((row for row in self.rows(content) if not EMPTY.fullmatch(row[1])), HEAD_ROWS))
 
     @functools.lru_cache(16 * HEAD_ROWS)  # noqa: B019
     def number(self, cell: str) -> float | None:
@@ -91,12 +100,6 @@ class Dialect(NamedTuple):
         except ValueError:
             return None
 
-    def numbers(self, joined: str) -> np.ndarray:
-        """Of cells that are joined by NULs, with NaN for what is no number."""
-        with contextlib.suppress(ValueError):
-            return np.array(joined.translate(_AS_PYTHON[self.decimal]).split("\0"), float)
-        return np.array([self.number(cell.strip()) for cell in joined.split("\0")], float)
-
     def is_value(self, cell: str) -> bool:
         return cell.lower() in BLANKS or self.number(cell) is not None
 
@@ -104,7 +107,7 @@ class Dialect(NamedTuple):
         return tuple(self.number(cell) is not None for cell in cells)
 
 
-def sniff(content: bytes, options: Options, comment: re.Pattern[str]) -> Dialect | None:
+def sniff(content: str, options: Options, comment: re.Pattern[str]) -> Dialect | None:
     """The dialect that makes points of the most rows, or None if there is no point among them."""
     points: dict[Dialect, list[list[str]]] = {}
     for delimiter in options.delimiter or DELIMITERS:
@@ -117,29 +120,35 @@ def sniff(content: bytes, options: Options, comment: re.Pattern[str]) -> Dialect
         # "1,25 300,5" is two numbers, and does not have 25 300 between commas. After that, few words decide.
         straddling = sum(map(bool, map(_STRADDLING.fullmatch, cells))) if dialect.delimiter == "," else 0
         merits[dialect] = len(rows), -straddling, -dialect.numeric(cells).count(False)
-    best = max(merits, key=merits.__getitem__)
+    if not points[best := max(merits, key=merits.__getitem__)]:
+        return None
     # Tabs that only align the columns leave blanks where the position should be.
     spaced = best._replace(delimiter=" ")
     is_padded = merits.get(spaced) == merits[best] and not all(all(row[:3]) for row in points[best])
     if is_padded and len(set(map(len, points[spaced]))) == 1:
         best = spaced
+    # Thousands are grouped only if the head shows it, or else a first "1,234" further down would pass for them.
+    ungrouped, other = best._replace(groups=False), best._replace(decimal="," if best.decimal == "." else ".")
+    grouped = [row for row in points[best] if ungrouped.numeric(row) != best.numeric(row)]
+    if options.decimal or any(other.numeric(row) != best.numeric(row) for row in grouped):
+        return best
+    if not grouped:
+        return ungrouped
+    # "1,234" is a number either way. Unless a number has the other mark, this one is taken as the decimal one.
     numbers = [cell for row in points[best] for cell in row if best.number(cell) is not None]
-    # "1,234" is a number either way. Where every such cell is, its mark is taken as the decimal one.
-    if best.decimal == "." and merits.get(best._replace(decimal=",")) == merits[best]:
-        commas, dots = ([cell for cell in numbers if mark in cell] for mark in ",.")
-        if commas and dots:
-            raise ValueError(f"it has both {commas[0]!r} and {dots[0]!r}: say which is the decimal mark with `decimal`")
-        best = best._replace(decimal="," if commas else ".")
-    # Otherwise a first "1,234" further down would pass for thousands.
-    ungrouped = best._replace(groups=False)
-    return (best if options.decimal or not all(ungrouped.numeric(numbers)) else ungrouped) if numbers else None
+    commas, dots = ([cell for cell in numbers if mark in cell] for mark in ",.")
+    if commas and dots:
+        raise ValueError(f"it has both {commas[0]!r} and {dots[0]!r}: say which is the decimal mark with `decimal`")
+    return best._replace(decimal="," if commas else ".")
 
 
-def check_ending(lines: Sequence[str], dialect: Dialect) -> None:
-    """For the last lines of a file. With no final line break, only a lack of digits or of a quote can show a cut."""
-    if not lines or lines[-1][-1].isspace() or dialect.comment.match(lines[-1]) or EMPTY.fullmatch(lines[-1]):
+def check_ending(content: str, dialect: Dialect, first: int = 1) -> None:
+    """With no final line break, only a lack of digits or of a quote can show a cut. Points start at line `first`."""
+    line = content[content.rfind("\n") + 1 :]
+    if line[-1:].isspace() or dialect.comment.match(line) or EMPTY.fullmatch(line) or content.count("\n") < first - 1:
         return
-    *earlier, (_, text, final) = dialect.rows(lines)
+    tail = content.split("\n", first - 1)[-1].rsplit("\n", HEAD_ROWS)[-HEAD_ROWS:]
+    *earlier, (_, text, final) = dialect.rows("\n".join(tail))
     if text.count('"') % 2 and len(dialect.cells(f"{text}{dialect.delimiter}0")) == len(final):
         raise ValueError("it is cut short: it ends inside quotes. If it is whole, end it with a line break")
     if text[-1] == '"' or not re.fullmatch(r"[-+.,\d\s]*|.*\d[eE][-+]?\d*", final[-1]):

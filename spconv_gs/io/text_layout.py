@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     ambiguous_rows: str | None = None
 
 
-def find(content: bytes, options: Options, is_pts: bool) -> Layout:
+def find(content: str, options: Options, is_pts: bool) -> Layout:
     if not (dialect := next(filter(None, (sniff(content, options, each) for each in _COMMENTS)), None)):
         return _without_points(Dialect(options.delimiter or " ").head(content))
     head = dialect.head(content)

@@ -204,7 +204,7 @@ def test_degrees_give_a_warning(tmp_path):
 def test_importing_needs_no_extra():
     code = (
         "import sys, spconv_gs as sg; sg.io.read_points;"
-        "print({'laspy', 'ftfy', 'lzf', 'pyproj', 'safer', 'portalocker'} & set(sys.modules))"
+        "print({'laspy', 'bs4', 'lzf', 'pandas', 'pyproj', 'safer'} & set(sys.modules))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.stdout == "set()\n", done.stderr

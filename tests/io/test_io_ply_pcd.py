@@ -17,7 +17,7 @@ ENCODINGS = ["ascii", "binary", "binary_compressed"]
 
 @pytest.fixture(autouse=True)
 def libraries():
-    library("ftfy"), library("lzf")
+    library("bs4"), library("lzf")
 
 
 def as_text(rows):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from clouds import UTM, library, read
-from spconv_gs.io import PointCloud, read_points, text, write_points
+from spconv_gs.io import PointCloud, read_points, write_points
 
 ROWS = [[*map(str, point), str(label)] for point, label in zip(UTM.tolist(), (2, 5, 6), strict=True)]
 HEADERS = [["x", "y", "z", "label"], ['"X"', '"Y"', '"Z"', '"Class"'], ["//X", "Y", "Z", "scalar_Label"]]
@@ -16,8 +16,8 @@ HEADERS += [["# Easting (m)", "Northing (m)", "Elevation [m]", "CLASSIFICATION"]
 
 
 @pytest.fixture(autouse=True)
-def ftfy():
-    library("ftfy")
+def libraries():
+    library("bs4"), library("pandas")
 
 
 def lines(rows, delimiter=",", decimal="."):
@@ -59,6 +59,8 @@ def test_every_spelling_reads_the_same(tmp_path, delimiter):
         "x;y;z;label\n513.748,12;5.403.125,07;289,92;2\n513 749,55;5 403 126,91;290,5;5\n" + lines(ROWS[2:], ";", ","),
         "x\t\ty\tz\tlabel\n" + lines(ROWS[:1], "\t\t") + "\t" + lines(ROWS[1:], "\t"),
         "Höhe 1 2 3 4 m\nx, y, z, label\n" + lines(ROWS, ", "),
+        lines([HEADERS[0], *ROWS], "\N{NO-BREAK SPACE}"),
+        "x y z label\n513\N{NO-BREAK SPACE}748.12 5403125.07 289.92 2\n" + lines(ROWS[1:], " "),
         "x y z label\n5.1374812e5 +5403125.07 289.92 2.0\n" + lines(ROWS[1:], " \t"),
     ],
 )
@@ -110,6 +112,9 @@ def test_long_files_read_alike_past_their_head(tmp_path, delimiter, decimal):
     ("content", "message", "options", "first"),
     [
         ("1,5,2,5,3,5\n4,25,5,0,6,1\n", "may be decimal commas.*`columns`", {"columns": "x,y,z,r,g,b"}, [1, 5, 2]),
+        ("scale 0.01 0.01 0.01\nx y z\n1,250 2,500 3,125\n", "`decimal`", {"decimal": ","}, [1.25, 2.5, 3.125]),
+        ("Maßstab 0,1 0,1 0,1\nx y z\n1.250 2.500 3.125\n", "`decimal`", {"decimal": "."}, [1.25, 2.5, 3.125]),
+        ("1¦2¦3\n", "`delimiter`", {"delimiter": "¦"}, [1, 2, 3]),
         ("1,234;5.678;9\n", "both '1,234' and '5.678'.*`decimal`", {"decimal": "."}, [1234, 5.678, 9]),
         (
             "1 .5 .6 .7\n2 .1 .2 .3\n3 .1 .2 .3\n",
@@ -180,13 +185,13 @@ def test_damage_is_refused_with_its_line(tmp_path, content, message):
     ],
 )
 def test_files_of_numbers_are_not_read_cell_by_cell(tmp_path, monkeypatch, content):
-    monkeypatch.delattr(text, "_read_cells")
+    monkeypatch.delattr("spconv_gs.io.text._column")
     assert_right(read(tmp_path / "a.csv", content))
 
 
 @pytest.mark.parametrize("late", ["0.5", "1e3", "", "-7"])
 def test_a_column_that_starts_with_integers_may_go_on_otherwise(tmp_path, monkeypatch, late):
-    monkeypatch.delattr(text, "_read_cells")
+    monkeypatch.delattr("spconv_gs.io.text._column")
     cloud = read(tmp_path / "a.csv", "x,y,z,w\n" + "1,2,3,4\n" * 600 + f"1.5,2,3,{late}\n")
     assert cloud.xyz[-1, 0] == 1.5 and np.array_equal(cloud.attributes["w"][-2:], [4, float(late or "nan")], True)
 

@@ -25,7 +25,7 @@ def library(name):
 
 
 def needs_reader(name):
-    for module in {"las": ["laspy"], "laz": ["laspy"], "npz": [], "bin": []}.get(str(name)[-3:], ["ftfy"]):
+    for module in {"las": ["laspy"], "laz": ["laspy"], "npz": [], "bin": []}.get(str(name)[-3:], ["bs4", "pandas"]):
         library(module)
 
 

@@ -1,13 +1,14 @@
 """Keeps cached maps safe when one grid is used on several CUDA streams."""
 
-from typing import Any
-
 import torch
 
-# Every layer asks, and the public call makes a `Stream`. A build without CUDA lacks it.
-_current_handle: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 # By device and handle. Making one costs the host more than all else that a new grid does here, and none is ever freed.
 _streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+
+def current_handle(device_index: int) -> int:
+    """Every layer asks, so an engine may put a cheaper function in its place."""
+    return torch.cuda.current_stream(device_index).cuda_stream
 
 
 class StreamOrder:
@@ -26,7 +27,7 @@ class StreamOrder:
         """Make the current stream wait for what was built on another."""
         if self._device_index is None:
             return
-        handle = _current_handle(self._device_index)
+        handle = current_handle(self._device_index)
         # A capture may not wait on outside work; torch synchronises before it starts one.
         if handle == self._latest or torch.cuda.is_current_stream_capturing():
             return

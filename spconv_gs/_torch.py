@@ -20,6 +20,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_mode_stack
 
+from kernel_maps import streams
+
 __all__ = [
     "AnyBatchNorm",
     "FakeTensor",
@@ -36,6 +38,7 @@ _C: Any = torch._C
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+streams.current_handle = current_stream or streams.current_handle
 # Came with torch 2.9. The public attributes cost the host ten times as much.
 fp32_setting: Any = getattr(_C, "_get_fp32_precision_getter", None)
 

@@ -3,8 +3,9 @@
 from threading import get_ident
 
 from torch import compiler
-from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
+
+from spconv_gs._torch import dispatch_modes
 
 # The threads on which `optimize` is recording a model. Its tensors are real, and its sizes are SymInts.
 recording: set[int] = set()
@@ -14,4 +15,4 @@ def is_compiling() -> bool:
     """Torch's own flag is raised for the whole process, but only the tracing thread has the tracer's modes."""
     if is_dynamo_compiling() or (recording and get_ident() in recording):
         return True
-    return _len_torch_dispatch_stack() > 0 and compiler.is_compiling()
+    return dispatch_modes() > 0 and compiler.is_compiling()

@@ -21,7 +21,7 @@ from spconv_gs.pytree import Bounds
 
 def _by_state(kind: str, cls: type[Any]) -> None:
     """An empty object first and then its attributes, which may lead back to it."""
-    serialization.READERS[kind] = lambda: cls.__new__(cls)
+    serialization.READERS[kind] = lambda: cls.__new__(cls)  # type: ignore[call-overload]
     copyreg.pickle(cls, lambda stored: (*serialization.reduced(kind), *stored.__reduce_ex__(2)[2:]))
 
 

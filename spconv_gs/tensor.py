@@ -181,12 +181,14 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """Join the channels of tensors that have the same voxels in the same order."""
     if not tensors:
         raise ValueError("cat needs at least one tensor")
-    for tensor in tensors:
+    check_sparse(tensors[0], "cat")
+    grids, parts = [grid := tensors[0]._grid], [tensors[0]._features]
+    for tensor in tensors[1:]:
         check_sparse(tensor, "cat")
-    grid = tensors[0]._grid
-    features = torch.cat([tensor._rows_on(grid, "cat") for tensor in tensors], 1)
-    others = [tensor._grid for tensor in tensors if tensor._grid is not grid]
-    return on_grid(features, ancestry.with_ancestry_of([grid, *others]) if others else grid)
+        parts.append(tensor._rows_on(grid, "cat"))
+        if tensor._grid is not grid:
+            grids.append(tensor._grid)
+    return on_grid(torch.cat(parts, 1), ancestry.with_ancestry_of(grids) if len(grids) > 1 else grid)
 
 
 def checked_features(features: Tensor, grid: Grid) -> Tensor:

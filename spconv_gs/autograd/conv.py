@@ -36,9 +36,11 @@ def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, call: ConvCa
 def conv_forward(features: Tensor, weight: Tensor, call: ConvCall, epilogue: Epilogue | None = None) -> Tensor:
     """The convolution and its epilogue, outside autograd."""
     plan, tables, reverse, transposed = call
-    # The usual case costs the host less without the call.
-    if transposed or epilogue or not (features.data_ptr() >> OFFSET_BITS and weight.data_ptr() >> OFFSET_BITS):
-        check_allocated(features, weight, epilogue and epilogue.bias)
+    # The usual case costs the host less without the call. A gradient may have no address at all.
+    if transposed or not (features.data_ptr() >> OFFSET_BITS and weight.data_ptr() >> OFFSET_BITS):
+        check_allocated(features, weight)
+    if epilogue is not None and (bias := epilogue.bias) is not None and not bias.data_ptr() >> OFFSET_BITS:
+        check_allocated(bias)
     table, mirrored, duplicates = tables.gather(reverse)
     if weight.dtype is not plan.dtype:
         weight = weight.to(plan.dtype)

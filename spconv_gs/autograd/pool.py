@@ -62,7 +62,7 @@ class SumPool(NamedTuple):
 class MaxPool:
     """The first maximum of a window takes its gradient; with `every_tie`, each one takes all of it.
 
-    Given `marks`, which tell where the maxima were, it is linear: `chosen` is that map and `routed` its adjoint.
+    Given `marks`, which tell where the maxima were, it is the linear map `at_maxima`, adjoint to `input_gradient`.
     """
 
     def __init__(self, backend: Backend, tables: MapTables, every_tie: bool) -> None:
@@ -79,13 +79,13 @@ class MaxPool:
     def marks(self, features: Tensor, peaks: Tensor, winners: Tensor) -> tuple[Tensor, ...]:
         return (peaks.detach(), features.detach()) if self._every_tie else (winners,)
 
-    def routed(self, gradient: Tensor, marks: Tensor, features: Tensor | None = None) -> Tensor:
+    def input_gradient(self, gradient: Tensor, marks: Tensor, features: Tensor | None = None) -> Tensor:
         check_allocated(gradient, marks, features)
         with recorded(f"{self._name}_input_gradient"):
             table = self._tables.windows(True).table
             return self._backend.max_pool_gradient(gradient, table, marks, self._site_sums(features))
 
-    def chosen(self, values: Tensor, marks: Tensor, features: Tensor | None = None) -> Tensor:
+    def at_maxima(self, values: Tensor, marks: Tensor, features: Tensor | None = None) -> Tensor:
         sums, picks, windows = self._site_sums(features), [], []
         for offset, (outputs, inputs) in enumerate(self._tables.windows(True).table.pairs):
             picks.append(torch.where(marks[outputs] == (offset if sums is None else sums[inputs]), values[inputs], 0))
@@ -119,8 +119,8 @@ class _Peaks(Function):
             return None, None
         marks, pool = ctx.saved_tensors, ctx.pool
         release(ctx, "pool")
-        return LinearMap.call(gradient, pool.routed, pool.chosen, *marks), None
+        return LinearMap.call(gradient, pool.input_gradient, pool.at_maxima, *marks), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> tuple[Tensor, None]:
-        return LinearMap.call(tangent, ctx.pool.chosen, ctx.pool.routed, *ctx.saved_tensors), None
+        return LinearMap.call(tangent, ctx.pool.at_maxima, ctx.pool.input_gradient, *ctx.saved_tensors), None

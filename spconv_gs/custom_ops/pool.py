@@ -62,7 +62,7 @@ def max_pool_gradient(
     gradient: Tensor, features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], every_tie: bool
 ) -> Tensor:
     layer = _max_pool(features, inputs, outputs, geometry, every_tie)
-    return layer.routed(gradient, *layer.marks(features, *layer.peaks(features)))
+    return layer.input_gradient(gradient, *layer.marks(features, *layer.peaks(features)))
 
 
 @max_pool_gradient.register_fake
@@ -76,7 +76,7 @@ def max_pool_tangent(
 ) -> Tensor:
     """The adjoint of the gradient, for a second derivative."""
     layer = _max_pool(features, inputs, outputs, geometry, every_tie)
-    return layer.chosen(tangent, *layer.marks(features, *layer.peaks(features)))
+    return layer.at_maxima(tangent, *layer.marks(features, *layer.peaks(features)))
 
 
 @max_pool_tangent.register_fake

@@ -156,7 +156,7 @@ def test_forked_workers_run_it_after_the_pool_has_started(threads):
     assert [torch.equal(got, want) for got in loader] == [True, True]
 
 
-def test_without_a_compiler_the_reference_serves_after_one_warning(tmp_path):
+def test_without_a_compiler_the_reference_runs_after_one_warning(tmp_path):
     environment = {**os.environ, "PATH": str(tmp_path), "CXX": ""}
     result = subprocess.run([sys.executable, "-c", ONE_LAYER], env=environment, capture_output=True, text=True)
     assert result.stdout.split() == ["2.0", "2.0"] and result.stderr.count("install g++ or clang++") == 1

@@ -11,7 +11,7 @@ import triton
 import spconv_gs as sg
 from compile_ahead import Launch, recording
 from helpers import DEVICE, cloud, sparse
-from spconv_gs.backends.jit import expected
+from spconv_gs.backends.jit import binaries, cache, expected
 from spconv_gs.backends.jit.launch import Launcher
 
 # They depend on the map alone, so a network has few.
@@ -71,8 +71,10 @@ def test_jobs_run_side_by_side_and_leave_no_error_or_filter_behind(monkeypatch):
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda" or torch.version.hip is not None, reason="needs an NVIDIA GPU")
-def test_a_backward_pass_finds_its_kernels_compiled(monkeypatch):
+def test_a_backward_pass_finds_its_kernels_compiled(monkeypatch, tmp_path):
     compiled = []
+    monkeypatch.setenv(cache.VARIABLE, str(tmp_path))
+    monkeypatch.setattr(binaries, "_found", {})
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda src, **_: compiled.append(src.name))
     loss = loss_of(56, (sg.nn.SiLU(),), True, True)
     assert {"_partial_sums", "_add_shares", "row_gradients"} < set(compiled)

@@ -180,7 +180,7 @@ def test_right_kernels_pass_once_and_for_all(untried, monkeypatch):
     ("family", "fault", "cause"),
     [
         ("map", (hash_kernels, "search", "found, 0) ^ _FLIP, -1)", "found, 0) * 0, -1)"), "indices differ"),
-        ("convolution", (conv_kernels, "narrow_conv", "source >= 0, 0.0", "source > 0, 0.0"), "results differ"),
+        ("convolution", (conv_kernels, "narrow_conv", "source >= 0,\n", "source > 0,\n"), "results differ"),
         ("convolution", (conv_kernels, "narrow_conv", "tl.reshape(", "tl.misshape("), "Error: .*misshape"),
         ("channelwise", (channelwise, "_weighted_sum", "sums += x\n", "sums += 1.01 * x\n"), "results differ"),
         ("norm", (norm_kernels, "merge_gradients", "tl.sum(biases, 0)", "tl.max(biases, 0)"), "results differ"),

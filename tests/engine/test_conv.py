@@ -55,9 +55,9 @@ def test_more_offsets_than_a_mask_has_bits(engine, channels):
     check_layer("SubMConv", cloud(60, (9, 9)), cube(7, ndim=2), channels, torch.float16)
 
 
-@pytest.mark.parametrize(("depth", "dtype"), [(4, torch.float16), (7, torch.float32)], ids=str)
-def test_five_cubed_stem(backend, depth, dtype):
-    check_layer("SubMConv", cloud(60), cube(5), (depth, 16), dtype)
+@pytest.mark.parametrize(("in_channels", "dtype"), [(4, torch.float16), (7, torch.float32)], ids=str)
+def test_five_cubed_stem(backend, in_channels, dtype):
+    check_layer("SubMConv", cloud(60), cube(5), (in_channels, 16), dtype)
 
 
 @pytest.mark.parametrize(("kind", "window"), [("SubMConv", cube(3, ndim=2)), ("Conv", cube(3, 2, 1, ndim=2))])

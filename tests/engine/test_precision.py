@@ -52,11 +52,11 @@ def passes(layer, coords, features, upstream):
     return y, *torch.autograd.grad(y, [features, layer.weight], upstream)
 
 
-def operands(rows, depth, width, size=3, ndim=1, groups=1):
+def operands(rows, inputs, outputs, size=3, ndim=1, groups=1):
     """Most cells are occupied, so that sums have their full length."""
     coords = cloud(rows, (round((1.1 * rows) ** (1 / ndim) + 0.5),) * ndim, batch=1)
-    layer = make_layer("SubMConv", depth, width, cube(size, ndim=ndim), bias=False, groups=groups)
-    return layer, coords, torch.randn(rows, depth, device=DEVICE), torch.randn(rows, width, device=DEVICE)
+    layer = make_layer("SubMConv", inputs, outputs, cube(size, ndim=ndim), bias=False, groups=groups)
+    return layer, coords, torch.randn(rows, inputs, device=DEVICE), torch.randn(rows, outputs, device=DEVICE)
 
 
 def check(layer, coords, features, upstream, bound):
@@ -102,11 +102,11 @@ def test_no_vendor_is_less_accurate_than_asked(vendor, given):
 
 
 @pytest.mark.parametrize(
-    ("depth", "width", "size", "groups"),
+    ("inputs", "outputs", "size", "groups"),
     [(4, 19, 3, 1), (4, 16, 29, 1), (64, 64, 3, 1), (96, 88, 3, 1), (80, 24, 3, 2)],
 )
-def test_every_pass_is_within_the_bound(bound, depth, width, size, groups):
-    check(*operands(60, depth, width, size, groups=groups), bound)
+def test_every_pass_is_within_the_bound(bound, inputs, outputs, size, groups):
+    check(*operands(60, inputs, outputs, size, groups=groups), bound)
 
 
 def test_tf32_gradients_take_the_weight_in_the_right_order(hopper):
@@ -115,10 +115,10 @@ def test_tf32_gradients_take_the_weight_in_the_right_order(hopper):
 
 
 @needs_gpu
-@pytest.mark.parametrize("depth", [8, 16, 32, 48, 64, 80, 96, 128, 192])
-@pytest.mark.parametrize("width", [32, 48, 128])
-def test_every_tile_is_within_the_bound(bound, depth, width):
-    check(*operands(700, depth, width), bound)
+@pytest.mark.parametrize("inputs", [8, 16, 32, 48, 64, 80, 96, 128, 192])
+@pytest.mark.parametrize("outputs", [32, 48, 128])
+def test_every_tile_is_within_the_bound(bound, inputs, outputs):
+    check(*operands(700, inputs, outputs), bound)
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
@@ -138,9 +138,9 @@ def test_small_rows_beside_large_ones_are_as_accurate(bound):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("depth", [4, 16])
-def test_infinities_and_nans_are_those_of_fp32(bound, depth):
-    layer, coords, features, upstream = operands(60, depth, 16)
+@pytest.mark.parametrize("inputs", [4, 16])
+def test_infinities_and_nans_are_those_of_fp32(bound, inputs):
+    layer, coords, features, upstream = operands(60, inputs, 16)
     # The largest is finite, but rounds to an infinite bfloat16.
     values = torch.tensor([torch.inf, -torch.inf, torch.nan, torch.finfo(torch.float32).max], device=DEVICE)
     features[range(4), range(4)] = values
@@ -159,11 +159,11 @@ def test_infinities_and_nans_are_those_of_fp32(bound, depth):
 @needs_gpu
 @pytest.mark.parametrize("positive", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "depth", "width", "size"),
+    ("rows", "inputs", "outputs", "size"),
     [(3000, 256, 256, 3), (1000, 512, 32, 5), (1_200_000, 32, 32, 3), (300_000, 128, 128, 1)],
 )
-def test_long_sums_stay_within_the_bound_and_repeat(bound, positive, rows, depth, width, size):
-    layer, coords, features, upstream = operands(rows, depth, width, size, ndim=3)
+def test_long_sums_stay_within_the_bound_and_repeat(bound, positive, rows, inputs, outputs, size):
+    layer, coords, features, upstream = operands(rows, inputs, outputs, size, ndim=3)
     if positive:
         for tensor in (layer.weight.data, features, upstream):
             tensor.abs_()

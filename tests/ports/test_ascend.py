@@ -147,7 +147,7 @@ def test_limits_are_refused_with_the_cause(monkeypatch):
         sg.nn.MaxPool3d(2)(sparse(cloud(21), 4))
 
 
-def test_without_cann_the_reference_serves(monkeypatch):
+def test_without_cann_the_reference_runs(monkeypatch):
     monkeypatch.setattr(
         triton.runtime.driver.active, "get_current_target", mock.Mock(side_effect=OSError("no toolkit"))
     )

@@ -57,7 +57,7 @@ def conv(problem: Problem, transposed: bool) -> Kernel:
         at_features, at_weight = features.data_ptr(), weight.data_ptr()
         if (at_features | at_weight) & 15 or not (features.is_contiguous() and weight.is_contiguous()):
             return run(aligned(features), aligned(weight), table, mirrored, epilogue)
-        stream, size = current_stream(index), (table.rows, channels)
+        stream = current_stream(index)
         launch, sharing, scratch_size, _ = for_many if table.rows > many else for_few
         scratch = _scratches.get((index, stream))
         if scratch is None or scratch[2] < scratch_size or is_capturing():
@@ -65,7 +65,7 @@ def conv(problem: Problem, transposed: bool) -> Kernel:
         if prepare is not None:
             prepared = prepare(at_weight, stream_of(index))
             at_weight = prepared.data_ptr()
-        out = torch.empty_like(features) if features.shape == size else features.new_empty(size)
+        out = features.new_empty(table.rows, channels)
         operands = abi.operands(at_features, at_weight, out.data_ptr(), scratch[1], stream)
         finish, _held = (None, None) if epilogue is None else _packed(epilogue, dtype)
         if settled := table.views.get(key):

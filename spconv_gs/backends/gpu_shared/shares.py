@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import torch
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from kernel_maps.table import Table, View
 from spconv_gs.backends.base import Problem, Wgrad
 from spconv_gs.backends.gpu_maps.pairs import pairs_of
 from spconv_gs.backends.gpu_shared.masks import below
-from spconv_gs.backends.jit.launch import Launcher, addresses_of, ceil_div, kernel, power_of_two, stream_of
+from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, power_of_two, stream_of
 from spconv_gs.backends.vendors import target_of
 
 _LEAST_PAIRS_PER_SHARE = 256
@@ -46,7 +46,7 @@ def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:
     block = min(max(power_of_two(offsets * elements // (8 * processors)), 32), 1024)
     sizes = {"IN_CHANNELS": problem.in_channels, "ELEMENTS": elements}
     add = Launcher(_add_shares, **sizes, BLOCK=block, SHARES=max(vendor.summed // block, 1))
-    adders, key = offsets * ceil_div(elements, block), _division(shares, step)
+    programs, adders, key = shares * blocks, offsets * ceil_div(elements, block), _division(shares, step)
     adder = functools.cache(lambda result: add.by_address(device, torch.float32, torch.int32, result, soon=True))
     if torch.is_grad_enabled():
         adder(problem.weight_dtype)
@@ -62,16 +62,17 @@ def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:
         return found
 
     def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
+        at_features, at_gradient = features.data_ptr(), gradient.data_ptr()
+        if (at_features | at_gradient) & 15 or not (features.is_contiguous() and gradient.is_contiguous()):
+            return wgrad(aligned(features), aligned(gradient), table, swapped, like)
         sources, targets, counts, plan = (table.views.get(key) or divided(table))[1]
-        rows, stream = (targets, sources) if swapped else (sources, targets), stream_of(device_index)
-        at_operands = addresses_of(held := [features, gradient])
-        partials, out = torch.empty_like(like_partials), torch.empty_like(like, memory_format=torch.contiguous_format)
-        at_partials = partials.data_ptr()
-        multiply_at(
-            shares * blocks, stream, *at_operands, at_partials, *rows, counts, plan, table.pitch // step, offsets
-        )
-        adder(like.dtype)(adders, stream, at_partials, plan, out.data_ptr(), offsets)
-        del held
+        if swapped:
+            sources, targets = targets, sources
+        partials = empty_like(like_partials)
+        out = empty_like(like) if like.is_contiguous() else like.new_empty(like.shape)
+        sums, stream, steps = partials.data_ptr(), stream_of(device_index), table.pitch // step
+        multiply_at(programs, stream, at_features, at_gradient, sums, sources, targets, counts, plan, steps, offsets)
+        adder(like.dtype)(adders, stream, sums, plan, out.data_ptr(), offsets)
         return out
 
     return wgrad

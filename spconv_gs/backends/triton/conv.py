@@ -68,18 +68,24 @@ def fused(problem: Problem, transposed: bool) -> Kernel:
         if (at_features | at_weight) & 15 or not (features.is_contiguous() and weight.is_contiguous()):
             return conv(aligned(features), aligned(weight), table, mirrored, epilogue)
         arguments = (table.views.get(key) or arguments_for(table, features.shape[0]))[mirrored]
-        programs, stream, size = table.pitch // tile_rows * blocks, stream_of(device_index), (table.rows, channels)
+        programs, stream, rows = table.pitch // tile_rows * blocks, stream_of(device_index), table.rows
         if prepare is not None:
             prepared = prepare(at_weight, stream)
             at_weight = prepared.data_ptr()
-        # Allocating like another tensor costs the host least.
-        out = torch.empty_like(features) if features.shape == size else features.new_empty(size)
+        # Sizes in a tuple would cost the host half as much again.
+        out = features.new_empty(rows, channels)
         if epilogue is None:
             plain(programs, stream, at_features, at_weight, out.data_ptr(), None, None, None, *arguments)
-        else:
-            at_terms = addresses_of(terms := list(epilogue[:3]))
-            launch = launcher(epilogue.activation, *[None if term is None else term.dtype for term in terms])
-            launch(programs, stream, at_features, at_weight, out.data_ptr(), *at_terms, *arguments)
+            return out
+        scale, bias, residual, activation = epilogue
+        launch = launcher(
+            activation,
+            None if scale is None else scale.dtype,
+            None if bias is None else bias.dtype,
+            None if residual is None else residual.dtype,
+        )
+        at_terms = addresses_of(_held := [scale, bias, residual])
+        launch(programs, stream, at_features, at_weight, out.data_ptr(), *at_terms, *arguments)
         return out
 
     return Kernel(conv, described(function, problem, tile))

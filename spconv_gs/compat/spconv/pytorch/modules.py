@@ -48,13 +48,15 @@ class SparseSequential(SparseModule):
         return list(self)[idx]
 
     def forward(self, input: Any) -> Any:
-        for module in self:
-            if isinstance(input, SparseConvTensor) and not is_spconv_module(module):
-                features = input._features
-                mended = isinstance(module, _MAY_NORMALISE) and needs_accurate_statistics(features)
-                input = input.replace_feature(batch_norm(module, features) if mended else module(features))
-            else:
+        for module in children(self).values():
+            # Only a module with children can be a wrapper, and few layers here have any.
+            takes_sparse = isinstance(module, _SPARSE) or (children(module) and is_spconv_module(module))
+            if takes_sparse or not isinstance(input, SparseConvTensor):
                 input = module(input)
+            else:
+                features = input._features
+                accurate = isinstance(module, _MAY_NORMALISE) and needs_accurate_statistics(features)
+                input = input.replace_feature(batch_norm(module, features) if accurate else module(features))
         return input
 
 

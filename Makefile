@@ -7,7 +7,7 @@ INSTALL = $(RUN) $(PIP) --constraint constraints.txt
 SUITE = -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 ENGINE_TESTS = $(foreach name,conv layers fused maps errors,tests/engine/test_$(name).py)
 
-.PHONY: demo test test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-oldest report lint wheel
+.PHONY: demo test test-gpu test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-oldest report lint wheel
 
 demo: $(VENV)/examples.installed
 	$(RUN) examples/segmentation.py train --out runs/demo.pt --overwrite
@@ -15,6 +15,10 @@ demo: $(VENV)/examples.installed
 
 test: $(VENV)/dev.installed
 	$(RUN) $(SUITE)
+
+# In the environment that runs make, where it installs nothing.
+test-gpu:
+	$(PYTHON) tests/support/gpu_check.py $(ARGS)
 
 # Python is not instrumented, so the sanitizer's runtime has to be loaded ahead of it.
 test-sanitized: $(VENV)/dev.installed

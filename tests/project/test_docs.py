@@ -79,6 +79,14 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_paths(page):
+    pattern = r"(?<![\w/.-])((?:csrc|examples|kernel_maps|spconv_gs|tests)/[\w/.]*)(?:{([\w,]+)}([\w.]*))?"
+    found = re.findall(pattern, page.read_text())
+    paths = [(start + word + end).rstrip(".") for start, words, end in found for word in words.split(",")]
+    assert [path for path in paths if not (ROOT / path).exists() and "NAME" not in path] == []
+
+
 def test_the_pictures_can_be_drawn_again(tmp_path):
     library("matplotlib")
     import plot_kernel_map

@@ -6,7 +6,7 @@ from spconv_gs.batching import collate
 from spconv_gs.functional.pool import broadcast
 from spconv_gs.gemm import gs_gemm
 from spconv_gs.indices import row_indices
-from spconv_gs.inference import optimize
+from spconv_gs.inference import optimize, report, unoptimize
 from spconv_gs.prefetch import build_maps
 from spconv_gs.tensor import SparseTensor, cat
 from spconv_gs.voxelization import devoxelize, voxelize
@@ -28,7 +28,9 @@ __all__ = [
     "models",
     "nn",
     "optimize",
+    "report",
     "row_indices",
+    "unoptimize",
     "use_backend",
     "voxelize",
 ]

@@ -3,9 +3,11 @@
 Those that a layer calls are the C functions themselves, as a wrapper would cost the host more than they do.
 """
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -91,9 +93,25 @@ def transformed() -> bool:
     return forward_ad._current_level >= 0 or transforms_active()
 
 
+def saves_through_hooks() -> bool:
+    """As inside a checkpoint. Torch tells by refusing to forbid them."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks"):
+            return False
+    except RuntimeError:
+        return True
+
+
 def profiled() -> bool:
     """Whether the profiler or a dispatch mode, such as the FLOP counter, is watching."""
     return profiler._is_profiler_enabled or dispatch_modes() > 0
+
+
+def abandon_capture_pool(device: int, pool: Any) -> None:
+    """After a capture that failed to end, the allocator would wait for it, and free nothing."""
+    with contextlib.suppress(RuntimeError):  # Later releases have done so themselves.
+        (getattr(_C, "_cuda_endAllocateToPool", None) or _C._cuda_endAllocateCurrentStreamToPool)(device, pool)
+        _C._cuda_releasePool(device, pool)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -126,6 +144,14 @@ def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
 
 def state_notes(state_dict: Any) -> dict[str, Any]:
     return getattr(state_dict, "_metadata", {})
+
+
+def running_modules() -> Iterator[tuple[nn.Module, list[Any]]]:
+    """Those that this thread is in, innermost first, each with the arguments of its call."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is nn.Module._call_impl.__code__:
+            held = frame.f_locals
+            yield held["self"], [*held["args"], *held["kwargs"].values()]
 
 
 def inner_module(module: nn.Module) -> nn.Module:

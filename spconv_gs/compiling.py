@@ -11,6 +11,10 @@ from spconv_gs._torch import dispatch_modes
 recording: set[int] = set()
 
 
+def is_recording() -> bool:
+    return not is_dynamo_compiling() and get_ident() in recording
+
+
 def is_compiling() -> bool:
     """Torch's own flag is raised for the whole process, but only the tracing thread has the tracer's modes."""
     if is_dynamo_compiling() or (recording and get_ident() in recording):

@@ -44,6 +44,7 @@ class Grid:
         if is_compiling():
             sizes: Any = [shape] * (coords.shape[1] - 1) if isinstance(shape, int) else shape
             sizes = None if sizes is None else traced_sizes(sizes)
+            batch_size = batch_size if batch_size is None else traced_sizes([batch_size])[0]
             coords = operators.grid(coords, sizes, batch_size, False)
             return cls(TracedLevel(coords, None if sizes is None else tuple(sizes), batch_size), batch_size, origins)
         if isinstance(coords, FakeTensor):  # torch.export prepares its inputs before it starts to trace.

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from kernel_maps.segments import accumulator_dtype
 from spconv_gs._torch import has_tangents, transformed
-from spconv_gs.compiling import is_compiling
+from spconv_gs.compiling import is_compiling, is_recording
 
 # Up to these, torch's kernel is accurate, and it is the faster one.
 _MOST_ROWS = 2**14
@@ -21,7 +21,8 @@ _SAMPLED_ROWS = 64
 
 
 def needs_accurate_statistics(features: Tensor) -> bool:
-    return features.is_cpu or has_tangents()
+    """`optimize` records torch's function, and its steps ask again."""
+    return (features.is_cpu or has_tangents()) and not is_recording()
 
 
 class AccurateStatistics(TorchFunctionMode):

@@ -7,9 +7,18 @@ from torch import Tensor, is_grad_enabled
 
 from spconv_gs._torch import bare_apply, graph_is_kept, transformed
 from spconv_gs.autograd.batch_norm import norm_gradients
-from spconv_gs.autograd.conv import DIFFERENTIABLE, KERNELS, ConvCall, conv_forward, convolve, gradients, rounded_for
+from spconv_gs.autograd.conv import (
+    DIFFERENTIABLE,
+    KERNELS,
+    ConvCall,
+    bias_gradient,
+    conv_forward,
+    convolve,
+    gradients,
+    rounded_for,
+)
 from spconv_gs.autograd.function import check_allocated
-from spconv_gs.backends.base import Norm, NormProblem, NormTerms, Running
+from spconv_gs.backends.base import Epilogue, Norm, NormProblem, NormTerms, Running
 
 
 class Step(NamedTuple):
@@ -20,13 +29,9 @@ class Step(NamedTuple):
     call: ConvCall | None
 
 
-def norm_step(
-    features: Tensor, conv_weight: Any, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, step: Step
-) -> Tensor:
-    """Not under a transform of torch.func, nor with tangents."""
-    if is_grad_enabled():
-        return _differentiated(features, conv_weight, weight, bias, residual, step)
-    return NormStep.forward(None, features, conv_weight, weight, bias, residual, step)
+def norm_step(*operands: Any) -> Tensor:
+    """Takes what `NormStep.forward` does. Not under a transform of torch.func, nor with tangents."""
+    return _differentiated(*operands) if is_grad_enabled() else NormStep.forward(None, *operands)
 
 
 class NormStep(torch.autograd.Function):
@@ -35,6 +40,7 @@ class NormStep(torch.autograd.Function):
         ctx: Any,
         features: Tensor,
         conv_weight: Any,
+        conv_bias: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
@@ -50,27 +56,30 @@ class NormStep(torch.autograd.Function):
             check_allocated(features)
         else:
             rounded = rounded_for(call[0], conv_weight)
-            x = conv_forward(features, conv_weight if rounded is None else rounded, call)
+            epilogue = None if conv_bias is None else Epilogue(None, conv_bias)
+            x = conv_forward(features, conv_weight if rounded is None else rounded, call, epilogue)
         out, mean, variance = kernels.forward(x, weight, bias, residual, running, eps)
         if ctx is not None:
             residual, kept = (None, None) if residual is None else kernels.problem.kept(residual, out)
             ctx.save_for_backward(
-                x, mean, variance, weight, bias, residual, kept, call and features, conv_weight, rounded
+                x, mean, variance, weight, bias, residual, kept, call and features, conv_weight, conv_bias, rounded
             )
             ctx.step = step
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, mean, variance, weight, bias, residual, out, features, conv_weight, rounded = ctx.saved_tensors
+        x, mean, variance, weight, bias, residual, out, features, conv_weight, conv_bias, rounded = ctx.saved_tensors
         (kernels, eps, _, call), last, products = ctx.step, not graph_is_kept(), KERNELS
         if last:
             ctx.step = None  # The maps go with the saved tensors.
-        needs_features, needs_conv_weight, needs_weight, needs_bias, needs_residual, _ = ctx.needs_input_grad
+        needs_features, needs_conv_weight, needs_conv_bias, needs_weight, needs_bias, needs_residual, _ = (
+            ctx.needs_input_grad
+        )
         check_allocated(x, weight, bias)
         if is_grad_enabled() or transformed():
             products, rounded = DIFFERENTIABLE, None
-            x = x if call is None else convolve(features, conv_weight, None, call)
+            x = x if call is None else convolve(features, conv_weight, conv_bias, call)
             terms = NormTerms(mean, variance, weight, bias)
             found = _differentiable_gradients(gradient, x, terms, residual, out, kernels.problem, eps)
         else:
@@ -78,7 +87,10 @@ class NormStep(torch.autograd.Function):
             operands = [gradient, x, mean, variance, weight, bias, residual, out]
             found = kernels.backward(operands, eps, needs_residual, last and call is not None)
         of_x, of_weight, of_bias, of_residual = found
-        of_features, of_conv_weight = of_x if needs_features else None, None
+        of_features, of_conv_weight, of_conv_bias = of_x if needs_features else None, None, None
+        if needs_conv_bias:
+            # The batch's mean takes any bias away again.
+            of_conv_bias = torch.zeros_like(conv_bias) if kernels.problem.batch_statistics else bias_gradient(of_x)
         if call is not None:
             of_features, of_conv_weight, _ = gradients(
                 products, call, features, conv_weight, of_x, needs_features, needs_conv_weight, False, rounded
@@ -86,6 +98,7 @@ class NormStep(torch.autograd.Function):
         return (
             of_features,
             of_conv_weight,
+            of_conv_bias,
             of_weight if needs_weight else None,
             of_bias if needs_bias else None,
             of_residual if needs_residual else None,

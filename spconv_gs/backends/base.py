@@ -13,7 +13,7 @@ from kernel_maps.sites import Sites
 from kernel_maps.table import Table
 
 if TYPE_CHECKING:
-    from spconv_gs.backends.gpu_maps.static_maps import StaticMaps
+    from spconv_gs.backends.static import StaticMaps
 
 # How matrix units may multiply fp32: as it is, rounded to TF32, or split into two or three bfloat16 parts, which takes
 # three or six products. A back end may be more accurate than it is asked to be.
@@ -248,9 +248,9 @@ class Backend(ABC):
         """Levels of so many rows each, if it `has_static_maps`."""
         if not self.has_static_maps:
             return None
-        from spconv_gs.backends.gpu_maps.static_maps import StaticMaps  # It needs Triton.
+        from spconv_gs.backends.gpu_maps import static_maps  # It needs Triton.
 
-        return StaticMaps(capacities, device)
+        return static_maps.StaticMaps(capacities, device)
 
     def gs_gemm(self, gemm: Gemm) -> None:
         """Torch's own operations, unless a back end has a kernel."""

@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 from spconv_gs.compat.aliasing import install
+from spconv_gs.compat.spconv.backbones import optimize_backbones
 
 
 def main() -> None:
-    usage = "%(prog)s [-h] (SCRIPT | -m MODULE) [ARG ...]"
+    usage = "%(prog)s [-h] [--optimize] (SCRIPT | -m MODULE) [ARG ...]"
     parser = argparse.ArgumentParser("python -m spconv_gs.compat", usage, __doc__)
+    parser.add_argument("--optimize", action="store_true", help="optimize the program's sparse backbones in place")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
     options = parser.parse_args()
@@ -23,6 +25,8 @@ def main() -> None:
         # As under `python SCRIPT`, the script's folder takes the working directory's place on the path.
         sys.path[: 0 if getattr(sys.flags, "safe_path", False) else 1] = [str(Path(program).resolve().parent)]
     install()
+    if options.optimize:
+        optimize_backbones()
     sys.argv = options.command
     if options.is_module:
         runpy.run_module(program, run_name="__main__", alter_sys=True)

@@ -1,17 +1,16 @@
-"""`optimize`: a model traced once, fused, and replayed as a CUDA graph.
+"""`optimize`: a model recorded once as a list of steps, fused, and replayed as CUDA graphs."""
 
-A `Runner` stands in for a module's forward. It sorts calls by their arguments, and for each kind makes a `Program`
-(tracing), fuses it (fusion), finds the part that can run on padded rows (partition) and captures that (replay).
-"""
+from typing import Any, Literal, TypeVar, overload
 
-import copy
-from typing import Any
-
+import torch
 from torch import nn
 
-from spconv_gs.compat.pytorch.conv import SparseConvolution
-from spconv_gs.inference.runner import Runner
-from spconv_gs.nn.conv import _Convolution
+from spconv_gs import _torch
+from spconv_gs.inference.copying import independent_copy
+from spconv_gs.inference.results import needs_gradients
+from spconv_gs.inference.runner import Runner, with_runners
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 class Optimized(nn.Module):
@@ -19,53 +18,77 @@ class Optimized(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
-        for name, module in model.named_modules():
-            # A part is traced only if what calls it cannot be. One layer alone gains nothing from a graph.
-            layers = sum(isinstance(part, _Convolution | SparseConvolution) for part in module.modules())
-            if (not name or layers > 1) and not isinstance(module.forward, Runner):
-                module.forward = Runner(module, vars(module).get("forward"))
-        model.register_load_state_dict_post_hook(_forget_traces)
+        self.model = with_runners(model)
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.model(*args, **kwargs)
+        if _torch.transformed():
+            raise RuntimeError("an optimized copy gives no tangents and cannot run under torch.func: use the original")
+        if not torch.is_grad_enabled():
+            return self.model(*args, **kwargs)
+        if needs_gradients((args, kwargs)):
+            raise RuntimeError(
+                "an optimized copy gives no gradients, but its input requires one: "
+                "call it under torch.no_grad(), or use optimize(model, inplace=True)"
+            )
+        with torch.no_grad():
+            return self.model(*args, **kwargs)
 
     def report(self) -> str:
-        """For the calls so far: what was fused and captured, and what ran eagerly and why."""
-        lines = [
-            f"{name or type(self.model).__name__}: {line}"
-            for name, runner in _runners_in(self.model).items()
-            for line in runner.report()
-        ]
-        return "\n".join(lines) or "not called yet"
+        return report(self.model)
 
     def train(self, mode: bool = True) -> "Optimized":
         """It stays in eval mode, also inside a model that trains."""
         return super().train(False)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        _forget_traces(self.model)
+        for runner in _runners_in(self.model).values():
+            runner.forget()
         return super()._apply(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """It also takes the original's state dict."""
+        own = self.model.state_dict(keep_vars=True).keys()
+        if not any(f"{prefix}model.{key}" in state_dict for key in own):
+            for key in [key for key in own if prefix + key in state_dict]:
+                state_dict[f"{prefix}model.{key}"] = state_dict.pop(prefix + key)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+@overload
+def optimize(model: nn.Module, *, inplace: Literal[False] = False) -> Optimized: ...
+@overload
+def optimize(model: Model, *, inplace: Literal[True]) -> Model: ...
+def optimize(model: nn.Module, *, inplace: bool = False) -> nn.Module:
+    """A model that takes the same arguments and gives the same results, faster.
+
+    Norms, biases, residuals and activations fold into the convolutions, and on a GPU inference replays as CUDA graphs,
+    for clouds of any size. By default it is a copy for inference, which later changes to `model` do not reach. With
+    `inplace` it is `model` itself, which trains too. `report` tells what could not be captured, and why.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"optimize takes a torch.nn.Module, got {type(model).__name__}")
+    if inplace:
+        return model if isinstance(model, Optimized) else with_runners(model)
+    return Optimized(independent_copy(model.model if isinstance(model, Optimized) else model).requires_grad_(False))
+
+
+def unoptimize(model: Model) -> Model:
+    """Undo `optimize(model, inplace=True)`, and free the graphs."""
+    for module in model.modules():
+        if isinstance(runner := vars(module).get("forward"), Runner):
+            del module.forward
+            if runner.own_forward is not None:
+                module.forward = runner.own_forward  # type: ignore[method-assign]
+    return model
+
+
+def report(model: nn.Module) -> str:
+    """For an optimized model's calls so far: what was fused and captured, and what ran eagerly and why."""
+    runners = _runners_in(model)
+    lines = [f"{name or type(model).__name__}: {line}" for name, runner in runners.items() for line in runner.report()]
+    return "\n".join(lines) or ("not called yet" if runners else "not optimized")
 
 
 def _runners_in(model: nn.Module) -> dict[str, Runner]:
     return {name: module.forward for name, module in model.named_modules() if isinstance(module.forward, Runner)}
-
-
-def _forget_traces(model: nn.Module, *_: Any) -> None:
-    for runner in _runners_in(model).values():
-        runner.forget()
-
-
-def optimize(model: nn.Module) -> Optimized:
-    """A copy of `model` for inference, which takes the same arguments and gives the same results, faster.
-
-    Norms, biases, residuals and activations fold into the convolutions, and on a GPU the maps and the network
-    replay as a CUDA graph, for clouds of any size. The first call traces the model, which takes seconds.
-    Later changes to `model` do not reach the copy. `report()` tells what could not be captured, and why.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"optimize takes a torch.nn.Module, got {type(model).__name__}")
-    inner = model.model if isinstance(model, Optimized) else model
-    return Optimized(copy.deepcopy(inner).requires_grad_(False))

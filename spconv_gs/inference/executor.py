@@ -1,108 +1,65 @@
-"""Runs one fused program: by a replay that has room for the cloud, or else step by step on its exact rows."""
+"""Runs a list of steps: in inference as graphs with eager steps between them, and in training after a graph of maps."""
 
-from collections import Counter
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
-import torch
-
-from kernel_maps.table import padded_rows
-from spconv_gs.inference.call import Call
-from spconv_gs.inference.fusion import FusedConv, fuse
-from spconv_gs.inference.nodes import module_of, name_of
-from spconv_gs.inference.partition import GIVEN, Partition
-from spconv_gs.inference.program import Program, Steps, Values, substituted
-
-if TYPE_CHECKING:
-    from spconv_gs.inference.replay import Replay
-
-# Padding costs time, so a first replay gets little. A cloud that outgrows it shows that sizes vary, and gets more.
-_FIRST_HEADROOM, _LATER_HEADROOM = 1.125, 1.25
-# A replay costs more as its room grows, so a cloud that would fill less of it gets another.
-_LEAST_FILL = 0.4
-_ALWAYS_FILLED = 4096
-_MOST_REPLAYS = 4
+from spconv_gs.inference.calls import Call
+from spconv_gs.inference.graphs import Graph
+from spconv_gs.inference.layout import Layout
+from spconv_gs.inference.segments import segments_of, why_no_graph
+from spconv_gs.inference.steps import Convolution, Dense, Step, StepList
+from spconv_gs.inference.training import MapsAhead, with_maps_ahead
+from spconv_gs.inference.values import Value, Values
 
 
 class Executor:
-    def __init__(self, program: Program, call: Call) -> None:
-        self._program, self._folded = program, fuse(program)
-        self._partition = partition = Partition(program, call.by_row, call.device)
-        self._outputs = program.outputs
-        self._exact = Steps(program.operations, [*self._outputs, *partition.level_of])
-        self._late = Steps(partition.late, self._outputs)
-        self._late_constants = {node: value for node, value in program.constants.items() if node in partition.wanted}
-        self._can_replay = any(isinstance(node.target, FusedConv) for node in partition.captured)
-        self._device = call.device
-        # The latest used comes last.
-        self._replays: list[Replay] = []
-        self._replayed = self._captures = 0
-        self._unfit: Counter[str] = Counter()
+    def __init__(self, steps: list[Step], results: list[Value], weights: Values, trains: bool) -> None:
+        self._no_graph = why_no_graph(steps)
+        self._parts: list[tuple[StepList, Graph | None]] = []
+        if self._no_graph or trains:
+            steps = steps if self._no_graph else with_maps_ahead(steps, results)
+            self._parts.append((StepList(steps, results), None))
+        else:
+            self._cut(steps, results, weights)
+        self._graphs = [graph for _, graph in self._parts if graph is not None]
+        self._of_maps = [step.graph for step in steps if isinstance(step, MapsAhead)]
 
-    def __call__(self, call: Call) -> Any:
-        values = self._by_replay(call) if self._can_replay else self._exactly(call)
-        return self._program.recipe.rebuild(call, list(substituted(self._outputs, values)))
+    def _cut(self, steps: list[Step], results: list[Value], weights: Values) -> None:
+        wanted = set(results)
+        for before, graph, during in reversed(segments_of(steps, results)):
+            if any(isinstance(step, Convolution) and step.map for step in graph):
+                replayed = Graph(Layout(graph, weights), during, wanted, weights)
+            else:
+                before, graph, during, replayed = before + during + graph, [], [], None
+            wanted = wanted | _reads(graph + during)
+            self._parts.insert(0, (StepList(before, wanted), replayed))
+            wanted = wanted | _reads(before)
 
-    def _exactly(self, call: Call) -> Values:
-        return self._exact.run(self._program.constants | self._program.inputs_of(call))
-
-    def _by_replay(self, call: Call) -> Values:
-        from spconv_gs.inference.replay import Overflow, Unfit  # It needs Triton.
-
-        replay = next((each for each in reversed(self._replays) if _suits(each.rooms[GIVEN], call.rows)), None)
-        replay = replay or self._make_room(call, None)
-        self._replays.remove(replay)
-        self._replays.append(replay)
-        try:
-            try:
-                values = replay(call)
-            except Overflow:
-                values = self._make_room(call, replay)(call)
-        except Unfit as unfit:
-            values = self._exactly(call)
-            self._unfit[str(unfit)] += 1
-            return values
-        self._replayed += 1
-        return self._late.run(values | self._late_constants)
-
-    def _make_room(self, call: Call, outgrown: "Replay | None") -> "Replay":
-        from spconv_gs.inference.replay import Replay
-
-        values, headroom = self._exactly(call), _LATER_HEADROOM if self._replays else _FIRST_HEADROOM
-        rooms = [padded_rows(int(call.rows * headroom))]
-        for level in self._partition.levels.values():
-            rooms.append(padded_rows(int(len(values[level.node]) * headroom)))
-        del values
-        if outgrown is not None:
-            rooms = list(map(max, rooms, outgrown.rooms))
-            self._replays.remove(outgrown)
-        del self._replays[: 1 - _MOST_REPLAYS]
-        # Its buffers outlive the call, and later ones may write to them outside inference mode.
-        with torch.inference_mode(False), torch.no_grad():
-            self._replays.append(Replay(self._program, self._partition, rooms, call))
-        self._captures += 1
-        return self._replays[-1]
+    def run(self, values: Values, verify: Callable[[], None]) -> None:
+        """`verify` raises if the steps are not the model's. The first graph hides the time that it takes."""
+        if not self._graphs:
+            verify()
+        for before, graph in self._parts:
+            before.run(values)
+            if graph is not None:
+                graph.run(values, verify if graph is self._graphs[0] else None)
 
     def report(self) -> list[str]:
-        folded, partition = self._folded, self._partition
-        lines = [
-            f"{folded['convolutions']} convolutions; folded in: {folded['norms']} norms or scales, "
-            f"{folded['residuals']} residuals, {folded['activations']} activations"
-        ]
-        if not self._can_replay:
-            reason = next(iter(partition.reasons.values()), "it has no convolution")
-            return [*lines, f"no graph: {reason}"]
-        how = "a CUDA graph" if self._device.type == "cuda" else "padded steps"
-        rooms = ", ".join(str(replay.rooms[GIVEN]) for replay in self._replays)
-        lines.append(
-            f"{len(partition.captured)} operations ran as {how} in {self._replayed} calls, "
-            f"after {self._captures} captures; there is room for {rooms} voxels"
-        )
-        lines += [f"{count} calls ran without the graph: {reason}" for reason, count in self._unfit.items()]
-        for node, reason in partition.reasons.items():
-            place = f" in {module_of(node)}" * bool(module_of(node))
-            lines.append(f"{name_of(node)}{place} and what depends on it run eagerly: {reason}")
-        return lines
+        if self._no_graph:
+            return [f"no graph: {self._no_graph}"]
+        return [line for graph in self._graphs + self._of_maps for line in graph.report()] + self.eager_steps()
+
+    def eager_steps(self, between_graphs: bool = False) -> list[str]:
+        lines, with_graph = [], [at for at, (_, graph) in enumerate(self._parts) if graph is not None]
+        for at, (before, _) in enumerate(self._parts if with_graph else []):
+            between = with_graph[0] < at <= with_graph[-1]
+            for step in before.steps if between or not between_graphs else []:
+                if isinstance(step, Dense):
+                    lines.append(f"{step.place}`dense` runs eagerly: it needs a read-back")
+                elif isinstance(step, Call) and (step.reason or (between and step.outs[0].is_tensor)):
+                    reason = step.reason or "it takes the result of a step that does"
+                    lines.append(f"{step.place}`{step.name.removeprefix('spconv_gs.')}` runs eagerly: {reason}")
+        return list(dict.fromkeys(lines))
 
 
-def _suits(room: int, rows: int) -> bool:
-    return rows <= room and (rows >= room * _LEAST_FILL or room <= _ALWAYS_FILLED)
+def _reads(steps: list[Step]) -> set[Value]:
+    return {value for step in steps for value in step.reads}

@@ -1,4 +1,4 @@
-"""One pass of a program's captured part, over buffers with room for more rows than the cloud has."""
+"""One pass of a graph's steps, over buffers with a capacity of more rows than the cloud has."""
 
 import contextlib
 import math
@@ -7,131 +7,132 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 
-from kernel_maps.geometry import Geometry
-from kernel_maps.map_tables import MapTables
 from kernel_maps.segments import accumulator_dtype
-from kernel_maps.sites import owned_coords
-from spconv_gs import backends
-from spconv_gs.autograd import pool
-from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
-from spconv_gs.backends.gpu_maps.sorting import expect_reuse
-from spconv_gs.backends.gpu_maps.static_maps import StaticMaps
-from spconv_gs.backends.gpu_maps.tiles import tiles_of
-from spconv_gs.custom_ops.cache import decode
-from spconv_gs.inference.fusion import FusedConv
-from spconv_gs.inference.nodes import arguments_of, name_of
-from spconv_gs.inference.partition import GIVEN, Partition, dims_of, is_reversed, reduces_rows
-from spconv_gs.inference.program import call_target
+from kernel_maps.sites import check_layout
+from spconv_gs import planning
+from spconv_gs.autograd.conv import conv_forward
+from spconv_gs.backends.static import StaticMaps
+from spconv_gs.inference.calls import Call
+from spconv_gs.inference.capture import Streams
+from spconv_gs.inference.layout import Layout
+from spconv_gs.inference.padding import dims_of, reduces_rows, rows_of
+from spconv_gs.inference.steps import Convolution, Grid, Map, Step
+from spconv_gs.inference.values import Values
+from spconv_gs.inference.weights import LiveWeights
 
 _NEUTRAL = {"sum": 0.0, "mean": 0.0, "amax": -math.inf, "max": -math.inf, "amin": math.inf, "min": math.inf}
 
 
 class PaddedPass:
-    """Maps depend on coordinates alone, so with a `side` stream they run ahead of the layers, as in an earlier pass."""
+    def __init__(self, layout: Layout, maps: StaticMaps, weights: LiveWeights, streams: Streams | None) -> None:
+        self._layout, self._maps, self._weights, self._streams = layout, maps, weights, streams
+        self._levels = streams and streams.levels
+        self._table_streams: dict[Any, torch.cuda.Stream] = {}
+        maps.start()
+        if self._levels is not None:
+            self._levels.wait_stream(torch.cuda.current_stream())
+        weights.refresh(maps)
 
-    def __init__(
-        self,
-        partition: Partition,
-        reservation: StaticMaps,
-        earlier: "PaddedPass | None" = None,
-        side: torch.cuda.Stream | None = None,
-    ) -> None:
-        self._partition, self._reservation, self._side = partition, reservation, side
-        self._earlier_maps = {} if earlier is None else earlier._maps
-        self._sites: dict[int, HashedSites] = {}
-        self._maps: dict[tuple[int, int, Geometry], MapTables] = {}
-        self._built: set[Any] = set()
+    def __call__(self, step: Step, values: Values) -> None:
+        if isinstance(step, Grid):
+            self._grid(step, values)
+        elif isinstance(step, Map):
+            self._map(step, values)
+        elif isinstance(step, Convolution):
+            self._convolve(step, values)
+        elif isinstance(step, Call):
+            self._call(step, values)
+        else:
+            step.run(values)
 
-    def __call__(self, node: Node, args: Any, kwargs: Any) -> Any:
-        name, partition = name_of(node).removeprefix("spconv_gs."), self._partition
-        if node in partition.level_of:
-            return self._coords(partition.level_of[node], args[0])
-        if isinstance(node.target, FusedConv):
-            return node.target.over(self._map(node, node.target.geometry), args[0], args[3])
-        if name in ("sum_pool", "max_pool"):
-            return self._pool(node, *args)
-        if name == "spread":
-            return args[0].index_select(0, args[1][:, 0].clamp(0, args[2] - 1))
-        if name == "reduce_samples":
-            return self._reduce_samples(node, *args)
-        if node.args and reduces_rows(node) and node.args[0] in partition.rows_of:
-            return self._reduce_rows(node, args, kwargs)
-        return call_target(node, args, kwargs)
+    def _grid(self, step: Grid, values: Values) -> None:
+        layout, number = self._layout, self._layout.number_of[step.out]
+        if step.geometry is None:
+            rows, given = layout.levels[number].rows, values[step.source]
+            coords = given.to(check_layout(given)).contiguous()
+            with _on(self._levels, after_layers=coords is not given or step.source not in layout.inputs):
+                counted_by = None if rows in layout.given else layout.counted_by[rows]
+                self._maps.index(number, coords, layout.levels[number].halvings, counted_by)
+        elif not self._maps.holds(number):
+            with _on(self._levels):
+                self._maps.generate(number, layout.number_of[step.source], step.geometry.reach)
+        if step is layout.last_grid:
+            with _on(self._levels):
+                self._maps.finish()
+                if self._streams is not None and self._streams.counted is not None:
+                    self._streams.counted.record()
+        values[step.out_coords] = self._maps.coords(number)
 
-    @contextlib.contextmanager
-    def _aside(self, after_layers: bool = False) -> Iterator[None]:
-        if self._side is None:
-            yield
-            return
-        main = torch.cuda.current_stream()
-        if after_layers:
-            self._side.wait_stream(main)
-        with torch.cuda.stream(self._side):
-            yield
-        main.wait_stream(self._side)
-
-    def _coords(self, number: int, given: Tensor) -> Tensor:
-        if number not in self._sites:
-            _, source, geometry, halvings = self._partition.levels[number]
-            if geometry is None:
-                coords = owned_coords(given)
-                with self._aside(after_layers=True):
-                    made = self._reservation.index(number, coords, halvings, None if source == GIVEN else source)
+    def _map(self, step: Map, values: Values) -> None:
+        layout, stream = self._layout, None
+        source, target = layout.number_of[step.source], layout.number_of[step.target]
+        if self._streams is not None:
+            # A grid and its halvings have their tables in shared buffers, which one stream must build.
+            key, streams = (layout.built_with(target if step.reverse else source), step.geometry), self._streams.tables
+            stream = self._table_streams.setdefault(key, streams[len(self._table_streams) % len(streams)])
+            stream.wait_stream(self._streams.levels)
+        which, in_channels = (source, target, step.geometry, step.reverse), layout.convolved.get(step.out)
+        with _on(stream):
+            if layout.trains:
+                values[step.out] = self._maps.tables_to_train(*which, in_channels, step.out in layout.pooled)
             else:
-                with self._aside():
-                    made = [self._reservation.generate(number, self._sites[source], geometry.reach)]
-            self._sites.update(enumerate(made, number))
-        return self._sites[number].coords
+                values[step.out] = self._maps.tables(*which, in_channels is not None, step.out in layout.pooled)
 
-    def _map(self, node: Node, encoded: list[int]) -> MapTables:
-        inputs, outputs = (self._partition.level_of[grid] for grid in node.args[1:3])  # type: ignore[index]
-        key, reverse = (inputs, outputs, decode(tuple(encoded))), is_reversed(node)
-        if key not in self._maps:
-            self._maps[key] = MapTables(self._sites[inputs], self._sites[outputs], key[2])
-        if (key, reverse) not in self._built:
-            self._built.add((key, reverse))
-            with self._aside():
-                table, earlier = self._maps[key].gather(reverse).table, self._earlier_maps.get(key)
-                expect_reuse(table)
-                for arrange in [] if earlier is None else earlier.gather(reverse).table.arrangers:
-                    arrange(table)
-                # On the way up most of a row's offsets are empty, and here the sort that skips them costs no time.
-                if reverse and isinstance(node.target, FusedConv):
-                    tiles_of(table)
-        return self._maps[key]
+    def _convolve(self, step: Convolution, values: Values) -> None:
+        features, weight = values[step.features], self._weights.cast.get(step, values[step.weight])
+        if step.map is not None:
+            call = planning.plan_for(features, weight, step.groups), values[step.map], step.reverse, False
+            values[step.out] = conv_forward(
+                features, weight, call, step.epilogue(values, self._weights.folded.get(step))
+            )
+        elif step.is_left_to_torch:
+            step.run(values)
+        else:
+            features, weight = features.to(step.out.dtype), weight.to(step.out.dtype)[:, None]
+            epilogue = step.epilogue(values, self._weights.folded.get(step))
+            conv = planning.plan_for(features, weight, 1).conv
+            values[step.out] = conv(features, weight, self._maps.identity(len(features)), False, epilogue)
 
-    def _pool(
-        self, node: Node, features: Tensor, inputs: Tensor, outputs: Tensor, geometry: list[int], *_: Any
-    ) -> Tensor:
-        tables, reverse = self._map(node, geometry), is_reversed(node)
-        backend = backends.choose(features.device, features.dtype)
-        if name_of(node) == "spconv_gs.max_pool":
-            return pool.window_peaks(features, backend, tables)[0]
-        scale = pool.mean_scale(tables, reverse, features.dtype) if arguments_of(node)["weighting"] == "mean" else None
-        return pool.window_sums(features, backend, tables, reverse, scale)
+    def _call(self, step: Call, values: Values) -> None:
+        for count in [value for value in step.reads if not value.is_tensor]:
+            values[count] = len(values[step.reads[0]])
+        args, kwargs = step.operands(values)
+        if step.name == "spconv_gs.spread":
+            values[step.outs[0]] = args[0].index_select(0, args[1][:, 0].clamp(0, args[2] - 1))
+        elif step.name == "spconv_gs.reduce_samples":
+            values[step.outs[0]] = self._reduce_samples(step, *args)
+        elif not reduces_rows(step):
+            step.apply(values, args, kwargs)
+        elif step.name != "mean":
+            masked = args[0].where(self._real_rows(step, args[0])[1], _NEUTRAL[step.name])
+            step.apply(values, (masked, *args[1:]), kwargs)
+        else:
+            (count, real), (out,), dims = self._real_rows(step, args[0]), step.outs, dims_of(step)
+            total = args[0].where(real, 0).sum(dims, dtype=accumulator_dtype(out.dtype)).view(out.shape)
+            values[out] = (total / (count * math.prod(args[0].shape[dim] for dim in dims if dim))).to(out.dtype)
 
-    def _real_rows(self, node: Node, values: Tensor) -> tuple[Tensor, Tensor]:
-        """How many of the rows of an operation's first argument are real, and which."""
-        count = self._reservation.rows(self._partition.rows_of[node.all_input_nodes[0]])
-        return count, (torch.arange(len(values), device=values.device) < count).view(-1, *[1] * (values.ndim - 1))
+    def _real_rows(self, step: Call, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """How many of the rows of a step's first argument are real, and which."""
+        count = self._maps.rows(self._layout.counted_by[rows_of(step.reads[0])])
+        return count, (torch.arange(len(tensor), device=tensor.device) < count).view(-1, *[1] * (tensor.ndim - 1))
 
-    def _reduce_rows(self, node: Node, args: Any, kwargs: Any) -> Any:
-        values, name = args[0], name_of(node)
-        count, real = self._real_rows(node, values)
-        masked = values.where(real, _NEUTRAL[name])
-        if name != "mean":
-            return call_target(node, (masked, *args[1:]), kwargs)
-        given, dims = arguments_of(node), dims_of(node)
-        dtype = given["dtype"] or values.dtype
-        total = masked.sum(dims, bool(given.get("keepdim")), dtype=accumulator_dtype(dtype))
-        return (total / (count * math.prod(values.shape[dim] for dim in dims if dim))).to(dtype)
-
-    def _reduce_samples(self, node: Node, values: Tensor, coords: Tensor, batch_size: int, reduction: str) -> Tensor:
-        sample = coords[:, :1].where(self._real_rows(node, values)[1], -1)
-        results = []
+    def _reduce_samples(self, step: Call, tensor: Tensor, coords: Tensor, batch_size: int, reduction: str) -> Tensor:
+        sample, results = coords[:, :1].where(self._real_rows(step, tensor)[1], -1), []
         for members in (sample == number for number in range(batch_size)):
-            masked = values.where(members, _NEUTRAL[reduction])
+            masked = tensor.where(members, _NEUTRAL[reduction])
             results.append(masked.sum(0) if reduction == "sum" else masked.amax(0).where(members.any(), 0))
         return torch.stack(results)
+
+
+@contextlib.contextmanager
+def _on(stream: torch.cuda.Stream | None, after_layers: bool = False) -> Iterator[None]:
+    if stream is None:
+        yield
+        return
+    main = torch.cuda.current_stream()
+    if after_layers:
+        stream.wait_stream(main)
+    with torch.cuda.stream(stream):
+        yield
+    main.wait_stream(stream)

@@ -1,22 +1,21 @@
-"""A program's captured part with buffers of one size: a CUDA graph on a GPU, and the same steps in a loop elsewhere."""
+"""A segment's graph with buffers of one size: a CUDA graph on a GPU, and the same steps in a loop elsewhere."""
 
 import functools
 import operator
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from kernel_maps.geometry import Shape
-from kernel_maps.streams import StreamOrder
-from spconv_gs.backends.gpu_maps.levels import Header
-from spconv_gs.backends.gpu_maps.static_maps import StaticMaps, rows_in
-from spconv_gs.custom_ops.grids import LEAST_ROWS
-from spconv_gs.inference.call import Call
-from spconv_gs.inference.nodes import arguments_of, sizes_of
+from spconv_gs.inference.capture import Streams, captured, free
+from spconv_gs.inference.layout import Layout, has_rows
 from spconv_gs.inference.padded import PaddedPass
-from spconv_gs.inference.partition import GIVEN, Partition
-from spconv_gs.inference.program import Program, Steps, Values
+from spconv_gs.inference.padding import LEAST_ROWS, TOO_FEW_ROWS, rows_of
+from spconv_gs.inference.steps import Grid, Map, StepList
+from spconv_gs.inference.values import Value, Values, resolved
+from spconv_gs.inference.weights import LiveWeights
 
 
 class Unfit(Exception):
@@ -27,152 +26,140 @@ class Overflow(Unfit):
     pass
 
 
-class Replay:
-    def __init__(self, program: Program, partition: Partition, rooms: list[int], call: Call) -> None:
-        self.rooms, self._program, self._partition = rooms, program, partition
-        self._reservation, self._streams = StaticMaps(rooms, call.device), StreamOrder(call.device)
-        self._buffers = [
-            tensor.new_zeros(rooms[GIVEN], *tensor.shape[1:]) if by_row else tensor.new_zeros(tensor.shape)
-            for tensor, by_row in zip(call.tensors, call.by_row, strict=True)
-        ]
-        wanted, levels = partition.wanted, partition.levels
-        self._results = [node for node in partition.captured if node in wanted]
-        self._counts = {node: level for node, level in partition.counts.items() if node in wanted}
-        self._given = {node: place for node, place in program.tensors.items() if node in wanted}
-        self._captured = Steps(partition.captured, self._results)
-        self._bounds = {number: arguments_of(level.node) for number, level in levels.items() if level.geometry is None}
-        # Little is worked out before a replay starts, as the GPU is idle until then.
-        bounds = {used for number in self._bounds for used in levels[number].node.all_input_nodes}
-        self._bound_steps = Steps(_sources(partition.on_host, bounds), [*partition.on_host, *program.sizes])
-        self._wanted_steps = Steps(_sources(partition.on_host, wanted), [*partition.on_host, *program.sizes])
-        self._columns = [1] + [sizes_of(level.node)[1] for level in levels.values()]
-        self._halvings = {first + n + 1 for first, level in levels.items() for n in range(level.halvings)}
-        self._shaped = _shaped_levels(partition, self._halvings)
-        self._holding_given = [GIVEN, *(number for number in self._bounds if levels[number].source == GIVEN)]
-        self._sizes: Any = None
-        self._numbers: Values = {}
-        self._shapes: dict[int, Shape | None] = {}
-        self._pass: PaddedPass | None = None
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._values: Values = {}
-        if call.device.type == "cuda":
-            self._load(call)
-            self._capture()
+class Repeats(Unfit):
+    pass
 
-    def __call__(self, call: Call) -> Values:
-        """The values that the rest of the program reads, cut to their real rows. They are the caller's to keep."""
-        self._streams.join()
-        self._load(call)
+
+class Replay:
+    def __init__(
+        self, layout: Layout, weights: LiveWeights, wanted: set[Value], capacities: list[int], values: Values
+    ) -> None:
+        """`capacities` has one for each level. `values` are those of a call."""
+        self.capacities, self._layout, self._weights = capacities, layout, weights
+        self._maps: Any = layout.backend.static_maps(capacities, layout.device)
+        self._buffers: Values = {}
+        for value in layout.inputs:
+            rows = [capacities[layout.counted_by[rows_of(value)]]] if has_rows(value) else value.shape[:1]
+            self._buffers[value] = torch.zeros((*rows, *value.shape[1:]), dtype=value.dtype, device=value.device)
+        made = [value for step in layout.steps for value in step.writes if value in wanted and value.is_tensor]
+        self._results = {value: layout.counted_by[rows_of(value)] if has_rows(value) else None for value in made}
+        self._lent = [step.out for step in layout.steps if isinstance(step, Map) and layout.trains]
+        self._borrowers: list[weakref.ref[Any]] = []
+        self._steps = StepList(layout.steps, made + self._lent)
+        grids = {number: level.grid for number, level in enumerate(layout.levels) if level.grid is not None}
+        self._roots = {number: grid for number, grid in grids.items() if grid.geometry is None}
+        self._counts = {grid.writes[2]: number for number, grid in grids.items() if grid.geometry is not None}
+        halvings = {first + n + 1 for first, level in enumerate(layout.levels) for n in range(level.halvings)}
+        self._checked = [number for number in grids if number not in halvings]
+        self._given = {
+            n: layout.given[level.rows]
+            for n, level in enumerate(layout.levels)
+            if level.rows in layout.given and not (level.grid and level.grid.geometry)
+        }
+        self._bounds: Any = None
+        self._shapes: dict[int, Shape | None] = {}
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._counted: torch.cuda.Event | None = None
+        self._values: Values = {}
+        if layout.device.type == "cuda":
+            self._load(values)
+            self._capture(values)
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether a backward pass may still read its maps."""
+        return any(borrower() is not None for borrower in self._borrowers)
+
+    def run(self, values: Values, meanwhile: Callable[[], None]) -> None:
+        """Adds what later steps read, cut to its real rows. It waits for the counts, but not for the layers."""
+        rows = self._load(values)
         if self._graph is None:
-            self._run(None)
+            self._pass(values, None)
         else:
             self._graph.replay()
-        # Whatever does not depend on the counts is done while the GPU works.
-        rows_of, values = self._partition.rows_of, self._wanted_steps.run(dict(self._sizes))
-        values |= {node: call.tensors[place].contiguous() for node, place in self._given.items()}
-        for node in self._results:
-            if rows_of.get(node, GIVEN) == GIVEN:
-                values[node] = _copied(self._values[node], call.rows if node in rows_of else None)
-        if self._graph is not None:
-            torch.cuda.current_stream(call.device).synchronize()
-        rows = self._checked_rows()
-        for node in self._results:
-            if node not in values:
-                values[node] = _copied(self._values[node], rows[rows_of[node]])
-        return values | {node: rows[level] for node, level in self._counts.items()}
+        try:
+            results = {
+                value: (self._values[value] if level is None else self._values[value][: rows[level]]).clone()
+                for value, level in self._results.items()
+                if level is None or level in rows
+            }
+            meanwhile()
+        finally:
+            if self._graph is not None:
+                (self._counted or torch.cuda.current_stream(self._layout.device)).synchronize()
+        found = self._checked_rows()
+        for value, level in self._results.items():
+            values[value] = results[value] if value in results else self._values[value][: found[level or 0]].clone()
+        for count, level in self._counts.items():
+            values[count] = found[level]
+        for value in self._lent:
+            values[value] = self._values[value](found)
+        self._borrowers = [weakref.ref(values[value]) for value in self._lent]
 
-    def _load(self, call: Call) -> None:
-        rows = call.rows
-        for buffer, tensor, by_row in zip(self._buffers, call.tensors, call.by_row, strict=True):
-            (buffer[:rows] if by_row else buffer).copy_(tensor)
-        for level in self._holding_given:
-            self._reservation.describe_rows(level, rows)
-        if (sizes := self._program.shape_of(call)) != self._sizes:
-            self._sizes = None
-            self._describe_shapes(self._bound_steps.run(dict(sizes)))
-            self._sizes = sizes
+    def close(self) -> None:
+        """Gives its memory back for the next capture, though its caller still holds it."""
+        free(vars(self))
 
-    def _describe_shapes(self, numbers: Values) -> None:
-        self._numbers = numbers
-        for number in self._shaped:
-            _, source, geometry, _ = self._partition.levels[number]
-            if geometry is not None:
-                shape = geometry.output_shape(self._shapes[source])
-            elif (shape := self._bounds[number]["shape"]) is not None:
-                shape = tuple(numbers.get(size, size) for size in shape)
+    __del__ = close
+
+    def _load(self, values: Values) -> dict[int, int]:
+        """Returns the rows of the levels that are known beforehand."""
+        for value, buffer in self._buffers.items():
+            tensor = values[value]
+            (buffer[: tensor.shape[0]] if buffer.ndim else buffer).copy_(tensor)
+        rows = {number: values[value].shape[0] for number, value in self._given.items()}
+        for number, count in rows.items():
+            self._maps.describe_rows(number, count)
+        bounds = {number: resolved((root.shape, root.batch_size), values) for number, root in self._roots.items()}
+        if bounds != self._bounds:
+            self._bounds, self._shapes = None, {}
+            for number in self._checked:
+                if (shape := self._shape_of(number, bounds)) is not None:
+                    self._maps.describe_shape(number, shape)
+            self._bounds = bounds
+        return rows
+
+    def _shape_of(self, number: int, bounds: Any) -> Shape | None:
+        """The device works out the shapes of halvings, so the host needs one only on the way to another level's."""
+        if number not in self._shapes:
+            grid: Any = self._layout.levels[number].grid
+            if grid.geometry is not None:
+                shape = grid.geometry.output_shape(self._shape_of(self._layout.number_of[grid.source], bounds))
+            elif (shape := bounds[number][0] and tuple(bounds[number][0])) and min(shape) < 1:
+                raise Unfit("an empty shape")
             self._shapes[number] = shape
-            if shape is not None:
-                self._reservation.describe_shape(number, shape)
+        return self._shapes[number]
 
-    def _run(self, side: torch.cuda.Stream | None) -> None:
-        program, partition = self._program, self._partition
-        values = Steps(partition.on_host, [*partition.on_host, *program.sizes]).run(program.constants | self._sizes)
-        values |= {node: self.rooms[level] for node, level in partition.counts.items()}
-        values |= {node: self._buffers[place] for node, place in program.tensors.items()}
-        self._pass = PaddedPass(partition, self._reservation, self._pass, side)
-        self._reservation.send()
-        self._captured.run(values, self._pass)
-        self._reservation.fetch()
-        self._values = {node: values[node] for node in self._results}
+    def _pass(self, values: Values, streams: Streams | None) -> None:
+        padded = self._steps.run(values | self._buffers, PaddedPass(self._layout, self._maps, self._weights, streams))
+        self._values = {value: padded[value] for value in (*self._results, *self._lent)}
 
-    def _capture(self) -> None:
-        with torch.cuda.device(self._reservation.device):
+    def _capture(self, values: Values) -> None:
+        device = self._layout.device
+        with torch.cuda.device(device):
             # The first pass compiles the kernels and shows which tables are needed.
-            self._run(None)
-            graph = torch.cuda.CUDAGraph()
-            # Other threads, such as a DataLoader's, may go on using the GPU.
-            with torch.cuda.graph(
-                graph, stream=_stream(self._reservation.device, 0), capture_error_mode="thread_local"
-            ):
-                self._run(_stream(self._reservation.device, -1))
-        self._graph, self._pass = graph, None
+            self._pass(values, None)
+            torch.cuda.current_stream().synchronize()
+            self._values = {}
+            self._graph, streams = captured(functools.partial(self._pass, values), device)
+        self._counted = streams.counted
+        self._maps.release()
 
     def _checked_rows(self) -> list[int]:
-        words = self._reservation.read()
-        rows = list(map(rows_in, words))
-        if any(map(operator.gt, rows, self.rooms)):
-            raise Overflow("more voxels than there was room for")
+        rows = self._maps.found_rows()
+        if any(map(operator.gt, rows, self.capacities)):
+            raise Overflow("more voxels than the graph's capacity")
         if min(rows) < LEAST_ROWS:
-            raise Unfit(f"fewer than {LEAST_ROWS} voxels at a level")
-        for number in self._partition.levels.keys() - self._halvings:
-            _, repeats, box = Header.of(words[number], self._columns[number])
-            if number in self._bounds:
-                batch_size = self._bounds[number]["batch_size"]
-                box.check(self._shapes[number], self._numbers.get(batch_size, batch_size))
-                if repeats:
-                    raise Unfit("duplicate coordinates")
+            raise Unfit(TOO_FEW_ROWS)
+        for number in self._checked:
+            grid: Grid = self._layout.levels[number].grid  # type: ignore[assignment]
+            box, has_duplicates = self._maps.found(number, grid.out_coords.shape[1])
+            if number in self._roots:
+                box.check(self._shapes[number], self._bounds[number][1])
+                if has_duplicates:
+                    raise Repeats("duplicate coordinates")
             else:
                 box.check()
             if box.dtype(torch.int32) is not torch.int32:
                 raise Unfit("coordinates beyond int32")
         return rows
-
-
-def _sources(nodes: list[Node], results: set[Node]) -> list[Node]:
-    """Those of `nodes` that are needed for `results`."""
-    needed = set(results)
-    for node in reversed(nodes):
-        if node in needed:
-            needed.update(node.all_input_nodes)
-    return [node for node in nodes if node in needed]
-
-
-def _shaped_levels(partition: Partition, halvings: set[int]) -> list[int]:
-    """The device works out the shapes of halvings, so the host needs one only on the way to another level's."""
-    needed = partition.levels.keys() - halvings
-    for number, level in reversed(partition.levels.items()):
-        if number in needed and level.geometry is not None:
-            needed.add(level.source)
-    return sorted(needed)
-
-
-def _copied(value: Any, rows: int | None) -> Any:
-    if isinstance(value, list | tuple):
-        return [_copied(each, rows) for each in value]
-    return (value if rows is None else value[:rows]).clone()
-
-
-@functools.cache
-def _stream(device: torch.device, priority: int) -> torch.cuda.Stream:
-    """One of each, as cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device, priority)

@@ -1,100 +1,108 @@
-"""Takes a traced module's result apart into the program's outputs, and rebuilds it from each call's values."""
+"""Rebuilds a module's result from each call's values, and repeats its writes to the caller's dicts."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
-from torch import SymInt, Tensor
-from torch.utils import _pytree
+import numpy as np
+import torch
+from torch import Tensor
 
-from kernel_maps.geometry import Geometry
-from spconv_gs.ancestry import Origin
-from spconv_gs.compat.pytorch.core import SparseConvTensor
-from spconv_gs.compat.pytorch.voxels import IndiceData, Voxels
-from spconv_gs.grid import Grid
-from spconv_gs.inference.call import PLAIN_VALUES, Call, Untraceable, is_sparse
-from spconv_gs.tensor import SparseTensor, on_grid
-
-# A key of the traced input's `indice_dict`, which stands for the real input's keys.
-INPUT_KEYS = ("the input's keys",)
+from spconv_gs.inference.adapters import TYPES
+from spconv_gs.inference.arguments import Arguments
+from spconv_gs.inference.recorder import Recorder
+from spconv_gs.inference.sizes import is_number
+from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves, mapped, resolved, values_in
 
 
-class _Output(NamedTuple):
-    place: int
+class OutputSpec:
+    def __init__(self, result: Any, arguments: Arguments, recorder: Recorder) -> None:
+        # Each object is made once, after its parts.
+        self._objects: list[tuple[Value, Callable[..., Any], Any]] = []
+        known, alive = dict(arguments.originals), []
 
+        def described(leaf: Any) -> Any:
+            if is_number(leaf):
+                return leaf.value
+            if isinstance(leaf, CONSTANTS):
+                return leaf
+            if id(leaf) not in known:
+                alive.append(leaf)
+                known[id(leaf)] = recorder.value_of(leaf) if isinstance(leaf, Tensor) else made(leaf)
+            return known[id(leaf)]
 
-class _Grid(NamedTuple):
-    coords: _Output
-    shape: list[Any] | None
-    batch_size: Any
-    origins: list[tuple[int, Geometry]]
-
-
-class _Sparse(NamedTuple):
-    features: _Output
-    # Grids are numbered from the input's, which is 0.
-    grid: int
-    # For spconv's tensors alone.
-    keys: dict[Hashable, tuple[int, Geometry] | None] | None
-
-
-class Recipe:
-    def __init__(self, result: Any, input_grid: Grid | None) -> None:
-        self.outputs: list[Any] = []
-        self._grids: list[_Grid] = []
-        self._numbers = {} if input_grid is None else {input_grid: 0}
-        leaves, self._structure = _pytree.tree_flatten(result, is_sparse)
-        self._leaves = [self._sparse(leaf) if is_sparse(leaf) else self._value(leaf) for leaf in leaves]
-        self._numbers.clear()
-
-    def _value(self, value: Any) -> Any:
-        if type(value) in PLAIN_VALUES:
+        def made(leaf: Any) -> Value:
+            if type(leaf) is np.ndarray and leaf.dtype != object:
+                self._objects.append((value := Value(), leaf.copy, ()))
+            elif adapter := TYPES.get(type(leaf)):
+                parts = mapped(described, adapter.split(leaf))
+                self._objects.append((value := Value(), adapter.join, parts))
+            else:
+                raise Untraceable(f"it returns a {type(leaf).__name__}: return tensors, in plain containers if any")
             return value
-        if not isinstance(value, Tensor | SymInt):
-            raise Untraceable(f"it returns a value of type {type(value).__name__}")
-        self.outputs.append(value)
-        return _Output(len(self.outputs) - 1)
 
-    def _sparse(self, x: Any) -> _Sparse:
-        keys: Any = None
-        if type(x) is SparseConvTensor:
-            if added := x._added_attributes():
-                raise Untraceable(f"it returns a sparse tensor with the attribute {added[0]!r}")
-            keys = {key: data and (self._grid(data.grid), data.geometry) for key, data in x.indice_dict.items()}
-        elif type(x) is not SparseTensor:
-            raise Untraceable(f"it returns a value of type {type(x).__name__}")
-        return _Sparse(self._value(x.features), self._grid(x._native()._grid), keys)
+        self._result = mapped(described, result)
+        changes = [(known[id(watched)], *watched.changes()) for watched in arguments.dicts]
+        self._writes = [(given, gone, mapped(described, new)) for given, gone, new in changes if gone or new]
+        self.reads = values_in([self._result, self._writes, [parts for _, _, parts in self._objects]])
 
-    def _grid(self, grid: Grid) -> int:
-        if grid not in self._numbers:
-            origins = [(self._grid(parent), geometry) for parent, geometry in grid.origins]
-            shape = None if grid.shape is None else [self._value(size) for size in grid.shape]
-            self._grids.append(_Grid(self._value(grid.coords), shape, self._value(grid.given_batch_size), origins))
-            self._numbers[grid] = len(self._grids)
-        return self._numbers[grid]
-
-    def rebuild(self, call: Call, outputs: list[Any]) -> Any:
-        def value(part: Any) -> Any:
-            return outputs[part.place] if type(part) is _Output else part
-
-        grids: list[Any] = [call.grid]
-        for coords, shape, batch_size, origins in self._grids:
-            sizes = None if shape is None else tuple(map(value, shape))
-            made_by = (Origin(grids[number], geometry) for number, geometry in origins)
-            grids.append(Grid.of_checked(value(coords), sizes, value(batch_size), *made_by))
-        leaves = [
-            _rebuilt(leaf, value(leaf.features), grids, call) if type(leaf) is _Sparse else value(leaf)
-            for leaf in self._leaves
-        ]
-        return _pytree.tree_unflatten(leaves, self._structure)
+    def build(self, values: Values) -> Any:
+        for value, join, parts in self._objects:
+            values[value] = join(*resolved(parts, values))
+        for given, gone, new in self._writes:
+            for key in gone:
+                values[given].pop(key, None)
+            values[given].update(resolved(new, values))
+        return resolved(self._result, values)
 
 
-def _rebuilt(leaf: _Sparse, features: Tensor, grids: list[Grid], call: Call) -> Any:
-    def voxels(number: int) -> Voxels:
-        given = number == 0 and type(call.sparse) is SparseConvTensor
-        return call.sparse._voxels if given else Voxels(None, grids[number])
+def copied(arguments: Any) -> Any:
+    """With containers of their own, which a call may write to."""
+    copies: dict[int, tuple[Any, Any]] = {}
 
-    if leaf.keys is None:
-        return on_grid(features, grids[leaf.grid])
-    keys = dict(call.sparse.indice_dict) if INPUT_KEYS in leaf.keys else {}
-    keys |= {key: IndiceData(voxels(data[0]), grids[data[0]], data[1]) for key, data in leaf.keys.items() if data}
-    return SparseConvTensor._assembled(features, grids[leaf.grid], voxels(leaf.grid), keys)
+    def copy(leaf: Any) -> Any:
+        adapter = TYPES.get(type(leaf))
+        if adapter is None or adapter.join_argument is not None:
+            return leaf
+        if id(leaf) not in copies:
+            copies[id(leaf)] = leaf, adapter.join(*mapped(copy, (adapter.split_argument or adapter.split)(leaf)))
+        return copies[id(leaf)][1]
+
+    return mapped(copy, arguments)
+
+
+def agree(got: Any, want: Any, tolerance: float) -> bool:
+    """Whether two results are the same but for rounding, which may also tip a few integers."""
+    if got is want or ((adapter := TYPES.get(type(want))) and adapter.is_cache):
+        return True
+    if (isinstance(got, tuple) and isinstance(want, tuple)) or type(got) is type(want) is list:
+        return len(got) == len(want) and all(agree(*pair, tolerance) for pair in zip(got, want, strict=True))
+    if isinstance(got, Tensor) and isinstance(want, Tensor):
+        return (got.shape, got.dtype, got.device) == (want.shape, want.dtype, want.device) and _close(
+            got, want, tolerance
+        )
+    if type(got) is not type(want):
+        return False
+    if adapter:
+        contents = adapter.contents or adapter.split
+        return agree(contents(got), contents(want), tolerance)
+    if type(want) is dict:
+        keys: list[Hashable] = list(want)
+        return got.keys() == want.keys() and all(agree(got[key], want[key], tolerance) for key in keys)
+    if type(want) is float:
+        return _close(torch.tensor(got), torch.tensor(want), tolerance)
+    return bool(np.array_equal(got, want))
+
+
+def _close(got: Tensor, want: Tensor, tolerance: float) -> bool:
+    if not want.is_floating_point():
+        return bool((got != want).sum() <= tolerance * want.numel())
+    finite = want.isfinite()
+    if not torch.equal(finite, got.isfinite()):
+        return False
+    got, want = got.float().where(finite, 0), want.float().where(finite, 0)
+    return bool((got - want).norm() <= tolerance * want.norm())
+
+
+def needs_gradients(tree: Any) -> bool:
+    tensors = [getattr(leaf, "features", None) if type(leaf) in TYPES else leaf for leaf in leaves(tree)]
+    return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)

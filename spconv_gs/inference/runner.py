@@ -1,9 +1,10 @@
-"""Stands in for a module's forward method, and sends each call to a program or to the module's own code."""
+"""Stands in for a module's forward method, and sends each call to a trace or to the module's own code."""
 
 import contextlib
 import functools
+import inspect
+import sys
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
@@ -11,123 +12,217 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
 
-from spconv_gs._torch import transformed
-from spconv_gs.custom_ops.grids import LEAST_ROWS
-from spconv_gs.inference.call import Call, Untraceable
-from spconv_gs.inference.executor import Executor
-from spconv_gs.inference.nodes import name_of
-from spconv_gs.inference.tracing import Pins, trace
+from spconv_gs import _torch, backends, planning
+from spconv_gs.compiling import is_compiling
+from spconv_gs.inference.adapters import CONVOLUTIONS
+from spconv_gs.inference.arguments import Signature
+from spconv_gs.inference.padding import TOO_FEW_ROWS
+from spconv_gs.inference.results import agree, copied, needs_gradients
+from spconv_gs.inference.state import is_library
+from spconv_gs.inference.tracing import Changed, Refused, Trace
+from spconv_gs.inference.values import Stale, Values, log
 
 MOST_TRACES = 8
+# So many traces in a row may fail to hold for a second call, before the module is left to its own code.
+_MOST_WASTED = 3
+# How far the first result may lie from that of the model's own code, by the coarsest dtype on its way.
+_TOLERANCES = {torch.bfloat16: 0.2, torch.float16: 0.04, torch.float32: 5e-3}
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+_RAISED = "its trace raised"
 
 _all_eager = ContextVar("spconv_gs_all_eager", default=False)
+
+
+class _Eager(Exception):
+    """This call runs the module's own code. Its parts may use their traces, unless the fault is the cloud's."""
+
+    def __init__(self, reason: str, wholly: bool = False, if_it_runs: Callable[[], None] | None = None) -> None:
+        super().__init__(reason)
+        self.wholly, self.if_it_runs = wholly, if_it_runs
 
 
 class Runner:
     def __init__(self, module: nn.Module, own_forward: Callable[..., Any] | None) -> None:
         """`own_forward` is one that the module had in place of its class's."""
-        self._module, self._own_forward = weakref.ref(module), own_forward
+        self._module, self.own_forward = module, own_forward
         self._lock = threading.RLock()
         self.forget()
 
     def forget(self) -> None:
-        self._pins: dict[Hashable, Pins] = {}
-        # A string says why there is none.
-        self._executors: dict[Hashable, Executor | str] = {}
+        # Each by the settings that it was made under.
+        self._traces: dict[Hashable, list[Trace]] = {}
+        self._refusals: dict[Hashable, list[tuple[Signature | None, str]]] = {}
+        self._refused_once: set[str] = set()
+        self._told: set[str] = set()
+        self._errors: dict[str, str] = {}
+        self._wasted = 0
         self._eager: Counter[str] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runner, (self._module(), self._own_forward)
+        return Runner, (self._module, self.own_forward)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The module's own code. `inspect.signature` looks here too."""
+        return self.own_forward or type(self._module).forward.__get__(self._module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._module()
-        if is_compiling() or _all_eager.get():
-            return _forward_of(module)(*args, **kwargs)
-        if transformed():
-            raise RuntimeError("an optimized model gives no tangents and cannot run under torch.func: use the original")
+        if is_compiling() or _all_eager.get() or _torch.transformed() or _torch.dispatch_modes():
+            return self.__wrapped__(*args, **kwargs)
+        module = self._module
+        trains = torch.is_grad_enabled() and (
+            any(each.requires_grad for each in module.parameters()) or needs_gradients((args, kwargs))
+        )
+        autocast = {
+            kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
+        }
+        settings = (trains, module.training, *autocast.items(), backends.requested(), planning.fp32_precision())
         try:
-            call = Call(args, kwargs)
-        except Untraceable as refusal:
-            return self._eagerly(str(refusal), args, kwargs)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
-            raise RuntimeError(
-                "an optimized model gives no gradients, but its input requires one: "
-                "call it under torch.no_grad(), or use the original model"
-            )
-        reason = f"fewer than {LEAST_ROWS} voxels"
-        if call.rows >= LEAST_ROWS:
-            with self._lock, torch.no_grad():
-                key, executor = self._executor_for(call)
-                try:
-                    if isinstance(executor, Executor):
-                        # The trace holds autocast's conversions already.
-                        with _without_autocast(call.device.type):
-                            return executor(call)
-                except ValueError as error:
-                    # The module's own code either raises its clear error or copes, as with a level of one voxel.
-                    reason = str(error).partition(", but")[0]
-            if isinstance(executor, str):
-                result = self._eagerly(executor, args, kwargs)
-                # Only now is it known that the fault was not the input's.
-                if len(self._executors) < MOST_TRACES:
-                    self._executors[key] = executor
-                return result
-        token = _all_eager.set(True)
-        try:
-            return self._eagerly(reason, args, kwargs)
-        finally:
-            _all_eager.reset(token)
-
-    def _eagerly(self, reason: str, args: Any, kwargs: Any) -> Any:
-        with torch.no_grad():
-            result = _forward_of(self._module())(*args, **kwargs)
+            with self._lock, torch.no_grad() if torch.is_grad_enabled() != trains else contextlib.nullcontext():
+                return self._traced((args, tuple(kwargs.items())), settings, autocast)
+        except _Eager as caught:
+            reason, wholly, if_it_runs = str(caught), caught.wholly, caught.if_it_runs
+        with _eagerly() if wholly else contextlib.nullcontext():
+            result = self.__wrapped__(*args, **kwargs)
+        # Only now is it known that the fault was not the input's.
+        if if_it_runs is not None:
+            if_it_runs()
+        if reason.startswith(_RAISED):  # Its message may differ in every call.
+            reason = self._errors.setdefault(reason.partition(":")[0], reason)
+        reason = self._place() * reason.startswith("it") + reason
+        if not self._eager[reason] and reason != TOO_FEW_ROWS:
+            log.warning("optimize runs the own code of this %s: %s", type(module).__name__, reason)
         self._eager[reason] += 1
         return result
 
-    def _executor_for(self, call: Call) -> tuple[Hashable, Executor | str]:
-        pins = self._pins.get(call.key, Pins())
-        key = call.key, pins.of(call)
-        found = self._executors.get(key)
-        if found is not None:
-            return key, found
-        if len(self._executors) >= MOST_TRACES:
-            return key, f"it was called with more than {MOST_TRACES} kinds of arguments"
-        try:
-            with torch.inference_mode(False), torch.no_grad():
-                pins, executor = self._traced(call, pins)
-        except Untraceable as reason:
-            return key, str(reason)
-        self._pins[call.key], key = pins, (call.key, pins.of(call))
-        self._executors[key] = executor
-        return key, executor
+    def _traced(self, given: Any, settings: Hashable, autocast: Any) -> Any:
+        traces, missed = self._traces.setdefault(settings, []), None
+        for trace in traces[::-1]:
+            if (values := trace.signature.bind(given)) is not None:
+                try:
+                    _run(trace, values, autocast)
+                except Stale as stale:
+                    missed = str(stale)
+                    if isinstance(stale, Changed):
+                        traces.remove(trace)
+                    continue
+                if not trace.reused:
+                    trace.reused, self._wasted = True, 0
+                return trace.outputs.build(values)
+        for signature, reason in self._refusals.get(settings, ()):
+            if signature is None or signature.bind(given) is not None:
+                raise _Eager(reason)
+        self._wasted += missed is not None
+        if missed is not None and self._wasted >= _MOST_WASTED:
+            self._refusals.setdefault(settings, []).append((trace.signature, missed))
+            traces[:] = [trace for trace in traces if trace.reused]
+            raise _Eager(missed)
+        if sum(map(len, (*self._traces.values(), *self._refusals.values()))) >= MOST_TRACES:
+            raise _Eager(f"it got more than {MOST_TRACES} kinds of arguments: pass what varies as tensors")
+        return self._record(given, settings, autocast)
 
-    def _traced(self, call: Call, pins: Pins) -> tuple[Pins, Executor]:
-        """With as little as possible taken as constant."""
+    def _record(self, given: Any, settings: Hashable, autocast: Any) -> Any:
+        if sys.getprofile() is not None:
+            raise _Eager("a Python profiler is running, and recording needs its hook", wholly=True)
+        module = with_runners(self._module)
         try:
-            program = trace(self._module(), _forward_of, call, pins)  # type: ignore[arg-type]
-        except Untraceable as reason:
-            if reason.__cause__ is None or pins.shape or call.grid is None or call.grid.shape is None:
-                raise
-            return self._traced(call, pins._replace(shape=True))
-        counts_samples = any(name_of(node) == "spconv_gs.count_samples" for node in program.operations)
-        if counts_samples and not pins.batch_size and call.grid is not None and call.grid.given_batch_size is None:
-            return self._traced(call, pins._replace(batch_size=True))
-        with _without_autocast(call.device.type):
-            return pins, Executor(program, call)
+            trace = Trace(module, self.own_forward or functools.partial(type(module).forward, module), given)
+            if trace.trains and trace.checks_late and _torch.saves_through_hooks():
+                raise Refused("it branches on what its layers give, inside a checkpoint", trace.signature)
+            values = trace.signature.bind(given)
+            assert values is not None
+            _run(trace, values, autocast)
+            if not trace.trains:
+                self._check(trace, given, values)
+        except (_Eager, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The user's code can fail in any way.
+            reason, signature = _cause(error), getattr(error, "signature", None)
+            if reason.endswith(TOO_FEW_ROWS):
+                raise _Eager(TOO_FEW_ROWS, wholly=True) from None
+            refuse = functools.partial(self._refuse, settings, signature, reason)
+            raise _Eager(reason, if_it_runs=refuse) from None
+        self._traces[settings].append(trace)
+        if lines := [line for line in trace.executor.eager_steps(between_graphs=True) if line not in self._told]:
+            self._told.update(lines)
+            advice = "If you can, move it before the first sparse layer or after the last"
+            log.warning("optimize splits its graph around this. %s:\n  %s", advice, "\n  ".join(lines))
+        return trace.outputs.build(values)
+
+    def _refuse(self, settings: Hashable, signature: Signature | None, reason: str) -> None:
+        """A model may fill a cache in its first call, so it gets a second try, unless a checkpoint must repeat this."""
+        if reason in self._refused_once or len(self._refused_once) >= MOST_TRACES or _torch.saves_through_hooks():
+            self._refusals.setdefault(settings, []).append((signature, reason))
+        self._refused_once.add(reason)
+
+    def _check(self, trace: Trace, given: Any, values: Values) -> None:
+        """Against the module's own code, on copies of the arguments."""
+        mine, theirs = copied(given), copied(given)
+        with _eagerly():
+            want = self.__wrapped__(*theirs[0], **dict(theirs[1]))
+        got = trace.outputs.build(values | (trace.signature.bind(mine) or {}))
+        tolerance = max(_TOLERANCES.get(dtype, 1e-6) for dtype in (*trace.dtypes, None))
+        if not agree((got, mine), (want, theirs), tolerance):
+            raise Refused(
+                "its trace gave another result than its own code, which does what a trace cannot see", trace.signature
+            )
+
+    def _place(self) -> str:
+        """Where the module's own code starts, unless that is a library's."""
+        code = inspect.unwrap(self.__wrapped__)
+        if not hasattr(code, "__code__") or is_library(code.__module__):
+            return ""
+        return f"{code.__code__.co_filename}:{code.__code__.co_firstlineno}: "
 
     def report(self) -> Iterator[str]:
-        for executor in self._executors.values():
-            if isinstance(executor, Executor):
-                yield from executor.report()
+        for traces in self._traces.values():
+            for trace in traces:
+                yield from trace.report()
         for reason, count in self._eager.items():
             yield f"{count} calls ran its own code eagerly: {reason}"
 
 
-def _forward_of(module: Any) -> Callable[..., Any]:
-    return module.forward._own_forward or functools.partial(type(module).forward, module)
+def add_runner(module: nn.Module) -> None:
+    if not isinstance(module.forward, Runner):
+        module.forward = Runner(module, vars(module).get("forward"))  # type: ignore[method-assign]
 
 
-def _without_autocast(kind: str) -> Any:
-    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
+def with_runners(model: nn.Module) -> nn.Module:
+    """A part is traced only if what calls it cannot be. One layer alone gains nothing from a graph."""
+    for module in model.modules():
+        if module is model or sum(isinstance(part, tuple(CONVOLUTIONS)) for part in module.modules()) > 1:
+            add_runner(module)
+    return model
+
+
+def _run(trace: Trace, values: Values, autocast: Any) -> None:
+    try:
+        # Each step knows whether it was recorded under autocast.
+        for kind in autocast:
+            torch.set_autocast_enabled(kind, False)
+        trace.run(values)
+    except (Stale, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if trace.trains:  # Running statistics may have moved already.
+            raise
+        # The module's own code either raises its clear error or copes.
+        raise _Eager(_cause(error), wholly=True) from None
+    finally:
+        for kind in autocast:
+            torch.set_autocast_enabled(kind, True)
+
+
+def _cause(error: Exception) -> str:
+    line = str(error).strip().partition("\n")[0][:300]
+    return line if isinstance(error, Refused) else f"{_RAISED} {type(error).__name__}: {line}"
+
+
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    token = _all_eager.set(True)
+    try:
+        yield
+    finally:
+        _all_eager.reset(token)

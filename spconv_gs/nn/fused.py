@@ -52,8 +52,8 @@ class FusedBlock(nn.Sequential):
 
     It is built as `torch.nn.Sequential` is, and has its state dict. The activation may be left out. Everything
     after the layer runs as one step, forward and backward, where the back end has kernels for it and the norm is a
-    plain batch norm with no hooks and its own `forward`. A native convolution or `Linear` without a bias joins that
-    step. Otherwise the children run one by one.
+    plain batch norm with no hooks and its own `forward`. A native convolution or `Linear` joins that step.
+    Otherwise the children run one by one.
     """
 
     def __init__(self, *modules: Any) -> None:
@@ -73,7 +73,7 @@ class FusedBlock(nn.Sequential):
             y = on_grid(features, ancestry.shared(y._grid, residual._grid))
         step = plain and _step(features.shape, features, added, norm, activation, None)
         if step:
-            return y._with_features(norm_step(features, None, *step))
+            return y._with_features(norm_step(features, None, None, *step))
         y = _apply(norm, y)
         if plain and features.is_cpu and _ends_in_place(y.features, added, norm, activation):
             return y
@@ -89,15 +89,13 @@ def _with_convolution(
     if (inverse is None and type(layer) is not rowwise.Linear) or is_intercepted(layer, _FORWARDS):
         return None
     weight, bias = weight_and_bias(layer)
-    if bias is not None:
-        return None
     if inverse is not None:
-        features, call, grid = prepare(x._features, x._grid, weight, None, layer._geometry, layer.groups, inverse)
+        features, call, grid = prepare(x._features, x._grid, weight, bias, layer._geometry, layer.groups, inverse)
     elif x._features.shape[1] == layer.in_features and backends.choose(x.device, x.dtype).has_static_maps:
         # As a convolution of size 1, since cuBLAS spends far longer on choosing a kernel for each new row count.
         geometry = _itself(x._grid.ndim)
         weight = weight.view(-1, *geometry.size, layer.in_features)
-        features, call, grid = prepare(x._features, x._grid, weight, None, geometry, 1)
+        features, call, grid = prepare(x._features, x._grid, weight, bias, geometry, 1)
     else:
         return None
     size, added = (grid.rows, weight.shape[0]), None
@@ -106,7 +104,7 @@ def _with_convolution(
             return None
         added = residual._features
     step = _step(size, features, added, norm, activation, call)
-    return step and on_grid(norm_step(features, weight, *step), grid)
+    return step and on_grid(norm_step(features, weight, bias, *step), grid)
 
 
 @functools.cache
@@ -154,7 +152,7 @@ def _takes_sparse(module: nn.Module) -> bool:
 def _step(
     size: tuple[int, ...], like: Tensor, residual: Tensor | None, norm: Any, module: Any, call: ConvCall | None
 ) -> Any:
-    """`NormStep`'s arguments after the first two, or None if the children must run one by one."""
+    """`NormStep`'s arguments after the first three, or None if the children must run one by one."""
     bn, (rows, channels), dtype = _plain_norm(norm), size, like.dtype
     if bn is None or rows < 2 or channels != bn.num_features:
         return None

@@ -12,62 +12,11 @@ from torch import nn
 import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
 from helpers import DEVICE, assert_close, cloud, needs_gpu, skip_if_slow_on_a_cpu
-from networks import SHAPE, U_NETS, CompatUNet, NativeBlock, NativeUNet, scene, settled
+from networks import SHAPE, U_NETS, CompatUNet, NativeUNet, scene, settled
+from optimizing import TOLERANCE, Body, check, native, parts, replays
 from spconv_gs.backends.jit.launch import Launcher
+from spconv_gs.inference import graphs
 from spconv_gs.inference.padded import PaddedPass
-
-TOLERANCE = 2e-5
-
-
-@pytest.fixture
-def triton():
-    with sg.use_backend("triton"):
-        yield
-
-
-def parts(result):
-    """Every tensor and number of a result."""
-    if isinstance(result, dict):
-        return parts(list(result.values()))
-    if isinstance(result, list | tuple):
-        return [part for each in result for part in parts(each)]
-    if isinstance(result, sg.SparseTensor):
-        return [result.features, result.coords, result.shape, result.batch_size]
-    if isinstance(result, spconv.SparseConvTensor):
-        return [result.features, result.indices, result.spatial_shape, result.batch_size]
-    return [result]
-
-
-def check(net, fast, *args, tolerance=TOLERANCE):
-    with sg.use_backend("reference"), torch.no_grad():
-        want = net(*copy.deepcopy(args))
-    got = fast(*args)
-    assert type(got) is type(want)
-    for mine, right in zip(parts(got), parts(want), strict=True):
-        if not isinstance(right, torch.Tensor):
-            assert mine == right
-        elif right.is_floating_point():
-            assert mine.dtype == right.dtype
-            assert_close(mine, right, tolerance)
-        else:
-            assert torch.equal(mine, right)
-    return got
-
-
-def native(coords, channels=4, **bounds):
-    return sg.SparseTensor(torch.randn(len(coords), channels, device=DEVICE), coords.to(DEVICE), **bounds)
-
-
-class Body(nn.Module):
-    """Two levels, and then whatever a test does with them."""
-
-    def __init__(self, tail):
-        super().__init__()
-        self.first, self.down, self.tail = sg.nn.SubMConv2d(4, 16, 3), sg.nn.Conv2d(16, 16, 2, stride=2), tail
-
-    def forward(self, x):
-        x = self.first(x)
-        return self.tail(x, self.down(x))
 
 
 @pytest.mark.parametrize("api", U_NETS)
@@ -79,6 +28,7 @@ def test_clouds_of_every_kind_share_one_trace(backend, api):
         scene(api, 90),
         scene(api, 70, (33, 15)),
         scene(api, 60, duplicates=9),
+        scene(api, 50),
         scene(api, 0),
         scene(api, 1),
         scene(api, 100),
@@ -89,9 +39,11 @@ def test_clouds_of_every_kind_share_one_trace(backend, api):
         api, "7 convolutions; folded in: 3 norms or scales, 3 residuals, 3 activations"
     )
     assert report.count("convolutions") == 1 and folded in report
-    assert "2 calls ran its own code eagerly: fewer than 2 voxels" in report and "depends on it" not in report
+    assert "eagerly" not in report
     if backend in ("triton", "cutlass"):
-        assert "in 3 calls, after 1 captures" in report and "1 calls ran without the graph: duplicate" in report
+        assert "in 3 calls, after 1 captures" in report
+        # The call after one with duplicates expects them too.
+        assert "2 calls ran without the graph: duplicate" in report and "2 calls ran without the graph: fewer" in report
     else:
         assert f"no graph: it runs on the {backend} back end" in report
 
@@ -106,6 +58,31 @@ def test_a_cloud_may_outgrow_any_level(triton, window):
         check(net, fast, native(coords))
         assert f"after {captures} captures" in fast.report()
     assert "without the graph" not in fast.report()
+
+
+def test_a_level_may_outgrow_its_hash_table(triton):
+    skip_if_slow_on_a_cpu(True)
+    net = settled(nn.Sequential(sg.nn.Conv2d(4, 4, 4, padding=2), sg.nn.SubMConv2d(4, 4, 3)))
+    fast, packed = sg.optimize(net), cloud(256, (16, 16), 1)
+    for coords in (packed, packed * 4):
+        check(net, fast, native(coords))
+    assert "in 2 calls, after 2 captures" in fast.report()
+
+
+def test_a_small_cloud_gets_a_graph_of_its_own(triton, monkeypatch):
+    monkeypatch.setattr(graphs, "_ALWAYS_FILLED", 128)
+    fast = sg.optimize(settled(Body(lambda x, y: y)))
+    for rows in (400, 300, 40, 390, 50):
+        fast(scene("native", rows))
+    assert "in 5 calls, after 2 captures" in fast.report()
+
+
+def test_a_first_cloud_of_one_voxel_leaves_no_trace(triton):
+    net = settled(Body(lambda x, y: y.features - y.features[:1]))
+    fast = sg.optimize(net)
+    for rows in (1, 0, 1, 30):
+        check(net, fast, scene("native", rows))
+    assert "3 calls ran its own code eagerly: fewer than 2 voxels" in fast.report() and replays(fast) == [1]
 
 
 def test_the_pass_that_is_captured_launches_no_kernel_that_the_first_did_not(triton, monkeypatch):
@@ -133,7 +110,7 @@ def test_every_window_runs_on_padded_rows(triton):
     fast = sg.optimize(net)
     for x in (scene("native", 40, (21, 19)), scene("native", 30, (23, 18)), native(cloud(30, (20, 20), shift=-13))):
         check(net, fast, x)
-    assert "eagerly" not in fast.report() and "without" not in fast.report()
+    assert "eagerly" not in fast.report() and sum(replays(fast)) == 3
 
 
 def test_padding_stays_out_of_reductions(triton):
@@ -152,7 +129,7 @@ def test_padding_stays_out_of_reductions(triton):
     for rows in (80, 20):
         check(net, fast, scene("native", rows))
     check(net, fast, native(cloud(30, SHAPE, 1), batch_size=3))
-    assert "eagerly" not in fast.report()
+    assert "eagerly" not in fast.report() and sum(replays(fast)) == 4
 
 
 @pytest.mark.parametrize(
@@ -161,75 +138,21 @@ def test_padding_stays_out_of_reductions(triton):
         (lambda x, y: y.features.softmax(0), "softmax"),
         (lambda x, y: y.features.flip(0) + y.features, "flip"),
         (lambda x, y: y.features.var(0), "var"),
-        (lambda x, y: y.features.T @ y.features, "numpy_T|permute"),
-        (lambda x, y: y.features[1:], "slice"),
-        (lambda x, y: (y.features / y.features.shape[0], x.features.shape[0]), "div"),
+        (lambda x, y: y.features.T @ y.features, "T"),
+        (lambda x, y: y.features[1:], "getitem"),
+        (lambda x, y: (y.features / y.features.shape[0], x.features.shape[0]), "div|truediv"),
         (lambda x, y: torch.cat([x.features, y.features]), "cat"),
         (lambda x, y: y.dense(), "dense"),
-        (lambda x, y: sg.nn.MaxPool2d(2)(x.prune(x.features[:, 0] > x.features[:, 1])), "select"),
+        (lambda x, y: sg.nn.MaxPool2d(2)(x.prune(x.features[:, 0] > x.features[:, 1])), "getitem"),
     ],
 )
 def test_what_mixes_rows_runs_after_the_graph(triton, tail, named):
-    if named == "slice" and torch.__version__ < "2.11":
-        pytest.skip("this torch cannot trace a slice of rows whose number depends on the data")
     net = settled(Body(tail))
     fast = sg.optimize(net)
     for rows in (60, 40):
         check(net, fast, scene("native", rows))
-    late = [line for line in fast.report().splitlines() if "and what depends on it run eagerly" in line]
-    assert any(name in line for line in late for name in named.split("|")) and "in 2 calls" in fast.report()
-
-
-class Branching(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.stem, self.block = sg.nn.SubMConv2d(4, 16, 3), NativeBlock(16)
-
-    def forward(self, x):
-        y = self.block(self.stem(x))
-        return y.features if x.features.sum() > 0 else -y.features
-
-
-class Counting(Branching):
-    calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return self.block(self.stem(x)).features * self.calls
-
-
-class Filling(Branching):
-    def forward(self, batch):
-        batch["y"] = self.block(self.stem(batch["x"]))
-        return batch
-
-
-def hooked():
-    net = nn.Sequential(sg.nn.SubMConv2d(4, 16, 3))
-    net.add_module("block", NativeBlock(16))
-    net[0].register_forward_hook(lambda module, args, y: y.with_features(y.features * 2))
-    return net
-
-
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (Branching, "it cannot be traced"),
-        (Counting, "it changes its own attributes"),
-        (Filling, "it changes its arguments"),
-        (hooked, "0 has a forward hook"),
-    ],
-)
-def test_untraceable_code_runs_eagerly_around_its_optimized_parts(make, reason, capfd):
-    net = settled(make())
-    fast = sg.optimize(net)
-    for sign in (1, -1):
-        x = scene("native", 50)
-        x = x.with_features(x.features.abs() * sign)
-        check(net, fast, {"x": x} if make is Filling else x)
-    assert f"2 calls ran its own code eagerly: {reason}" in fast.report()
-    assert "block: 2 convolutions; folded in: 2 norms" in fast.report()
-    assert not capfd.readouterr().err
+    late = [line for line in fast.report().splitlines() if "runs eagerly" in line and __file__ in line]
+    assert any(f"`{name}`" in line for line in late for name in named.split("|")) and replays(fast) == [2]
 
 
 class Encoder(nn.Module):
@@ -258,7 +181,7 @@ def test_a_model_may_build_its_own_sparse_tensors(triton):
 
 
 @pytest.mark.parametrize("api", U_NETS)
-def test_a_result_keeps_its_way_back(api):
+def test_a_result_keeps_its_parent_grid(api):
     net = settled(U_NETS[api]())
     x, layers = net.stem(scene(api, 80)), list(net.deep)
     middle = sg.optimize(nn.Sequential(*layers[1:4]))
@@ -353,14 +276,3 @@ def test_a_thousand_calls_hold_memory_flat_and_repeat_their_bits(api):
     finally:
         gc.enable()
     assert len(held) == 1 and "a CUDA graph in 1010 calls, after 1 captures" in fast.report()
-
-
-@needs_gpu
-def test_calls_on_different_streams_do_not_disturb_each_other():
-    net = settled(NativeUNet())
-    fast = sg.optimize(net)
-    for rows in (300, 280, 290):
-        x = scene("native", rows)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            check(net, fast, x)

@@ -331,7 +331,10 @@ def search(
     row = ((block - start) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[None, :]
     tap = (tl.program_id(0) % TAP_BLOCKS * BLOCK_TAPS + tl.arange(0, BLOCK_TAPS))[:, None]
     valid = row < tl.load(query_headers + (query_level + part) * HEADER_WORDS + ROWS)
-    key = _window_key(coords, row, tap, valid, headers + (level + part) * HEADER_WORDS, 0, AXES, WINDOW, TOWARD_FINE)
+    header = headers + (level + part) * HEADER_WORDS
+    # A graph learns too late that a table was full, and there the search for an absent key might never end.
+    valid &= (tl.load(header + ROWS) <= last_slot) & (tl.load(header + REPEATS) != CROWDED)
+    key = _window_key(coords, row, tap, valid, header, 0, AXES, WINDOW, TOWARD_FINE)
     first_slot = _first_slot(level + part, last_slot)
     slot, found = _find(keys + first_slot, tl.where(tap < TAPS, key, 0), last_slot)
     source = tl.where(found, tl.load(owners + first_slot + slot, found, 0) ^ _FLIP, -1)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from kernel_maps.geometry import Geometry
 from kernel_maps.table import Table, View
 from spconv_gs._torch import is_capturing
 from spconv_gs.backends.base import Problem
-from spconv_gs.backends.gpu_maps.tiles import tiles_of
+from spconv_gs.backends.gpu_maps.tiles import bundle_size, tiles_of
 
 # With so few offsets and weights, the sort costs more than the products that it saves.
 _UNSORTED_OFFSETS = 8
@@ -16,11 +17,28 @@ _UNSORTED_WEIGHTS = 256 * 256
 # The multiply-adds that take about as long as a sort takes the host, and those that gathering a row is worth.
 _SORT_WORK, _GATHER_WORK = 2 * 10**10, 1350
 
+_NARROW_CHANNELS = 8
+
 _REUSED: View[bool] = View()
 
 
 def expect_reuse(table: Table) -> None:
     table.views[_REUSED] = True
+
+
+def is_narrow(offsets: int, in_channels: int) -> bool:
+    """Such a layer packs several offsets into a step, and reads no tiles.
+
+    Up to 3x3x3, sorted tiles take a third of that time, and the next layers mostly share them.
+    """
+    return in_channels <= _NARROW_CHANNELS and bundle_size(offsets) > 1
+
+
+def sorts_ahead(geometry: Geometry, in_channels: int, reverse: bool) -> bool:
+    """For a graph, where a sort costs the host nothing. On the way up, most of a row's offsets are empty."""
+    if geometry.offsets == 1 or is_narrow(geometry.offsets, in_channels):
+        return False
+    return geometry.offsets > _UNSORTED_OFFSETS or reverse != (geometry.kind == "transposed")
 
 
 class SortRule(NamedTuple):

@@ -1,10 +1,8 @@
-"""Sites in buffers of a fixed size, whose row counts stay on the device, so that a CUDA graph can build them.
-
-Rows beyond a count are padding: no table points at them, and their own entries are empty.
-"""
+"""The GPU's static maps: hash tables in buffers of a fixed size, whose row counts lie in headers on the device."""
 
 import functools
-import operator
+import sys
+from collections.abc import Callable
 
 import torch
 import triton
@@ -13,28 +11,36 @@ from torch import Tensor
 
 from kernel_maps.box import Box
 from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
+from kernel_maps.map_tables import MapTables
 from kernel_maps.streams import StreamOrder
-from spconv_gs.backends.gpu_maps.hash_kernels import HEADER_WORDS, HIGH, LOW, ROWS, SHAPE
+from kernel_maps.table import Table
+from spconv_gs.backends import static
+from spconv_gs.backends.gpu_maps.built_maps import BuiltMap
+from spconv_gs.backends.gpu_maps.hash_kernels import CROWDED, HEADER_WORDS, HIGH, LOW, REPEATS, ROWS, SHAPE
 from spconv_gs.backends.gpu_maps.hashed_sites import Descent, HashedSites, Pyramid
-from spconv_gs.backends.gpu_maps.levels import INSIDE_OUT, Levels, candidates_of, window_of
+from spconv_gs.backends.gpu_maps.levels import INSIDE_OUT, Header, Levels, candidates_of, window_of
 from spconv_gs.backends.gpu_maps.map_history import MapPrediction, Usage
-from spconv_gs.backends.jit.launch import Launcher, kernel
+from spconv_gs.backends.gpu_maps.pairs import pairs_of
+from spconv_gs.backends.gpu_maps.sorting import expect_reuse, sorts_ahead
+from spconv_gs.backends.gpu_maps.tiles import tiles_of
+from spconv_gs.backends.gpu_shared.folding import plan_folding
+from spconv_gs.backends.jit.launch import Launcher, aligned, kernel
 
-rows_in = operator.itemgetter(ROWS.value)
 
+class StaticMaps(static.StaticMaps):
+    plan_folding = staticmethod(plan_folding)
 
-class StaticMaps:
-    """Numbered levels, with `rooms` rows each. The host describes a cloud, and reads what became of it afterwards."""
-
-    def __init__(self, rooms: list[int], device: torch.device) -> None:
-        self.rooms, self.device = rooms, device
+    def __init__(self, capacities: list[int], device: torch.device) -> None:
+        self._capacities, self._device = capacities, device
         blank = [0, 0, *INSIDE_OUT, *[0] * MAX_DIMENSIONS]
         self._described, self._found = (
-            torch.tensor([blank] * len(rooms), device="cpu", pin_memory=device.type == "cuda") for _ in range(2)
+            torch.tensor([blank] * len(capacities), device="cpu", pin_memory=device.type == "cuda") for _ in range(2)
         )
-        self._words = self._described.numpy()
+        self._words, self._found_words = self._described.numpy(), self._found.numpy()
         self._headers = torch.empty_like(self._described, device=device)
         self._usages: dict[int, Usage] = {}
+        self._identities: dict[int, Table] = {}
+        self.release()
 
     def describe_rows(self, level: int, rows: int) -> None:
         self._words[level, ROWS.value] = rows
@@ -42,51 +48,110 @@ class StaticMaps:
     def describe_shape(self, level: int, shape: Shape) -> None:
         self._words[level, SHAPE.value : SHAPE.value + len(shape)] = shape
 
-    def send(self) -> None:
+    def start(self) -> None:
+        self._earlier, self._maps, self._sites = self._maps, {}, {}
         self._headers.copy_(self._described, non_blocking=True)
 
-    def fetch(self) -> None:
+    def finish(self) -> None:
         self._found.copy_(self._headers, non_blocking=True)
 
-    def read(self) -> list[list[int]]:
-        """The headers that `fetch` brought, once its stream has been waited for."""
-        return self._found.tolist()
+    def release(self) -> None:
+        self._sites: dict[int, HashedSites] = {}
+        self._maps: dict[tuple[int, int, Geometry], MapTables] = {}
+        self._earlier = self._maps
+
+    def found_rows(self) -> list[int]:
+        found = self._found_words[:, [ROWS.value, REPEATS.value]].tolist()
+        return [sys.maxsize if repeats == CROWDED.value else rows for rows, repeats in found]
+
+    def found(self, level: int, columns: int) -> tuple[Box, bool]:
+        _, repeats, box = Header.of(self._found_words[level].tolist(), columns)
+        return box, bool(repeats)
 
     def rows(self, level: int) -> Tensor:
         return self._headers[level, ROWS.value]
 
-    def index(self, level: int, coords: Tensor, halvings: int, rows_of: int | None) -> list[HashedSites]:
-        """The sites of `coords` and of their halvings, from `level` on. `rows_of` is a level with as many rows."""
-        room, columns = coords.shape
-        if rows_of is not None:
-            torch.clamp(self.rows(rows_of), 1, room, out=self.rows(level))
-        levels = self._empty_levels(level, 1 + halvings, room, columns)
-        slots = levels.index(coords)
-        if halvings:
-            levels.number(slots, levels.count(slots), self.rooms[level + 1 : level + 1 + halvings], coords.dtype)
-        return self._sites(level, levels)
+    def holds(self, level: int) -> bool:
+        return level in self._sites
 
-    def generate(self, level: int, source: HashedSites, geometry: Geometry) -> HashedSites:
-        finer = source.pyramid.levels
-        levels = self._empty_levels(level, 1, candidates_of(source.rows, geometry), finer.columns)
-        _box_reacher(geometry)(1, (finer.headers, levels.headers), source.level)
-        slots = levels.fill(finer, source.level, geometry)
-        levels.number(slots, levels.count(slots), [self.rooms[level]], source.coords.dtype)
-        return self._sites(level, levels)[0]
+    def coords(self, level: int) -> Tensor:
+        return self._sites[level].coords
+
+    def index(self, level: int, coords: Tensor, halvings: int, rows_of: int | None) -> None:
+        capacity, columns = coords.shape
+        if rows_of is not None:
+            torch.clamp(self.rows(rows_of), 1, capacity, out=self.rows(level))
+        levels = self._empty_levels(level, 1 + halvings, capacity, columns)
+        slots = levels.index(aligned(coords))
+        if halvings:
+            levels.number(slots, levels.count(slots), self._capacities[level + 1 : level + 1 + halvings], coords.dtype)
+        self._add_sites(level, levels)
+
+    def generate(self, level: int, source: int, geometry: Geometry) -> None:
+        sites = self._sites[source]
+        finer = sites.pyramid.levels
+        most_sites = min(candidates_of(sites.rows, geometry), self._capacities[level])
+        levels = self._empty_levels(level, 1, most_sites, finer.columns)
+        _box_reacher(geometry)(1, (finer.headers, levels.headers), sites.level)
+        slots = levels.fill(finer, sites.level, geometry, may_crowd=True)
+        levels.number(slots, levels.count(slots), [self._capacities[level]], sites.coords.dtype)
+        self._add_sites(level, levels)
+
+    def tables(
+        self, source: int, target: int, geometry: Geometry, reverse: bool, convolved: bool, pooled: bool
+    ) -> MapTables:
+        key = self._map(source, target, geometry, reverse)
+        if convolved:
+            table, earlier = self._maps[key].gather(reverse).table, self._earlier.get(key)
+            expect_reuse(table)
+            for arrange in [] if earlier is None else earlier.gather(reverse).table.arrangers:
+                arrange(table)
+            # On the way up most of a row's offsets are empty, and here the sort that skips them costs no time.
+            if reverse:
+                tiles_of(table)
+        if pooled:
+            self._maps[key].windows(reverse)
+        return self._maps[key]
+
+    def tables_to_train(
+        self, source: int, target: int, geometry: Geometry, reverse: bool, in_channels: int | None, pooled: bool
+    ) -> Callable[[list[int]], MapTables]:
+        inputs, outputs, _ = key = self._map(source, target, geometry, reverse)
+        tables, ways = self._maps[key], (False, True)
+        gathers = [tables.gather(way) for way in ways if in_channels]
+        if in_channels:
+            for way, gather in zip(ways, gathers, strict=True):
+                if sorts_ahead(geometry, in_channels, way):
+                    tiles_of(gather.table)
+            pairs_of(gathers[0].table)
+        windows = [tables.windows(way) for way in ways if pooled]
+        return lambda rows: BuiltMap(geometry, gathers, windows, rows[inputs], rows[outputs])
+
+    def _map(self, source: int, target: int, geometry: Geometry, reverse: bool) -> tuple[int, int, Geometry]:
+        inputs, outputs, _ = key = (target, source, geometry) if reverse else (source, target, geometry)
+        if key not in self._maps:
+            self._maps[key] = MapTables(self._sites[inputs], self._sites[outputs], geometry)
+        return key
+
+    def identity(self, rows: int) -> Table:
+        if rows not in self._identities:
+            self._identities[rows] = Table(torch.arange(rows, dtype=torch.int32, device=self._device)[None], rows, (1,))
+        return self._identities[rows]
 
     def _empty_levels(self, first: int, count: int, most_sites: int, columns: int) -> Levels:
-        levels = Levels(count, most_sites, columns, self.device, self._headers[first : first + count])
+        levels = Levels(count, most_sites, columns, self._device, self._headers[first : first + count])
         levels.empty()
         return levels
 
-    def _sites(self, first: int, levels: Levels) -> list[HashedSites]:
+    def _add_sites(self, first: int, levels: Levels) -> None:
         # Every pass asks for the same tables, so the one before is an exact prediction.
         before, usage = self._usages.get(first, Usage()), Usage()
         self._usages[first] = usage
         unknown = Box((0,) * levels.columns, (0,) * levels.columns)
         pyramid = Pyramid(levels, [unknown] * levels.levels, False, MapPrediction(before, before))
         streams = StreamOrder(torch.device("cpu"))  # The caller orders the streams.
-        return [HashedSites(pyramid, depth, streams, Descent(usage, depth, None)) for depth in range(levels.levels)]
+        for depth in range(levels.levels):
+            self._sites[first + depth] = HashedSites(pyramid, depth, streams, Descent(usage, depth, None))
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernel_maps.table import Table, View
 from spconv_gs.backends.base import Activation, Epilogue, Kernel, Problem
 from spconv_gs.backends.gpu_maps.pairs import pairs_of
-from spconv_gs.backends.gpu_maps.sorting import SortRule
+from spconv_gs.backends.gpu_maps.sorting import SortRule, is_narrow
 from spconv_gs.backends.gpu_maps.tiles import address_of_entries, bundle_size, tiles_of
 from spconv_gs.backends.gpu_shared.products import PARTS
 from spconv_gs.backends.gpu_shared.weights import needs_preparing, preparer
@@ -19,15 +19,13 @@ from spconv_gs.backends.triton import conv_kernels, targets
 from spconv_gs.backends.triton.activations import constants_of
 from spconv_gs.backends.vendors import Tile, target_of
 
-_NARROW_CHANNELS = 8
 # What a launch takes of a table, as it is and mirrored.
 _Arguments = tuple[tuple[int, ...], ...]
 
 
 def fused(problem: Problem, transposed: bool) -> Kernel:
     device, dtype, offsets, groups = problem.device, problem.input_dtype, problem.offsets, problem.groups
-    # Up to 3x3x3, sorted tiles take a third of its time, and the next layers mostly share them.
-    narrow = problem.in_channels <= _NARROW_CHANNELS and bundle_size(offsets) > 1 and groups == 1 and not transposed
+    narrow = is_narrow(offsets, problem.in_channels) and groups == 1 and not transposed
     tile = targets.narrow_tile(problem) if narrow else targets.conv_tile(problem)
     channels, blocks = groups * problem.out_channels, groups * ceil_div(problem.out_channels, tile.columns)
     tile_rows, device_index, rule = tile.m, device.index, SortRule.of(problem, by_rows=True)

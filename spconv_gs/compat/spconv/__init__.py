@@ -1,5 +1,6 @@
 """The API of spconv 2.3.8, as a thin skin over the native engine."""
 
+from spconv_gs.compat.spconv import adapters as adapters
 from spconv_gs.compat.spconv import constants, pytorch, utils
 from spconv_gs.compat.spconv.core import ConvAlgo
 

@@ -1,0 +1,100 @@
+"""What a back end offers to a CUDA graph, in which nothing is read back and every buffer has a fixed size."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kernel_maps.box import Box
+from kernel_maps.geometry import Geometry, Shape
+from kernel_maps.map_tables import MapTables
+from kernel_maps.table import Table
+from spconv_gs.backends.gpu_maps.map_history import MOST_HALVINGS
+
+
+class Fold(NamedTuple):
+    """A layer's bias and its batch norm, to be written as one fp32 `scale` and `shift`. All are contiguous."""
+
+    layer_bias: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    mean: Tensor
+    variance: Tensor
+    eps: float
+    scale: Tensor
+    shift: Tensor
+
+
+class StaticMaps(ABC):
+    """Numbered levels, each with a capacity of rows. Their true counts stay on the device.
+
+    Rows beyond a count are padding: no table points at them, and their own entries are empty. The host describes a
+    cloud, runs a pass from `start`, waits for its `finish`, and reads what was found. Every pass asks for the same.
+    """
+
+    MOST_HALVINGS = MOST_HALVINGS
+
+    @staticmethod
+    @abstractmethod
+    def plan_folding(folds: list[Fold]) -> Callable[[], None]:
+        """What writes them all, from their tensors as they are by then."""
+
+    @abstractmethod
+    def describe_rows(self, level: int, rows: int) -> None: ...
+
+    @abstractmethod
+    def describe_shape(self, level: int, shape: Shape) -> None: ...
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def index(self, level: int, coords: Tensor, halvings: int, rows_of: int | None) -> None:
+        """The sites of `coords`, and in the next levels those of their halvings. `rows_of` has as many rows."""
+
+    @abstractmethod
+    def generate(self, level: int, source: int, geometry: Geometry) -> None: ...
+
+    @abstractmethod
+    def holds(self, level: int) -> bool: ...
+
+    @abstractmethod
+    def coords(self, level: int) -> Tensor: ...
+
+    @abstractmethod
+    def rows(self, level: int) -> Tensor: ...
+
+    @abstractmethod
+    def tables(
+        self, source: int, target: int, geometry: Geometry, reverse: bool, convolved: bool, pooled: bool
+    ) -> MapTables:
+        """With all that its convolutions or pools will need, so that they build nothing."""
+
+    @abstractmethod
+    def tables_to_train(
+        self, source: int, target: int, geometry: Geometry, reverse: bool, in_channels: int | None, pooled: bool
+    ) -> Callable[[list[int]], MapTables]:
+        """For both passes of layers that run outside the graph, on exact rows. The widest has `in_channels`.
+
+        The result takes the rows that were found. What it gives holds until the next pass.
+        """
+
+    @abstractmethod
+    def identity(self, rows: int) -> Table:
+        """One offset, at which each row reads itself."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Sends the host what was found, once the last level is there. Tables may still follow."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """After the last pass, whose memory is its graph's."""
+
+    @abstractmethod
+    def found_rows(self) -> list[int]: ...
+
+    @abstractmethod
+    def found(self, level: int, columns: int) -> tuple[Box, bool]:
+        """The box around a level's coordinates, and whether any of them repeats."""

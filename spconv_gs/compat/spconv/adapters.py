@@ -1,0 +1,45 @@
+"""Tells `optimize` of spconv's tensor and layers."""
+
+from typing import Any
+
+from torch import Tensor
+
+from spconv_gs.compat.spconv.pytorch.conv import SparseConvolution
+from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
+from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, IndiceDict, Voxels, sizes_of
+from spconv_gs.inference.adapters import CONVOLUTIONS, TYPES, Adapter, Sizes
+
+
+def _parts(x: SparseConvTensor) -> tuple[Any, ...]:
+    added = tuple(vars(x).items())
+    return x._features, x._voxels, Sizes(sizes_of(x.spatial_shape)), x.batch_size, x.indice_dict, x._carried, added
+
+
+def _tensor(features: Tensor, voxels: Voxels, shape: Sizes, batch_size: int, *others: Any) -> SparseConvTensor:
+    x = object.__new__(SparseConvTensor)
+    x._features, x._voxels, x.spatial_shape, x.batch_size = features, voxels, list(shape), batch_size
+    x.indice_dict, x._carried, added = others
+    vars(x).update(added)
+    return x
+
+
+def _keys(voxels: Voxels | None, *entries: Any) -> IndiceDict:
+    keys = IndiceDict(entries)
+    keys.voxels = voxels
+    return keys
+
+
+CONVOLUTIONS.append(SparseConvolution)
+TYPES[SparseConvTensor] = Adapter(_parts, _tensor)
+# Indices that the model holds may have been edited, and count for more than their grid.
+TYPES[Voxels] = Adapter(
+    lambda voxels: (voxels._indices, voxels.kept if voxels._indices is None else None),
+    Voxels,
+    split_argument=lambda voxels: (voxels.indices,),
+    join_argument=Voxels,
+    contents=lambda voxels: (voxels.indices,),
+)
+TYPES[IndiceDict] = Adapter(lambda keys: (keys.voxels, *keys.items()), _keys, is_cache=True)
+TYPES[IndiceData] = Adapter(
+    lambda data: (data.grid, data.geometry), lambda grid, geometry: IndiceData(Voxels(None, grid), grid, geometry)
+)

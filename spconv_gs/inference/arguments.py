@@ -1,0 +1,210 @@
+"""The arguments that a trace was made for. The entries of a dict count only if the model reads them."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spconv_gs.inference.adapters import TYPES, Sizes
+from spconv_gs.inference.recorder import Recorder
+from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves
+
+# Whether an argument is of the recorded kind. If so, it has entered that argument's parts into the values.
+Matcher = Callable[[Any, Values], bool]
+
+_TENSORS = (Tensor, torch.nn.Parameter)
+_UNREAD = object()
+
+
+class Signature(NamedTuple):
+    matches: Matcher
+    # Those that held different objects, and would answer `x is y` otherwise if they held one.
+    distinct: list[Value]
+
+    def bind(self, given: Any) -> Values | None:
+        """The values that a trace starts from, if it was made for such arguments."""
+        values: Values = {}
+        if not self.matches(given, values):
+            return None
+        return values if len({id(values[value]) for value in self.distinct}) == len(self.distinct) else None
+
+
+class Arguments:
+    """Makes the stand-ins that the model is recorded on, so that the caller's own objects stay as they are."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        # By the id of a stand-in, the value that holds the caller's own object.
+        self.originals: dict[int, Value] = {}
+        self.dicts: list[WatchedDict] = []
+        self.distinct: list[Value] = []
+        self._taken: dict[int, tuple[Any, Any, Matcher]] = {}
+        self._unchanged: list[Callable[[], bool]] = []
+
+    def refuse_changes(self) -> None:
+        if not all(check() for check in self._unchanged):
+            raise Untraceable("it changes an argument that is not a dict: have it return a new object")
+
+    def take(self, given: Any) -> tuple[Any, Matcher]:
+        kind = type(given)
+        if isinstance(given, (*CONSTANTS, torch.Size)):
+            return given, lambda other, _: other is given or (type(other) is kind and bool(other == given))
+        if kind is Sizes:
+            numbers = Sizes(self._recorder.number(Value(), size) for size in given)
+            return numbers, functools.partial(_match_sizes, [number.value for number in numbers])  # type: ignore[attr-defined]
+        if kind is tuple or (isinstance(given, tuple) and hasattr(kind, "_make") and kind not in TYPES):
+            stand_in, matches = self._take_parts(given, tuple, lambda *parts: getattr(kind, "_make", tuple)(parts))
+            return stand_in, lambda other, values: type(other) is kind and matches(other, values)
+        if id(given) not in self._taken:
+            stand_in, value, matches = self._take_object(given)
+            self.originals[id(stand_in)] = value
+            self.distinct.append(value)
+            self._taken[id(given)] = given, stand_in, functools.partial(_match_object, kind, value, matches)
+        return self._taken[id(given)][1:]
+
+    def _take_object(self, given: Any) -> tuple[Any, Value, Matcher]:
+        kind = type(given)
+        if kind in _TENSORS or (isinstance(given, Tensor) and kind.__module__.startswith("spconv_gs.")):
+            stand_in, value = self._recorder.argument(given)
+            return stand_in, value, functools.partial(_match_tensor, _kind_of(given), value.rows and value.rows.count)
+        if kind is dict:
+            self.dicts.append(watched := WatchedDict(self, given))
+            return watched, Value(), watched.reads.match
+        if kind is np.ndarray and given.dtype != object:
+            array, contents = given.copy(), _contents(given)
+            self._unchanged.append(lambda: _contents(array) == contents)
+            return array, Value(), lambda other, _: _contents(other) == contents
+        if kind is list:
+            split, join, is_cache = tuple, lambda *parts: list(parts), False
+        elif adapter := TYPES.get(kind):
+            split, join = adapter.split_argument or adapter.split, adapter.join_argument or adapter.join  # type: ignore[assignment]
+            is_cache = adapter.is_cache
+        else:
+            raise Untraceable(f"it reads an argument of type {kind.__name__}: pass it tensors, or a dict of them")
+        stand_in, matches = self._take_parts(given, split, join)
+        if not is_cache:
+            before = leaves(split(stand_in))
+            self._unchanged.append(lambda: _same(leaves(split(stand_in)), before))
+        return stand_in, Value(), matches
+
+    def _take_parts(self, given: Any, split: Callable[[Any], Any], join: Callable[..., Any]) -> tuple[Any, Matcher]:
+        taken = [self.take(part) for part in split(given)]
+        return join(*(part for part, _ in taken)), functools.partial(_match_parts, split, [m for _, m in taken])
+
+
+class _Reads:
+    def __init__(self) -> None:
+        self.present: dict[Hashable, bool] = {}
+        self.entries: dict[Hashable, Matcher] = {}
+        self.keys: list[Hashable] | None = None
+
+    def match(self, other: dict[Hashable, Any], values: Values) -> bool:
+        if self.keys not in (None, list(other)) or any((key in other) != was for key, was in self.present.items()):
+            return False
+        return all(key in other and matches(other[key], values) for key, matches in self.entries.items())
+
+
+class WatchedDict(MutableMapping[Hashable, Any]):
+    """Notes what the model learns of the caller's dict, and what it writes there. `isinstance` takes it for a dict."""
+
+    __class__ = dict  # type: ignore[assignment]
+
+    def __init__(self, arguments: Arguments, given: dict[Hashable, Any]) -> None:
+        self._entries: dict[Hashable, Any] = dict.fromkeys(given, _UNREAD)
+        self._arguments, self._given, self.reads = arguments, given, _Reads()
+        self._written: dict[Hashable, None] = {}
+
+    def changes(self) -> tuple[list[Hashable], dict[Hashable, Any]]:
+        """The keys that have gone, and the entries that were set."""
+        kept = {key: value for key, value in self._entries.items() if key in self._written}
+        return [key for key in self._written if key not in kept], kept
+
+    def __contains__(self, key: Any) -> bool:
+        if key not in self._written:
+            self.reads.present[key] = key in self._given
+        return key in self._entries
+
+    def __getitem__(self, key: Hashable) -> Any:
+        if key in self and self._entries[key] is _UNREAD:
+            stand_in, self.reads.entries[key] = self._arguments.take(self._given[key])
+            self._entries[key] = stand_in
+        return self._entries[key]
+
+    def __setitem__(self, key: Hashable, value: Any) -> None:
+        self._written[key] = None
+        self._entries[key] = value
+
+    def __delitem__(self, key: Hashable) -> None:
+        if key not in self:
+            raise KeyError(key)
+        self._written[key] = None
+        del self._entries[key]
+
+    def __iter__(self) -> Iterator[Hashable]:
+        self.reads.keys = list(self._given)
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def copy(self) -> dict[Hashable, Any]:
+        return dict(self.items())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+    def __or__(self, other: Any) -> Any:
+        return self.copy() | other
+
+    def __ior__(self, other: Any) -> Any:
+        self.update(other)
+        return self
+
+
+def _match_object(kind: type, value: Value, matches: Matcher, other: Any, values: Values) -> bool:
+    if value in values:
+        return values[value] is other
+    values[value] = other
+    return type(other) is kind and matches(other, values)
+
+
+def _match_parts(split: Callable[[Any], Any], matchers: list[Matcher], other: Any, values: Values) -> bool:
+    parts = split(other)
+    if len(parts) != len(matchers):
+        return False
+    for matches, part in zip(matchers, parts, strict=True):  # noqa: SIM110, as the GPU waits for this.
+        if not matches(part, values):
+            return False
+    return True
+
+
+def _match_sizes(sizes: list[Value], other: Any, values: Values) -> bool:
+    values.update(zip(sizes, other or (), strict=False))
+    return other is not None and len(other) == len(sizes)
+
+
+def _match_tensor(kind: tuple[Any, ...], count: Value | None, other: Tensor, values: Values) -> bool:
+    if _kind_of(other) != kind:
+        return False
+    if count is not None:
+        values[count] = other.shape[0]
+    return True
+
+
+def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.ndim, tensor.layout, tensor.requires_grad
+
+
+def _contents(array: np.ndarray) -> tuple[Any, ...]:
+    return array.dtype, array.shape, array.tobytes()
+
+
+def _same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))

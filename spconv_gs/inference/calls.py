@@ -1,0 +1,123 @@
+"""The steps outside the closed set: any other function of torch or of numbers, and checks of what the model assumed."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spconv_gs.inference.steps import Step
+from spconv_gs.inference.values import Stale, Value, Values, leaves, mapped, values_in
+
+_OPERATORS = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"}
+
+
+def name_of(function: Any) -> str:
+    """One for all spellings: `add` for `torch.add`, `Tensor.__add__` and `__radd__`, and `add_` for `__iadd__`."""
+    if function is torch.batch_norm:
+        return "torch.batch_norm"
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", None) or function.__self__.fget.__name__
+    if namespace := getattr(function, "namespace", None):
+        return f"{namespace}.{name.partition('.')[0]}"
+    if not name.startswith("__"):
+        return name
+    name = name.strip("_")
+    return {"r": name[1:], "i": f"{name[1:]}_"}.get(name[0], name) if name[1:] in _OPERATORS else name
+
+
+@dataclass(eq=False)
+class Call(Step):
+    # One for each leaf of the result.
+    outs: list[Value]
+    function: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+    # Whether the result counts as one leaf, whatever it is.
+    whole: bool = False
+    # Why it cannot run on padded rows. That is empty before the first sparse layer, and None if it can.
+    reason: str | None = ""
+    # The model ran it in place, on a tensor that it had no other name for.
+    on_a_copy: bool = False
+    mutates: list[Value] = field(default_factory=list)
+    # For a batch norm in training, its count of batches.
+    counter: Value | None = None
+    autocast: tuple[str, torch.dtype] | None = None
+    # None where it is the caller's.
+    grad: bool | None = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    @property
+    def reads(self) -> list[Value]:
+        return values_in((self.args, self.kwargs, self.counter))
+
+    @property
+    def writes(self) -> list[Value]:
+        return [*self.outs, *(out.rows.count for out in self._counted)]  # type: ignore[union-attr]
+
+    @property
+    def _counted(self) -> list[Value]:
+        return [out for out in self.outs if out.rows is not None and not out.paddable]
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def note_modes(self, device_type: str, callers_grad: bool) -> None:
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            self.autocast = device_type, torch.get_autocast_dtype(device_type)
+        if torch.is_grad_enabled() != callers_grad:
+            self.grad = not callers_grad
+
+    def operands(self, values: Values) -> tuple[Any, dict[str, Any]]:
+        def operand(leaf: Any) -> Any:
+            # Torch may share an array's memory with the result.
+            return values[leaf] if type(leaf) is Value else leaf.copy() if type(leaf) is np.ndarray else leaf
+
+        args = mapped(operand, self.args)
+        return (args[0].clone(), *args[1:]) if self.on_a_copy else args, self.kwargs and mapped(operand, self.kwargs)
+
+    def run(self, values: Values) -> None:
+        if self.counter is not None:
+            values[self.counter].add_(1)
+        self.apply(values, *self.operands(values))
+
+    def apply(self, values: Values, args: Any, kwargs: dict[str, Any]) -> None:
+        if self.autocast is None and self.grad is None:
+            result = self.function(*args, **kwargs)
+        else:
+            with contextlib.ExitStack() as modes:
+                if self.autocast is not None:
+                    modes.enter_context(torch.autocast(*self.autocast, cache_enabled=False))
+                if self.grad is not None:
+                    modes.enter_context(torch.set_grad_enabled(self.grad))
+                result = self.function(*args, **kwargs)
+        results = [result] if self.whole or isinstance(result, Tensor | int) else leaves(result)
+        if len(results) != len(self.outs):
+            raise Stale(f"{self.place}the number of results of `{self.name}` varies")
+        for out, value in zip(self.outs, results, strict=True):
+            values[out] = value
+            if out.rows is not None and not out.paddable:
+                if value.ndim != len(out.shape):
+                    raise Stale(f"{self.place}the number of axes after `{self.name}` varies")
+                values[out.rows.count] = value.shape[0]
+
+
+@dataclass(eq=False)
+class Check(Step):
+    value: Value
+    expected: Any
+
+    @property
+    def writes(self) -> list[Value]:
+        return []
+
+    def run(self, values: Values) -> None:
+        if values[self.value] != self.expected:
+            raise Stale(f"{self.place}it takes a size or a value that varies for a constant: keep that in tensors")

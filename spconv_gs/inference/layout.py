@@ -1,0 +1,70 @@
+"""What a graph takes, and the numbers of rows that it keeps on the device."""
+
+from typing import NamedTuple
+
+from kernel_maps.geometry import Geometry
+from spconv_gs import backends
+from spconv_gs.backends.static import StaticMaps
+from spconv_gs.inference.padding import rows_of
+from spconv_gs.inference.steps import Convolution, Grid, Pool, Step
+from spconv_gs.inference.values import Rows, Value, Values
+
+
+class Level(NamedTuple):
+    """A number of rows on the device: that of some inputs, or of a grid."""
+
+    rows: Rows
+    grid: Grid | None = None
+    # So many levels after it are its halvings, and are built with it.
+    halvings: int = 0
+
+
+class Layout:
+    def __init__(self, steps: list[Step], weights: Values, layers: list[Step] | None = None) -> None:
+        """For training, the graph has only grids and maps, and the `layers` that read them come after it."""
+        self.trains, layers = layers is not None, layers or steps
+        convolutions = [step for step in layers if isinstance(step, Convolution) and step.map]
+        # The most channels that a convolution over each map takes.
+        self.convolved = {step.map: step.features.shape[1] for step in sorted(convolutions, key=_in_channels)}
+        self.pooled = {step.map for step in layers if isinstance(step, Pool)}
+        self.steps, made = steps, {value for step in steps for value in step.writes}
+        reads = dict.fromkeys(value for step in steps for value in step.reads if value.is_tensor)
+        self.inputs = [value for value in reads if value not in made and value not in weights]
+        # For each number of rows that is known beforehand, an input that has it.
+        self.given = {rows_of(value): value for value in self.inputs[::-1] if has_rows(value)}
+        self.levels = [Level(rows) for rows in self.given]
+        self.number_of: dict[Value, int] = {}
+        grids = [step for step in steps if isinstance(step, Grid)]
+        for grid in grids:
+            if grid.out not in self.number_of:
+                chain = [grid] if grid.geometry else _with_halvings(grid, grids)
+                for each in chain:
+                    self.number_of[each.out] = len(self.levels)
+                    self.levels.append(Level(rows_of(each.out_coords), each, (len(chain) - 1) * (each is grid)))
+        # The first of the levels that have so many rows.
+        self.counted_by = {level.rows: number for number, level in reversed([*enumerate(self.levels)])}
+        self.last_grid, layer = grids[-1], convolutions[0].out
+        self.device, self.backend = layer.device, backends.choose(layer.device, layer.dtype)
+
+    def built_with(self, number: int) -> int:
+        """The level whose halving this is, or else itself."""
+        return next(first for first, level in enumerate(self.levels) if first + level.halvings >= number)
+
+
+def _in_channels(step: Convolution) -> int:
+    return step.features.shape[1]
+
+
+def has_rows(value: Value) -> bool:
+    return value.rows is not None and not value.rows_fixed
+
+
+def _with_halvings(root: Grid, grids: list[Grid]) -> list[Grid]:
+    chain, half = [root], Geometry.of("regular", root.out_coords.shape[1] - 1, 2, 2)
+    for grid in grids:
+        if grid.source is not chain[-1].out or not grid.geometry or len(chain) > StaticMaps.MOST_HALVINGS:
+            continue
+        # A layer that floors has the sites of a halving, though within another shape.
+        if grid.geometry._replace(floor=False) == half or (grid.geometry.reach == half and root.shape is None):
+            chain.append(grid)
+    return chain

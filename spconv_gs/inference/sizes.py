@@ -1,0 +1,73 @@
+"""Numbers that may differ from call to call. The model's code computes with them as with `int` and `float`.
+
+Arithmetic is recorded. Whatever needs the number itself, as a branch does, records a check of it.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from spconv_gs.inference.values import Value
+
+
+class Arithmetic(Protocol):
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
+
+    def pin(self, number: "Number") -> Any: ...
+
+
+class Number:
+    def __init__(self, arithmetic: Arithmetic, value: Value, actual: Any) -> None:
+        self.arithmetic, self.value, self.actual = arithmetic, value, actual
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` takes it for what it stands for."""
+        return type(self.actual)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __deepcopy__(self, memo: Any) -> "Number":
+        return self
+
+
+class Integer(Number, torch.SymInt):  # type: ignore[misc]
+    """Torch's functions take a SymInt wherever they take a size."""
+
+
+class Real(Number, torch.SymFloat):  # type: ignore[misc]
+    pass
+
+
+def is_number(value: object) -> bool:
+    return type(value) in (Integer, Real)
+
+
+def _computed(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Number, *others: Any) -> Any:
+        if not all(isinstance(other, int | float | np.number) for other in others):
+            return NotImplemented
+        operands = (self, *(other.item() if isinstance(other, np.number) else other for other in others))
+        return self.arithmetic.compute(function, *(operands[::-1] if reflected else operands))
+
+    return method
+
+
+def _pinned(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: function(self.arithmetic.pin(self), *others)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
+    for _prefix in ("", "r"):
+        setattr(Number, f"__{_prefix}{_name}__", _computed(getattr(operator, f"__{_name}__"), bool(_prefix)))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs"):
+    setattr(Number, f"__{_name}__", _computed(getattr(operator, _name)))
+for _name, _function in dict(sym_max=max, sym_min=min, ceil=math.ceil, floor=math.floor, round=round).items():
+    setattr(Number, f"__{_name}__", _computed(_function))  # type: ignore[arg-type]
+for _plain in (int, float, operator.index, hash, repr, str, format):
+    setattr(Number, f"__{_plain.__name__}__", _pinned(_plain))  # type: ignore[arg-type]

@@ -1,0 +1,217 @@
+"""The Python state that a model's code can reach: attributes, closures, globals and what they hold.
+
+A trace holds while that state is as it was. Only attributes whose names occur in code that ran are followed, which
+keeps a model's trainer or dataset out unless it uses them.
+"""
+
+import contextlib
+import functools
+import operator
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spconv_gs.inference.values import CONSTANTS, Untraceable
+
+LIBRARIES = ("torch", "numpy", "sympy", "triton", "spconv_gs", "kernel_maps")
+_MOST_ENTRIES = 200_000
+_ADVANCING = (Iterator, torch.Generator, np.random.Generator, np.random.RandomState)
+
+
+def is_library(module_name: Any) -> bool:
+    return str(module_name).partition(".")[0] in LIBRARIES
+
+
+def is_standard(module_name: Any) -> bool:
+    return str(module_name).partition(".")[0] in sys.stdlib_module_names
+
+
+class _Attributes:
+    """Of a class, a cell or an object with slots, as a mapping."""
+
+    def __init__(self, holder: Any, names: Iterable[str]) -> None:
+        self._holder, self._names = holder, list(names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return vars(self._holder)[name] if isinstance(self._holder, type) else getattr(self._holder, name)
+        except (AttributeError, KeyError, ValueError):
+            return self
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._holder, name, value)
+
+
+class State:
+    """Takes note of each part before the code that names it runs. Without `names`, of all attributes."""
+
+    def __init__(self, roots: Iterable[Any], names: set[str] | None) -> None:
+        self._names = names
+        self._seen: dict[int, Any] = {}
+        # Each with the names there that no code has used yet.
+        self._namespaces: list[tuple[Any, set[str]]] = []
+        self._holders: list[Any] = []
+        self._keys: list[Any] = []
+        self._values: list[Any] = []
+        self._containers: list[Any] = []
+        self._copies: list[Any] = []
+        # Imports and other threads add to these, so only a key that the recorded code adds counts.
+        self._globals: list[tuple[dict[str, Any], set[str]]] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self.add(roots)
+
+    def found(self, kind: type) -> list[Any]:
+        return [each for each in self._seen.values() if isinstance(each, kind)]
+
+    def holds(self, thing: Any) -> bool:
+        return id(thing) in self._seen
+
+    def follow(self, names: set[str] | None, scope: dict[str, Any] | None = None) -> None:
+        """Code that uses these names, or any, is about to run. Its globals are `scope`."""
+        if scope is not None and id(scope) not in self._seen:
+            self._seen[id(scope)] = scope
+            self.add(self._enter_globals(scope))
+        if self._names is not None and (names is None or not names <= self._names):
+            self._names = None if names is None else self._names | names
+            self.add([value for namespace, left in self._namespaces for value in self._take(namespace, left)])
+
+    def finish(self) -> None:
+        self._lengths = list(map(len, self._copies))
+        self._namespaces.clear()
+
+    def is_unchanged(self) -> bool:
+        try:
+            if list(map(len, self._containers)) != self._lengths:
+                return False
+            now = list(map(operator.getitem, self._holders, self._keys))
+        except LookupError:
+            return False
+        if not all(map(operator.is_, now, self._values)) and not all(map(_equal, now, self._values)):
+            return False
+        return all(_same_contents(held, copy) for held, copy in self._arrays)
+
+    def restore(self) -> str | None:
+        """Undoes what the recorded code changed, and names one such change."""
+        changed = []
+        for held, copy in zip(self._containers, self._copies, strict=True):
+            if isinstance(held, dict):
+                for key in [key for key in held if key not in copy]:
+                    changed.append(repr(key))
+                    del held[key]
+            elif len(held) != len(copy):
+                changed.append(f"a {type(held).__name__}")
+                held.clear()
+                held.extend(copy)
+        for scope, keys in self._globals:
+            for key in scope.keys() - keys:
+                if not key.startswith("__") and (self._names is None or key in self._names):
+                    changed.append(repr(key))
+                    del scope[key]
+        for holder, key, value in zip(self._holders, self._keys, self._values, strict=True):
+            if (isinstance(holder, dict) and key not in holder) or not _equal(holder[key], value):
+                changed.append(repr(key) if isinstance(key, str) else f"a {type(holder).__name__}")
+                holder[key] = value
+        for held, copy in self._arrays:
+            if not _same_contents(held, copy):
+                changed.append(f"a {type(held).__name__}")
+                if isinstance(held, set):
+                    held.symmetric_difference_update(held ^ copy)
+                else:
+                    held[...] = copy
+        return changed[0] if changed else None
+
+    def add(self, roots: Iterable[Any]) -> None:
+        pending = list(roots)
+        while pending:
+            thing = pending.pop()
+            if not isinstance(thing, CONSTANTS) and id(thing) not in self._seen:
+                self._seen[id(thing)] = thing
+                pending += self._parts(thing)
+            if len(self._keys) > _MOST_ENTRIES and self._names is not None:
+                raise Untraceable(f"its code can reach over {_MOST_ENTRIES} Python objects: keep such data out of it")
+
+    def _parts(self, thing: Any) -> Iterable[Any]:
+        kind = type(thing)
+        if isinstance(thing, Tensor):
+            return ()
+        if kind.__name__ == "Runner" and is_library(kind.__module__):
+            return [thing.own_forward]
+        if isinstance(thing, tuple | frozenset):
+            return thing
+        if isinstance(thing, np.ndarray | set):
+            self._arrays.append((thing, thing.copy()))
+            return ()
+        if isinstance(thing, dict | list | deque):
+            self._count(thing)
+            return self._note(thing, list(thing if isinstance(thing, dict) else range(len(thing))))
+        if isinstance(thing, _ADVANCING) and self._names is not None:
+            raise Untraceable(f"it holds a {kind.__name__}, which changes as it is used: draw from that outside it")
+        if kind is FunctionType:
+            return *(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__
+        if kind is MethodType:
+            return thing.__self__, thing.__func__
+        if kind is functools.partial:
+            return thing.func, thing.args, thing.keywords
+        if kind is CellType:
+            return self._enter(_Attributes(thing, ["cell_contents"]), named=False)
+        if isinstance(thing, ModuleType):
+            own = not (is_library(thing.__name__) or is_standard(thing.__name__))
+            return self._enter_globals(vars(thing)) if own else [thing.environ] if thing.__name__ == "os" else ()
+        if isinstance(thing, type):
+            own = not is_standard(thing.__module__) or issubclass(thing, Mapping)
+            return [*self._enter(_Attributes(thing, vars(thing))), *thing.__bases__] if own else ()
+        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
+        parts = [kind, *self._enter(_Attributes(thing, slots))] if slots else [kind]
+        with contextlib.suppress(TypeError):
+            self._count(vars(thing))
+            parts += self._enter(vars(thing))
+        return parts
+
+    def _count(self, container: Any) -> None:
+        self._containers.append(container)
+        self._copies.append(list(container) if isinstance(container, list | deque) else dict.fromkeys(container))
+
+    def _enter_globals(self, scope: dict[str, Any]) -> list[Any]:
+        if self._names is None:
+            return []
+        self._globals.append((scope, set(scope)))
+        return self._enter(scope)
+
+    def _enter(self, namespace: Any, named: bool = True) -> list[Any]:
+        left = {name for name in namespace if not str(name).startswith("__")}
+        if not named:
+            return self._note(namespace, list(left))
+        self._namespaces.append((namespace, left))
+        return self._take(namespace, left)
+
+    def _take(self, namespace: Any, left: set[str]) -> list[Any]:
+        names = [name for name in (left if self._names is None else left & self._names) if name in namespace]
+        left.difference_update(names)
+        return self._note(namespace, names)
+
+    def _note(self, holder: Any, keys: list[Any]) -> list[Any]:
+        values = [holder[key] for key in keys]
+        self._holders += [holder] * len(keys)
+        self._keys += keys
+        self._values += values
+        return values
+
+
+def _equal(first: Any, second: Any) -> bool:
+    return first is second or (type(first) is type(second) and isinstance(first, CONSTANTS) and bool(first == second))
+
+
+def _same_contents(held: Any, copy: Any) -> bool:
+    return held == copy if isinstance(held, set) else held.shape == copy.shape and held.tobytes() == copy.tobytes()

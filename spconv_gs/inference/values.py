@@ -1,0 +1,93 @@
+"""What passes between steps: tensors, numbers, grids and maps, each named by a `Value`."""
+
+import enum
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernel_maps.geometry import Geometry
+
+CONSTANTS = (type(None), int, float, str, bytes, range, enum.Enum, np.generic, torch.dtype, torch.device, Geometry)
+
+log = logging.getLogger("spconv_gs")
+
+
+class Untraceable(BaseException):
+    """The module must run eagerly, for the reason given. No `except Exception` in a model may catch it."""
+
+
+class Stale(Exception):
+    """The trace does not hold for this call: the model's code would have taken another way."""
+
+
+class Value:
+    """For a tensor, it also tells what the recorded call had in its place."""
+
+    def __init__(self, like: Tensor | None = None) -> None:
+        self.is_tensor = like is not None
+        self.shape: tuple[int, ...] = () if like is None else tuple(like.shape)
+        self.dtype: Any = None if like is None else like.dtype
+        self.device: Any = None if like is None else like.device
+        # None where the first size is as fixed as the others.
+        self.rows: Rows | None = None
+        # Whether all other sizes are the same in every call.
+        self.fixed = False
+        # Whether the number of rows is too, though it could vary.
+        self.rows_fixed = False
+        # Whether it comes from a grid, by steps that give the right rows when padding follows them.
+        self.paddable = False
+        # Whether it depends on the model's own tensors alone.
+        self.of_weights = False
+        # All values in its memory.
+        self.sharing: list[Value] = []
+
+
+class Rows:
+    """A number of rows that varies. Tensors that are known to have equally many share one."""
+
+    def __init__(self) -> None:
+        self.count = Value()
+        self._same_as: Rows | None = None
+
+    @property
+    def first(self) -> "Rows":
+        return self if self._same_as is None else self._same_as.first
+
+    def join(self, other: "Rows") -> None:
+        other.first._same_as = self.first
+
+
+Values = dict[Value, Any]
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same arguments or results, with `function` applied to each leaf."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind([mapped(function, part) for part in tree])
+    if kind is dict:
+        return {key: mapped(function, part) for key, part in tree.items()}
+    if kind is slice:
+        return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
+    if isinstance(tree, tuple) and kind is not Geometry:
+        parts = [mapped(function, part) for part in tree]
+        return tuple(parts) if kind is torch.Size else kind(*parts) if hasattr(kind, "_make") else kind(parts)
+    return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, tree)
+    return found
+
+
+def values_in(tree: Any) -> list[Value]:
+    return [leaf for leaf in leaves(tree) if type(leaf) is Value]
+
+
+def resolved(tree: Any, values: Values) -> Any:
+    return mapped(lambda leaf: values[leaf] if type(leaf) is Value else leaf, tree)

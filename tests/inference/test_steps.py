@@ -1,0 +1,95 @@
+"""The list of steps: what fusion may fold into a convolution, and that an export can run it."""
+
+import pytest
+import torch
+from torch import nn
+
+import spconv_gs as sg
+from helpers import DEVICE, assert_close, cloud
+from networks import SHAPE, NativeUNet, scene, settled
+from optimizing import TOLERANCE, check, is_traced
+from spconv_gs.inference import steps
+from spconv_gs.inference.tracing import Trace
+
+
+class Tail(nn.Module):
+    def __init__(self, tail):
+        super().__init__()
+        self.conv, self.norm, self.tail = sg.nn.SubMConv2d(4, 4, 3), nn.BatchNorm1d(4), tail
+        self.gain = nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        return self.tail(self, self.conv(x).features, x.features)
+
+
+def edited_between(self, y, x):
+    x = x.cumsum(0)
+    total = y + x
+    x[0] = 5
+    return total.relu(), x
+
+
+def read_again(self, y, x):
+    same = y.view(-1, 4)
+    return y.relu_() + same
+
+
+@pytest.mark.parametrize(
+    ("tail", "norms", "residuals", "activations"),
+    [
+        (lambda self, y, x: (x + self.norm(y) * self.gain + 1).relu(), 2, 1, 0),
+        (lambda self, y, x: nn.functional.silu(self.norm(2 * y + self.gain) + x), 3, 1, 1),
+        (lambda self, y, x: nn.functional.leaky_relu(y.clone(), 0.3), 0, 0, 1),
+        (lambda self, y, x: self.norm(y.relu()), 0, 0, 1),
+        (lambda self, y, x: y.relu() + x, 0, 0, 1),
+        (lambda self, y, x: self.norm(y + x), 0, 1, 0),
+        (lambda self, y, x: y + x + x, 0, 1, 0),
+        (lambda self, y, x: y + y, 0, 0, 0),
+        (lambda self, y, x: (y.relu(), y), 0, 0, 0),
+        (lambda self, y, x: self.norm(y) * y, 0, 0, 0),
+        (lambda self, y, x: torch.add(y, x, alpha=2), 0, 0, 0),
+        (lambda self, y, x: y + x.double(), 0, 0, 0),
+        (lambda self, y, x: y * x[:, :1], 0, 0, 0),
+        (lambda self, y, x: nn.functional.gelu(y, approximate="tanh"), 0, 0, 0),
+        (edited_between, 0, 1, 0),
+        (read_again, 0, 0, 0),
+    ],
+)
+def test_what_is_folded(tail, norms, residuals, activations):
+    net = settled(Tail(tail))
+    fast = sg.optimize(net)
+    for rows in (30, 4):
+        check(net, fast, scene("native", rows))
+    assert is_traced(fast)
+    assert f"{norms} norms or scales, {residuals} residuals, {activations} activations" in fast.report()
+
+
+class Whole(NativeUNet):
+    def forward(self, features, coords):
+        y = super().forward(sg.SparseTensor(features, coords, SHAPE, 2))
+        pooled = sg.nn.AvgPool2d(2)(sg.nn.MaxPool2d(2)(y))
+        return pooled.with_features((pooled.features + pooled.features * 2).relu()).dense()
+
+
+def test_one_list_over_the_closed_set_runs_eagerly_and_in_an_export():
+    def arguments(rows):
+        return torch.randn(rows, 4, device=DEVICE), cloud(rows, SHAPE, seed=rows)
+
+    net = settled(Whole()).requires_grad_(False)
+    with torch.no_grad():
+        trace = Trace(net, net.forward, (arguments(60), ()))
+    closed = {getattr(steps, name) for name in "Grid Map Convolution Pool Join Add Scale Activation Dense".split()}  # noqa: SIM905
+    assert {type(step) for step in trace.steps if any(value.is_tensor for value in step.writes)} | {steps.Map} == closed
+
+    class Steps(nn.Module):
+        def forward(self, *given):
+            values = dict(zip(trace.signature.distinct, given, strict=True)) | trace.weights
+            values |= {value.rows.count: given[0].shape[0] for value in trace.signature.distinct}
+            return trace.outputs.build(steps.StepList(trace.steps, trace.outputs.reads).run(values))
+
+    rows = torch.export.Dim("rows")
+    with torch.no_grad():
+        exported = torch.export.export(Steps(), arguments(60), dynamic_shapes=(({0: rows}, {0: rows}),)).module()
+        given = arguments(45)
+        for run in (Steps(), exported):
+            assert_close(run(*given), net(*given), TOLERANCE)

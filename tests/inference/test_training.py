@@ -1,0 +1,247 @@
+"""`optimize(model, inplace=True)`: the same object, with the unfused model's gradients and statistics."""
+
+import copy
+import inspect
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import spconv_gs as sg
+from helpers import DEVICE, assert_close, needs_gpu, skip_if_slow_on_a_cpu
+from networks import U_NETS, CompatUNet, NativeUNet, scene, settled
+from optimizing import Small, assert_same, check, is_traced, replays
+from spconv_gs.autograd.norm import NormStep
+
+
+def pair(net):
+    net = settled(net).train()
+    return net, sg.optimize(copy.deepcopy(net), inplace=True)
+
+
+def loss_of(result):
+    features = getattr(result, "features", result).float()
+    return (features * torch.linspace(1, 2, features.numel(), device=DEVICE).view_as(features)).sin().sum()
+
+
+def assert_trained_alike(net, fast, train, tolerance=2e-4):
+    torch.manual_seed(1)
+    with sg.use_backend("reference"):
+        want = train(net)
+    torch.manual_seed(1)
+    assert_close(train(fast), want, tolerance, "the loss")
+    gradients = [[p.grad.flatten() for p in each.parameters() if p.grad is not None] for each in (fast, net)]
+    assert_close(*map(torch.cat, gradients), tolerance, "the gradient")
+    assert_same(list(fast.buffers()), list(net.buffers()), tolerance)
+
+
+def step_on(*xs):
+    """All forward passes come before the backward one."""
+
+    def train(net):
+        loss = sum(loss_of(net(x)) for x in xs)
+        loss.backward()
+        return loss
+
+    return train
+
+
+@pytest.mark.parametrize("api", U_NETS)
+def test_gradients_accumulate_as_the_unfused_models_do(backend, api):
+    skip_if_slow_on_a_cpu((backend, api) == ("triton", "native"))
+    net, fast = pair(U_NETS[api]())
+    for rows in (60, 45):
+        assert_trained_alike(net, fast, step_on(scene(api, rows)))
+    assert is_traced(fast) and replays(fast) == [2] * (backend in ("triton", "cutlass"))
+
+
+def test_a_layer_with_a_bias_its_norm_residual_and_activation_are_one_step(triton):
+    net, fast = pair(Small())
+    net.block.second.bias, fast.block.second.bias = (nn.Parameter(torch.ones(16, device=DEVICE)) for _ in range(2))
+    node, nodes = fast(scene("native", 30)).grad_fn, []
+    net(scene("native", 30))
+    while node is not None:
+        nodes.append(type(node))
+        node = node.next_functions[0][0]
+    assert nodes[:2] == [NormStep._backward_cls] * 2 and len(nodes) == 3
+    fast.load_state_dict(net.state_dict())
+    for each in (net, fast):
+        each.block.second_norm.eval()
+    assert_trained_alike(net, fast, step_on(scene("native", 30)))
+    assert fast.block.second.bias.grad.abs().min() > 0
+
+
+def test_maps_outlast_later_forward_passes(triton):
+    net, fast = pair(Small())
+    assert_trained_alike(net, fast, step_on(*(scene("native", rows) for rows in (30, 20, 25))))
+    assert_trained_alike(net, fast, step_on(scene("native", 22)))
+    assert "in 3 calls, after 2 captures" in sg.report(fast) and "await their backward pass" in sg.report(fast)
+
+
+def test_clouds_may_grow_shrink_and_repeat_voxels(triton):
+    net, fast = pair(nn.Sequential(sg.nn.Conv2d(4, 16, 2, 2), sg.nn.BatchNorm(16), sg.nn.MaxPool2d(2)))
+    for rows, duplicates in [(30, 0), (140, 0), (20, 0), (30, 4), (25, 0), (35, 0)]:
+        assert_trained_alike(net, fast, step_on(scene("native", rows, duplicates=duplicates)))
+    assert "in 4 calls, after 2 captures" in sg.report(fast) and "duplicate" in sg.report(fast)
+
+
+def test_the_input_gets_its_gradient_and_a_second_derivative_is_right():
+    net, fast = pair(Small())
+    x = scene("native", 40)
+
+    def penalised(net):
+        features = x.features.clone().requires_grad_()
+        (gradient,) = torch.autograd.grad(loss_of(net(x.with_features(features))), features, create_graph=True)
+        gradient.square().sum().backward()
+        return gradient
+
+    assert_trained_alike(net, fast, penalised, 1e-3)
+    assert is_traced(fast)
+
+
+def test_autocast_and_gradient_scaling():
+    net, fast = pair(CompatUNet())
+    dtype = torch.float16 if DEVICE.type == "cuda" else torch.bfloat16
+
+    def train(net):
+        scaler, optimizer = torch.amp.GradScaler(DEVICE.type, 4), torch.optim.SGD(net.parameters(), 1e-4)
+        with torch.autocast(DEVICE.type, dtype):
+            y = net(scene("compat", 200))
+        assert y.features.dtype is dtype
+        scaler.scale(loss := y.features.float().square().sum()).backward()
+        scaler.step(optimizer)
+        return loss
+
+    assert_trained_alike(net, fast, train, 0.05)
+    assert is_traced(fast)
+
+
+class Checkpointing(Small):
+    def forward(self, x):
+        x = self.stem(x)
+        return checkpoint(lambda y: self.block(x.with_features(y)).features, x.features, use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_within_the_model(reentrant):
+    (net := Checkpointing()).reentrant = reentrant
+    net, fast = pair(net)
+    for rows in (40, 30, 35):
+        assert_trained_alike(net, fast, step_on(scene("native", rows)))
+    assert "block: 2 convolutions; folded in: 2 norms" in sg.report(fast) and "a checkpoint" in sg.report(fast)
+
+
+class Branching(Small):
+    def forward(self, x):
+        y = nn.functional.dropout(self.features(x), 0.3)
+        return y if y.shape[0] % 2 and y.sum() != 0 else -y if y.sum() + x.features.sum() * 1e6 > 0 else y * 2
+
+
+@pytest.mark.parametrize("make", [Small, Branching])
+def test_a_checkpoint_around_the_model(make):
+    net, fast = pair(make())
+    for rows in (40, 30, 36):
+        x = scene("native", rows)
+        assert_trained_alike(net, fast, lambda net, x=x: step_on(x)(lambda x: checkpoint(net, x, use_reentrant=False)))
+
+
+def test_a_branch_after_the_norms_moves_their_statistics_and_the_generator_once():
+    net, fast = pair(Branching())
+    x = scene("native", 40)
+    for sign in (1, -1, 1, -1):
+        assert_trained_alike(net, fast, step_on(x.with_features(x.features * sign)))
+    assert is_traced(fast) and sg.report(fast).count("3 convolutions") == 2
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def hooked(y):
+    y.register_hook(lambda gradient: gradient * 3)
+    return y
+
+
+def frozen(y):
+    with torch.no_grad():
+        scale = y.abs().mean()
+    return y * scale + y.detach()
+
+
+@pytest.mark.parametrize("tail", [Reversed.apply, hooked, frozen])
+def test_what_changes_gradients_alone_is_kept(tail):
+    net, fast = pair(type("Model", (Small,), {"forward": lambda self, x: tail(self.features(x))})())
+    for rows in (40, 30):
+        assert_trained_alike(net, fast, step_on(scene("native", rows)))
+    assert is_traced(fast) == (tail is frozen)
+
+
+@pytest.mark.parametrize("norm", [{"momentum": None}, {"affine": False}, {"track_running_stats": False}])
+def test_every_kind_of_batch_norm(norm):
+    net = Small().to(DEVICE)
+    net.block.second_norm = nn.BatchNorm1d(16, **norm, device=DEVICE)
+    fast = sg.optimize(copy.deepcopy(net), inplace=True)
+    for rows in (40, 30):
+        assert_trained_alike(net, fast, step_on(scene("native", rows)))
+    with torch.no_grad():
+        assert_same(fast(x := scene("native", 20)), net(x), 1e-4)
+    assert_same(list(fast.buffers()), list(net.buffers()), 1e-4)
+
+
+def test_it_stays_the_same_object_among_torchs_tools():
+    net, x = settled(NativeUNet()), scene("native", 50)
+    fast = copy.deepcopy(net)
+    parameters, seen = list(fast.parameters()), []
+    assert sg.optimize(fast, inplace=True) is fast is sg.optimize(fast, inplace=True) and type(fast) is NativeUNet
+    assert list(map(id, fast.parameters())) == list(map(id, parameters))
+    assert list(fast.state_dict()) == list(net.state_dict()) and list(inspect.signature(fast.forward).parameters) == [
+        "x"
+    ]
+    fast.register_forward_hook(lambda *_: seen.append(1)).remove()
+    average = torch.optim.swa_utils.AveragedModel(fast, use_buffers=True)
+    check(net, fast, x)
+    optimizer = torch.optim.AdamW(fast.parameters(), 0.01, fused=True)
+    step_on(x)(fast.train())
+    optimizer.step()
+    net.load_state_dict(fast.state_dict())
+    average.update_parameters(fast)
+    torch.save(fast.eval(), stored := io.BytesIO())
+    loaded = torch.load(io.BytesIO(stored.getvalue()), weights_only=False)
+    for each in (fast, average.module, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)), loaded):
+        check(net, each, x)
+        assert is_traced(each)
+    fast.register_forward_hook(lambda *_: seen.append(1))
+    check(net.double(), fast.double(), x.to(torch.float64), tolerance=1e-12)
+    assert seen == [1] and is_traced(fast)
+    assert sg.unoptimize(fast) is fast and not any("forward" in vars(module) for module in fast.modules())
+    assert sg.report(fast) == "not optimized"
+
+
+def test_a_graph_reads_the_weights_of_the_moment(triton):
+    net, x = settled(Small()), scene("native", 30)
+    fast = sg.optimize(copy.deepcopy(net), inplace=True)
+    for _ in range(2):
+        with torch.autocast(DEVICE.type, torch.float16):
+            check(net, fast, x, tolerance=5e-3)
+        for tensor in (*net.state_dict().values(), *fast.state_dict().values()):
+            tensor.data *= 2
+    assert "in 2 calls, after 1 captures" in sg.report(fast)
+
+
+@needs_gpu
+def test_memory_is_flat_over_a_thousand_clouds():
+    _, fast = pair(CompatUNet())
+    scenes, reserved = [scene("compat", 3000 - 15 * (37 * n % 100), (70, 70)) for n in range(100)], []
+    for call in range(1000):
+        step_on(scenes[call % 100])(fast)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[200] == reserved[-1] and "in 1000 calls, after 1 captures" in sg.report(fast)

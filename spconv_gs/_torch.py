@@ -176,12 +176,6 @@ def is_intercepted(module: Any, forwards: dict[Any, Any]) -> Any:
     )
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
 def admit_to_compiled_graphs(subclass: type[Tensor]) -> bool:
     """On a graph's first run, torch checks its operators in a mode that fails on any subclass that it does not list."""
     runtime: Any = sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers")

@@ -79,7 +79,7 @@ def unoptimize(model: Model) -> Model:
         if isinstance(runner := vars(module).get("forward"), Runner):
             del module.forward
             if runner.own_forward is not None:
-                module.forward = runner.own_forward  # type: ignore[method-assign]
+                module.forward = runner.own_forward
     return model
 
 

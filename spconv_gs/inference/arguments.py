@@ -54,8 +54,8 @@ class Arguments:
         if isinstance(given, (*CONSTANTS, torch.Size)):
             return given, lambda other, _: other is given or (type(other) is kind and bool(other == given))
         if kind is Sizes:
-            numbers = Sizes(self._recorder.number(Value(), size) for size in given)
-            return numbers, functools.partial(_match_sizes, [number.value for number in numbers])  # type: ignore[attr-defined]
+            numbers: list[Any] = [self._recorder.number(Value(), size) for size in given]
+            return Sizes(numbers), functools.partial(_match_sizes, [number.value for number in numbers])
         if kind is tuple or (isinstance(given, tuple) and hasattr(kind, "_make") and kind not in TYPES):
             stand_in, matches = self._take_parts(given, tuple, lambda *parts: getattr(kind, "_make", tuple)(parts))
             return stand_in, lambda other, values: type(other) is kind and matches(other, values)
@@ -70,7 +70,8 @@ class Arguments:
         kind = type(given)
         if kind in _TENSORS or (isinstance(given, Tensor) and kind.__module__.startswith("spconv_gs.")):
             stand_in, value = self._recorder.argument(given)
-            return stand_in, value, functools.partial(_match_tensor, _kind_of(given), value.rows and value.rows.count)
+            count = None if value.rows is None else value.rows.count
+            return stand_in, value, functools.partial(_match_tensor, _kind_of(given), count)
         if kind is dict:
             self.dicts.append(watched := WatchedDict(self, given))
             return watched, Value(), watched.reads.match

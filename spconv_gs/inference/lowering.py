@@ -83,7 +83,7 @@ class _Lowering:
             return steps.Convolution(out, features, terms, weight=weight, map=over, groups=groups, reverse=reverse)
         if name == "max_pool":
             return steps.Pool(out, args[0], self._map(grids, args[3], False, out), False, "max", args[4])
-        return steps.Pool(out, args[0], self._map(grids, *args[3:5], out), *args[4:6])
+        return steps.Pool(out, args[0], self._map(grids, args[3], args[4], out), *args[4:6])
 
     def _map(self, grids: list[Value], geometry: list[int], reverse: bool, features: Value) -> Value:
         key = (*(grids[::-1] if reverse else grids), decode(tuple(geometry)), reverse, features.dtype)
@@ -97,7 +97,7 @@ def _on_features(call: Call, name: str, out: Value) -> Step | None:
     def alike(value: Any) -> bool:
         return type(value) is Value and (value.shape, value.dtype) == (out.shape, out.dtype) and not value.rows_fixed
 
-    first = call.args[0] if call.args else None
+    first: Any = call.args[0] if call.args else None
     if name == "linear" and first is not None and len((weight := call.argument(1, "weight")).shape) == 2:
         bias = call.argument(2, "bias")
         if bias is None or bias.shape == out.shape[1:]:

@@ -80,7 +80,10 @@ class PaddedPass:
                 values[step.out] = self._maps.tables(*which, in_channels is not None, step.out in layout.pooled)
 
     def _convolve(self, step: Convolution, values: Values) -> None:
-        features, weight = values[step.features], self._weights.cast.get(step, values[step.weight])
+        features, weight = (
+            values[step.features],
+            self._weights.cast[step] if step in self._weights.cast else values[step.weight],
+        )
         if step.map is not None:
             call = planning.plan_for(features, weight, step.groups), values[step.map], step.reverse, False
             values[step.out] = conv_forward(
@@ -95,8 +98,8 @@ class PaddedPass:
             values[step.out] = conv(features, weight, self._maps.identity(len(features)), False, epilogue)
 
     def _call(self, step: Call, values: Values) -> None:
-        for count in [value for value in step.reads if not value.is_tensor]:
-            values[count] = len(values[step.reads[0]])
+        for size in [value for value in step.reads if not value.is_tensor]:
+            values[size] = len(values[step.reads[0]])
         args, kwargs = step.operands(values)
         if step.name == "spconv_gs.spread":
             values[step.outs[0]] = args[0].index_select(0, args[1][:, 0].clamp(0, args[2] - 1))

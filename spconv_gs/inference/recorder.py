@@ -89,7 +89,7 @@ class Recorder(TorchFunctionMode):
             return self._record(function, args, kwargs or {})
 
     def unfinished(self) -> Untraceable | None:
-        return self._counter and Untraceable(_COUNTS)
+        return None if self._counter is None else Untraceable(_COUNTS)
 
     def argument(self, given: Tensor) -> tuple[Tensor, Value]:
         with self._paused():

@@ -37,10 +37,10 @@ class Replay:
         """`capacities` has one for each level. `values` are those of a call."""
         self.capacities, self._layout, self._weights = capacities, layout, weights
         self._maps: Any = layout.backend.static_maps(capacities, layout.device)
-        self._buffers: Values = {}
+        self._inputs: Values = {}
         for value in layout.inputs:
             rows = [capacities[layout.counted_by[rows_of(value)]]] if has_rows(value) else value.shape[:1]
-            self._buffers[value] = torch.zeros((*rows, *value.shape[1:]), dtype=value.dtype, device=value.device)
+            self._inputs[value] = torch.zeros((*rows, *value.shape[1:]), dtype=value.dtype, device=value.device)
         made = [value for step in layout.steps for value in step.writes if value in wanted and value.is_tensor]
         self._results = {value: layout.counted_by[rows_of(value)] if has_rows(value) else None for value in made}
         self._lent = [step.out for step in layout.steps if isinstance(step, Map) and layout.trains]
@@ -104,7 +104,7 @@ class Replay:
 
     def _load(self, values: Values) -> dict[int, int]:
         """Returns the rows of the levels that are known beforehand."""
-        for value, buffer in self._buffers.items():
+        for value, buffer in self._inputs.items():
             tensor = values[value]
             (buffer[: tensor.shape[0]] if buffer.ndim else buffer).copy_(tensor)
         rows = {number: values[value].shape[0] for number, value in self._given.items()}
@@ -131,7 +131,7 @@ class Replay:
         return self._shapes[number]
 
     def _pass(self, values: Values, streams: Streams | None) -> None:
-        padded = self._steps.run(values | self._buffers, PaddedPass(self._layout, self._maps, self._weights, streams))
+        padded = self._steps.run(values | self._inputs, PaddedPass(self._layout, self._maps, self._weights, streams))
         self._values = {value: padded[value] for value in (*self._results, *self._lent)}
 
     def _capture(self, values: Values) -> None:

@@ -118,7 +118,7 @@ class Runner:
             self._refusals.setdefault(settings, []).append((trace.signature, missed))
             traces[:] = [trace for trace in traces if trace.reused]
             raise _Eager(missed)
-        if sum(map(len, (*self._traces.values(), *self._refusals.values()))) >= MOST_TRACES:
+        if sum(map(len, self._traces.values())) + sum(map(len, self._refusals.values())) >= MOST_TRACES:
             raise _Eager(f"it got more than {MOST_TRACES} kinds of arguments: pass what varies as tensors")
         return self._record(given, settings, autocast)
 
@@ -162,7 +162,7 @@ class Runner:
         with _eagerly():
             want = self.__wrapped__(*theirs[0], **dict(theirs[1]))
         got = trace.outputs.build(values | (trace.signature.bind(mine) or {}))
-        tolerance = max(_TOLERANCES.get(dtype, 1e-6) for dtype in (*trace.dtypes, None))
+        tolerance = max((_TOLERANCES.get(dtype, 1e-6) for dtype in trace.dtypes), default=0)
         if not agree((got, mine), (want, theirs), tolerance):
             raise Refused(
                 "its trace gave another result than its own code, which does what a trace cannot see", trace.signature
@@ -185,7 +185,7 @@ class Runner:
 
 def add_runner(module: nn.Module) -> None:
     if not isinstance(module.forward, Runner):
-        module.forward = Runner(module, vars(module).get("forward"))  # type: ignore[method-assign]
+        module.forward = Runner(module, vars(module).get("forward"))
 
 
 def with_runners(model: nn.Module) -> nn.Module:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends
 from spconv_gs.inference.calls import Call, Check
-from spconv_gs.inference.steps import Convolution, Dense, Grid, Map, Step
+from spconv_gs.inference.steps import Convolution, Dense, Grid, Map, Pool, Step
 from spconv_gs.inference.values import Value
 
 
@@ -19,8 +19,7 @@ class Segment(NamedTuple):
 
 
 def why_no_graph(steps: list[Step]) -> str | None:
-    maps = {step.out: step for step in steps if isinstance(step, Map)}
-    layers = [step.out for step in steps if getattr(step, "map", None) in maps]
+    layers = [step.out for step in steps if isinstance(step, Convolution | Pool) and step.map]
     if not any(isinstance(step, Convolution) and step.map for step in steps):
         return "it has no convolution"
     if len({layer.device for layer in layers}) > 1:
@@ -35,7 +34,7 @@ def segments_of(steps: list[Step], results: list[Value]) -> list[Segment]:
     stages = _Stages(steps, results).steps
     segments = []
     for number in range(0, max(stages) + 1, 2):
-        eager, graph, during = stages[number], stages[number + 1], []
+        eager, graph, during = stages[number], stages[number + 1], list[Step]()
         needed = {value for step in graph for value in step.reads}
         in_order = not graph
         for step in reversed(eager):
@@ -117,7 +116,7 @@ class _Stages:
 
     def _index_again(self, grid: Grid, stage: int) -> None:
         """Only the coordinates of a grid pass from one stage to another."""
-        root, geometries = grid, []
+        root, geometries = grid, list[Geometry]()
         while root.geometry is not None:
             geometries.insert(0, root.geometry)
             root = self._grids[root.source]

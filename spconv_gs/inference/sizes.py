@@ -36,11 +36,11 @@ class Number:
         return self
 
 
-class Integer(Number, torch.SymInt):  # type: ignore[misc]
+class Integer(Number, torch.SymInt):
     """Torch's functions take a SymInt wherever they take a size."""
 
 
-class Real(Number, torch.SymFloat):  # type: ignore[misc]
+class Real(Number, torch.SymFloat):
     pass
 
 
@@ -70,4 +70,4 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs"):
 for _name, _function in dict(sym_max=max, sym_min=min, ceil=math.ceil, floor=math.floor, round=round).items():
     setattr(Number, f"__{_name}__", _computed(_function))  # type: ignore[arg-type]
 for _plain in (int, float, operator.index, hash, repr, str, format):
-    setattr(Number, f"__{_plain.__name__}__", _pinned(_plain))  # type: ignore[arg-type]
+    setattr(Number, f"__{_plain.__name__}__", _pinned(_plain))

@@ -159,7 +159,8 @@ class Convolution(Scale):
 
     def run(self, values: Values) -> None:
         features, weight, terms, dtype = values[self.features], values[self.weight], self.terms, self.out.dtype
-        tables, has_bias = self.map and values[self.map], self.has_bias
+        tables: Any = self.map and values[self.map]
+        has_bias = self.has_bias
         bias = values[terms[0].bias] if has_bias else None
         if tables is None:
             x = functional.linear(features.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))

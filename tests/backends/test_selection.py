@@ -173,7 +173,7 @@ def test_right_kernels_pass_once_and_for_all(untried, monkeypatch):
         assert_right(train_step())
     fast = sg.optimize(sg.nn.SubMConv1d(4, 4, 3).to(DEVICE))
     fast(sg.SparseTensor(torch.randn(40, 4, device=DEVICE), cloud(40, (30,))))
-    assert "operations ran as" in fast.report()
+    assert "steps ran as" in fast.report()
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def torchs_private_names(tree):
 def test_torchs_private_names_are_in_one_module():
     found = {module: list(torchs_private_names(tree)) for module, tree in TREES.items()}
     assert {"torch._C", "torch._subclasses.FakeTensor", "module._modules"} < set(found.pop("spconv_gs._torch"))
-    assert {module: names for module, names in found.items() if names and part_of(module) != "inference"} == {}
+    assert {module: names for module, names in found.items() if names} == {}
 
 
 def calls_in(run):

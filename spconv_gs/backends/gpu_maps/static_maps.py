@@ -40,7 +40,9 @@ class StaticMaps(static.StaticMaps):
         self._headers = torch.empty_like(self._described, device=device)
         self._usages: dict[int, Usage] = {}
         self._identities: dict[int, Table] = {}
-        self.release()
+        self._sites: dict[int, HashedSites] = {}
+        self._maps: dict[tuple[int, int, Geometry], MapTables] = {}
+        self._earlier = self._maps
 
     def describe_rows(self, level: int, rows: int) -> None:
         self._words[level, ROWS.value] = rows
@@ -56,9 +58,7 @@ class StaticMaps(static.StaticMaps):
         self._found.copy_(self._headers, non_blocking=True)
 
     def release(self) -> None:
-        self._sites: dict[int, HashedSites] = {}
-        self._maps: dict[tuple[int, int, Geometry], MapTables] = {}
-        self._earlier = self._maps
+        self._earlier, self._maps, self._sites = {}, {}, {}
 
     def found_rows(self) -> list[int]:
         found = self._found_words[:, [ROWS.value, REPEATS.value]].tolist()

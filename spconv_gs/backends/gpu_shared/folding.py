@@ -17,14 +17,14 @@ _WORDS = tl.constexpr(8)
 def plan_folding(folds: list[Fold]) -> Callable[[], None]:
     by_dtypes: dict[tuple[torch.dtype, ...], list[Fold]] = defaultdict(list)
     for fold in folds:
-        by_dtypes[tuple((fold.mean if term is None else term).dtype for term in fold[:5])].append(fold)  # type: ignore[union-attr]
+        by_dtypes[tuple((fold.mean if term is None else term).dtype for term in fold[:5])].append(fold)
     launches: list[tuple[int, Any]] = []
     for dtypes, some in by_dtypes.items():
         device = some[0].mean.device
         words = [
             [*(0 if term is None else term.data_ptr() for term in (*fold[:5], *fold[6:])), len(fold.mean)]
             for fold in some
-        ]  # type: ignore[union-attr]
+        ]
         eps = torch.tensor([fold.eps for fold in some], dtype=torch.float32, device=device)
         types = [torch.empty(1, dtype=dtype, device=device) for dtype in dtypes]
         launches.append((len(some), (torch.tensor(words, dtype=torch.int64, device=device), eps, *types)))

@@ -87,7 +87,9 @@ def _points(content: str, layout: Layout) -> tuple[bytes, list[range]]:
 def _table(body: bytes, dialect: Dialect, **options: Any) -> dict[int, np.ndarray]:
     options |= dict(sep=dialect.separator.replace(" ", r"\s+"), decimal=dialect.decimal, skipinitialspace=True)
     chunks = pd.read_csv(io.BytesIO(body), header=None, chunksize=_CHUNK_ROWS, low_memory=False, **options, **_EXACT)
-    return {index: np.array(values) for index, values in pd.concat(chunks).items()}
+    # Or else a chunk of True and False would become numbers beside one of numbers.
+    table = pd.concat(chunk.astype(dict.fromkeys(chunk.select_dtypes(bool), object)) for chunk in chunks)
+    return {index: np.array(values) for index, values in table.items()}
 
 
 def _columns(body: bytes, layout: Layout, lines: list[range]) -> Iterator[np.ndarray]:
@@ -148,7 +150,7 @@ def write(file: BinaryIO, path: Path, cloud: PointCloud, lossy: bool) -> None:
     delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix, " ")
     text = codecs.getwriter("utf-8")(file)
     writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
-    implied = [*fields.AXES, *(PTS_COLUMNS.get(len(columns), []) if suffix == ".pts" else [])]
+    implied = PTS_COLUMNS.get(len(columns)) if suffix == ".pts" else list(fields.AXES)
     is_headless = suffix in (".xyz", ".asc", ".pts")
     if not is_headless or list(columns) != implied or not len(cloud):
         # Where a format has no header, CloudCompare reads one in this form, and others take it for a comment.

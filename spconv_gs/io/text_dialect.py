@@ -56,8 +56,10 @@ class Dialect(NamedTuple):
     def plain(self, width: int, x: int) -> str:
         """A pattern for a line that is surely a point, and that pandas splits as `cells` does."""
         mark = re.escape(self.delimiter)
-        gap, bare = (r"[ \t]+", r'[^ \t"\n]+') if self.delimiter == " " else (mark, rf'[^{mark}"\n]*')
-        cells = [r'(?=[ "+-]*(?:[.0-9]|nan))' * (index == x) + rf'(?:{bare}| *"[^"\n]*")' for index in range(width)]
+        gap, cell = mark, rf'(?:[^{mark}"\n]*| *"[^"\n]*")'
+        if self.delimiter == " ":
+            gap, cell = r"[ \t]+", r'(?:[^ \t"\n]+|"[^"\n]*")'
+        cells = [r'(?=[ "+-]*(?:[.0-9]|nan))' * (index == x) + cell for index in range(width)]
         start = f"(?!{self.comment.pattern})" * (x > 0)
         return f"{start} *{gap.join(cells)}[ {mark}]*" if self.delimiter.isascii() else "(?!)"
 

@@ -12,7 +12,8 @@ from spconv_gs.io import fields
 from spconv_gs.io.text_dialect import BLANKS, COMMENT, COUNT, DELIMITERS, Dialect, Options, Row, sniff
 
 # Leica's PTS has no header, and tells its columns by their number.
-PTS_COLUMNS = {4: ["intensity"], 6: [*fields.COLOURS], 7: ["intensity", *fields.COLOURS]}
+_PTS_FIELDS = ((), ("intensity",), fields.COLOURS, ("intensity", *fields.COLOURS))
+PTS_COLUMNS = {3 + len(others): [*fields.AXES, *others] for others in _PTS_FIELDS}
 # The later ones are for a file whose points all start with an id like #1.
 _COMMENTS = (COMMENT, re.compile(r"\s*(//|#\s)"), re.compile("(?!)"))
 # What programs write for a number that they lack. Below a header, it must not pass for a unit.
@@ -48,9 +49,7 @@ def find(content: str, options: Options, is_pts: bool) -> Layout:
         names = fields.column_names(min(max(len(options.columns), filled), width), options.columns)
     elif not (names := _header([row for row in head if row[0] < first], dialect, filled, width)):
         _check_unnamed(list(zip(*(row[:filled] for row in rows if len(row) == width), strict=True)), dialect)
-        names = (
-            [*fields.AXES, *PTS_COLUMNS[filled]] if is_pts and filled in PTS_COLUMNS else fields.column_names(filled)
-        )
+        names = fields.column_names(filled, PTS_COLUMNS.get(filled) if is_pts else None)
     axes, start, is_named = [names.index(axis) for axis in fields.axis_names(names)], 1, False
     for (number, text, cells), (following, _, _) in itertools.pairwise(row for row in head if row[0] <= first):
         is_header = any(map(fields.has_axes, _readings(text, dialect.delimiter)))

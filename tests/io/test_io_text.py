@@ -203,6 +203,17 @@ def test_a_first_point_with_a_stray_word_is_no_title(tmp_path, delimiter, first)
         read(tmp_path / "a.txt", (f"x_y_z\n{first}\n" + "4.5_5.5_6.5\n" * 3).replace("_", delimiter))
 
 
+def test_words_stay_words_across_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr("spconv_gs.io.text._CHUNK_ROWS", 2)
+    cloud = read(tmp_path / "a.csv", "x,y,z,kept\n" + "1,2,3,TRUE\n" * 2 + "1,2,3,5\n")
+    assert cloud.attributes["kept"].tolist() == ["TRUE", "TRUE", "5"]
+
+
+def test_a_short_row_of_aligned_quotes_is_refused_at_once(tmp_path):
+    with pytest.raises(ValueError, match="line 4 is cut short"):
+        read(tmp_path / "a.txt", lines([['"1.5"'] * 12] * 3 + [['"1.5"'] * 11], " " * 20))
+
+
 def test_what_is_written(tmp_path):
     cloud = PointCloud([[0.1, 2, 3]], {"my label": [7], "weight": np.array([0.1], np.float32)})
     for name, want in [

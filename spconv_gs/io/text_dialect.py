@@ -112,7 +112,7 @@ class Dialect(NamedTuple):
 def sniff(content: str, options: Options, comment: re.Pattern[str]) -> Dialect | None:
     """The dialect that makes points of the most rows, or None if there is no point among them."""
     points: dict[Dialect, list[list[str]]] = {}
-    for delimiter in options.delimiter or DELIMITERS:
+    for delimiter in options.delimiter or [each for each in DELIMITERS if each == " " or each in content]:
         rows = [cells for _, text, cells in Dialect(delimiter).head(content) if not comment.match(text)]
         for dialect in (Dialect(delimiter, mark, comment=comment) for mark in options.decimal or ".,"):
             points[dialect] = [row for row in rows if len(row) >= 3 and sum(dialect.numeric(row)) >= 3]

@@ -32,7 +32,7 @@ def model(tmp_path):
 
 
 def test_it_learns_generated_scenes_and_labels_a_copy(tmp_path, capsys):
-    run("train", "--out", tmp_path / "m.pt", "--steps", 80, "--points", 12_000)
+    run("train", "--out", tmp_path / "m.pt", "--steps", 50, "--points", 6000)
     printed = capsys.readouterr().out
     assert "SYNTHETIC" in printed and float(re.search(r"mIoU (\S+) over 30000 synthetic", printed)[1]) > 0.75
     assert (tmp_path / "m_val.png").read_bytes().startswith(b"\x89PNG")

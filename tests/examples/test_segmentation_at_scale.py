@@ -100,7 +100,7 @@ def test_a_large_tile_is_read_once_and_cropped(tmp_path, monkeypatch):
     )
 
 
-def training(folder, out, device="cpu", steps=50):
+def training(folder, out, device="cpu", steps=30):
     sg.io.write_points(folder / "a.npz", hills(4000, 20, 20))
     data = ["--train", folder / "a.npz", "--points", 1200, "--steps", steps, "--save-every", 2, "--device", device]
     return ["train", *map(str, data), "--out", str(folder / out)]

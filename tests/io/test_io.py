@@ -51,7 +51,8 @@ def test_real_files_and_their_copies_in_every_format(data, tmp_path):
                 assert {str(k): n for k, n in zip(*np.unique(cloud.labels, return_counts=True), strict=True)} == want[
                     "labels"
                 ]
-            for suffix in (".laz", ".ply", ".pcd", ".npy", ".npz", ".pts", ".csv"):
+            # Text is slow to write, and a large cloud has no other kinds of field than a small one.
+            for suffix in (".laz", ".ply", ".pcd", ".npy", ".npz", *(".pts", ".csv") * (len(cloud) < 15_000)):
                 write_points(tmp_path / f"copy{suffix}", cloud, lossy=bool(cloud.extras))
                 copy = read_points(tmp_path / f"copy{suffix}")
                 assert np.allclose(copy.xyz, cloud.xyz, 0, 1e-6 * (suffix == ".laz")) and copy.crs == cloud.crs

@@ -22,8 +22,8 @@ EMPTY = re.compile(r'[\s,;|"\x1a]*')
 BLANKS = {"", "na", "n/a", "#n/a", "null", "none", "-"}
 HEAD_ROWS = 500
 _LINE = re.compile(".*\n|.+")
-# Beside these, other spaces group thousands.
-_SPACED = re.compile(r"\S[ \t]+\S|\"")
+# A line with plain spaces between its cells, in which other spaces group thousands.
+_SPACED = re.compile(r'\s*(?:"[^"]*"|[^ \t"])+[ \t]+\S')
 _STRADDLING = re.compile(r"\d+ \d{3}")
 # By decimal mark. What `float` would wrongly take becomes a comma.
 _AS_PYTHON = {".": str.maketrans("\N{MINUS SIGN}_", "-,"), ",": str.maketrans("\N{MINUS SIGN}_.,", "-,,.")}
@@ -65,7 +65,7 @@ class Dialect(NamedTuple):
 
     def _reader(self, lines: Iterable[str], strict: bool = False) -> Any:
         if self.delimiter == " ":
-            lines = (re.sub(r"\t" if _SPACED.search(line) else r"\s", " ", line).rstrip() + "\n" for line in lines)
+            lines = (re.sub(r"\t" if _SPACED.match(line) else r"[^\S\n]", " ", line).rstrip() + "\n" for line in lines)
         return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=strict)
 
     def cells(self, line: str) -> list[str]:

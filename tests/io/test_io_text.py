@@ -59,7 +59,7 @@ def test_every_spelling_reads_the_same(tmp_path, delimiter):
         "x;y;z;label\n513.748,12;5.403.125,07;289,92;2\n513 749,55;5 403 126,91;290,5;5\n" + lines(ROWS[2:], ";", ","),
         "x\t\ty\tz\tlabel\n" + lines(ROWS[:1], "\t\t") + "\t" + lines(ROWS[1:], "\t"),
         "Höhe 1 2 3 4 m\nx, y, z, label\n" + lines(ROWS, ", "),
-        lines([HEADERS[0], *ROWS], "\N{NO-BREAK SPACE}"),
+        lines([[*row, '"a note"'] for row in [HEADERS[0], *ROWS]], "\N{NO-BREAK SPACE}"),
         "x y z label\n513\N{NO-BREAK SPACE}748.12 5403125.07 289.92 2\n" + lines(ROWS[1:], " "),
         "x y z label\n5.1374812e5 +5403125.07 289.92 2.0\n" + lines(ROWS[1:], " \t"),
     ],

@@ -78,9 +78,9 @@ const char* sg_offset_conv(const SgLayer* layer, const SgPairs* pairs, const SgO
 // `out` is the weight's gradient in fp32. `scratch` holds `shares * out_channels * in_channels` floats.
 const char* sg_offset_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgOperands* operands, int32_t shares);
 
-// Only a layer that is not transposed takes an epilogue. In fp32 none is, and the weight is split as split_sums.cuh
-// says, with its inputs filled up with zeros to a multiple of 32. `scratch` may hold anything. With more than one
-// share it needs this many bytes for each thread block.
+// A transposed layer's epilogue, if any, has a residual and no activation. In fp32 no layer is transposed, and the
+// weight is split as split_sums.cuh says, with its inputs filled up with zeros to a multiple of 32. `scratch` may hold
+// anything. With more than one share it needs this many bytes for each thread block.
 int32_t sg_fused_scratch(void);
 const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const SgTiles* tiles,
                           const SgOperands* operands, const SgEpilogue* epilogue);

@@ -154,14 +154,15 @@ __device__ inline void finish_chunk(Sums<N>& sums, int chunk, const int (&rows)[
   }
 }
 
-// Calls `finish` with the least form that covers the epilogue, as an integral constant.
-template <bool kMayBeGiven, class Finish>
+// Calls `finish` with the least form that covers the epilogue, as an integral constant. An input gradient has
+// none, or else a residual.
+template <bool kForward, class Finish>
 __device__ inline void in_least_form(const Epilogue& epilogue, Finish finish) {
-  if (!kMayBeGiven || !epilogue.given)
+  if (!epilogue.given)
     finish(std::integral_constant<Form, kPlain>());
-  else if (epilogue.activation > SG_RELU)
+  else if (kForward && epilogue.activation > SG_RELU)
     finish(std::integral_constant<Form, kAnyActivation>());
-  else if (epilogue.residual)
+  else if (!kForward || epilogue.residual)
     finish(std::integral_constant<Form, kResidual>());
   else
     finish(std::integral_constant<Form, kAffineAndRelu>());

@@ -116,7 +116,8 @@ const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const 
                           const SgOperands* operands, const SgEpilogue* epilogue) {
   using namespace sg;
   if (!tiles->rows) return nullptr;
-  if (layer->transposed && epilogue) return "the input gradient takes no epilogue";
+  if (layer->transposed && epilogue && (!epilogue->residual || epilogue->activation))
+    return "the input gradient's epilogue has a residual and no activation";
   if (layer->transposed && kSplits) return "in fp32 the weight is transposed when it is split";
   if (sharing->shares < 1 || sharing->shares > kMostShares) return "the number of shares is out of range";
   const OnDevice on(layer->device);

@@ -48,7 +48,8 @@ def conv_forward(features: Tensor, weight: Tensor, call: ConvCall, epilogue: Epi
     if duplicates is not None:
         features, factor = duplicates.append_scaled_sums(features)
         if factor is not None and epilogue is not None:  # Its terms must meet the sums at their true size.
-            scale = factor.expand(len(weight)).contiguous() if epilogue.scale is None else epilogue.scale * factor
+            channels = plan.problem.groups * plan.problem.channels[not transposed]
+            scale = factor.expand(channels).contiguous() if epilogue.scale is None else epilogue.scale * factor
             epilogue, factor = epilogue._replace(scale=scale), None
     conv = plan.transposed_conv if transposed else plan.conv
     if profiled():

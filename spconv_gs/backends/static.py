@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from kernel_maps.box import Box
 from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.map_tables import MapTables
 from kernel_maps.table import Table
+from spconv_gs.backends.base import Problem
 from spconv_gs.backends.gpu_maps.map_history import MOST_HALVINGS
 
 
@@ -24,6 +25,21 @@ class Fold(NamedTuple):
     eps: float
     scale: Tensor
     shift: Tensor
+
+
+class BuiltMap(MapTables, ABC):
+    """A map in a graph's memory, for layers on exact rows. It holds until the graph runs again."""
+
+    # The same object for every cloud, as are the tables' addresses.
+    memory: Any
+    # Of its inputs and of its outputs.
+    rows: tuple[int, int]
+    capacities: tuple[int, int]
+    # Whether its kernels hand their launches to a `launch_lists.Recording`.
+    can_be_listed: bool
+
+    @abstractmethod
+    def with_rows(self, inputs: int, outputs: int) -> "BuiltMap": ...
 
 
 class StaticMaps(ABC):
@@ -73,12 +89,9 @@ class StaticMaps(ABC):
 
     @abstractmethod
     def tables_to_train(
-        self, source: int, target: int, geometry: Geometry, reverse: bool, in_channels: int | None, pooled: bool
-    ) -> Callable[[list[int]], MapTables]:
-        """For both passes of layers that run outside the graph, on exact rows. The widest has `in_channels`.
-
-        The result takes the rows that were found. What it gives holds until the next pass.
-        """
+        self, source: int, target: int, geometry: Geometry, reverse: bool, layers: list[Problem], pooled: bool
+    ) -> Callable[[list[int]], BuiltMap]:
+        """For all passes of layers that run outside the graph. The result takes the rows that were found."""
 
     @abstractmethod
     def identity(self, rows: int) -> Table:

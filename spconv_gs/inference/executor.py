@@ -1,8 +1,11 @@
 """Runs a list of steps: in inference as graphs with eager steps between them, and in training after a graph of maps."""
 
+from collections import Counter
 from collections.abc import Callable
 
+from spconv_gs.inference.blocks import Chain
 from spconv_gs.inference.calls import Call
+from spconv_gs.inference.chains import chained
 from spconv_gs.inference.graphs import Graph
 from spconv_gs.inference.layout import Layout
 from spconv_gs.inference.segments import segments_of, why_no_graph
@@ -16,12 +19,13 @@ class Executor:
         self._no_graph = why_no_graph(steps)
         self._parts: list[tuple[StepList, Graph | None]] = []
         if self._no_graph or trains:
-            steps = steps if self._no_graph else with_maps_ahead(steps, results)
+            steps = steps if self._no_graph else chained(with_maps_ahead(steps, results), results)
             self._parts.append((StepList(steps, results), None))
         else:
             self._cut(steps, results, weights)
         self._graphs = [graph for _, graph in self._parts if graph is not None]
         self._of_maps = [step.graph for step in steps if isinstance(step, MapsAhead)]
+        self._chains = [step for step in steps if isinstance(step, Chain)]
 
     def _cut(self, steps: list[Step], results: list[Value], weights: Values) -> None:
         wanted = set(results)
@@ -46,7 +50,13 @@ class Executor:
     def report(self) -> list[str]:
         if self._no_graph:
             return [f"no graph: {self._no_graph}"]
-        return [line for graph in self._graphs + self._of_maps for line in graph.report()] + self.eager_steps()
+        lines = [line for graph in self._graphs + self._of_maps for line in graph.report()]
+        if self._chains:
+            blocks = sum(len(chain.blocks) for chain in self._chains)
+            counts = sum((chain.passes.counts for chain in self._chains), Counter[str]())
+            lines.append(f"{blocks} fused blocks form {len(self._chains)} chains")
+            lines += [f"{count} passes of a chain ran {how}" for how, count in counts.items()]
+        return lines + self.eager_steps()
 
     def eager_steps(self, between_graphs: bool = False) -> list[str]:
         lines, with_graph = [], [at for at, (_, graph) in enumerate(self._parts) if graph is not None]

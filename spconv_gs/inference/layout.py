@@ -1,9 +1,11 @@
 """What a graph takes, and the numbers of rows that it keeps on the device."""
 
+import math
 from typing import NamedTuple
 
 from kernel_maps.geometry import Geometry
 from spconv_gs import backends
+from spconv_gs.backends.base import Problem
 from spconv_gs.backends.static import StaticMaps
 from spconv_gs.inference.padding import rows_of
 from spconv_gs.inference.steps import Convolution, Grid, Pool, Step
@@ -24,8 +26,9 @@ class Layout:
         """For training, the graph has only grids and maps, and the `layers` that read them come after it."""
         self.trains, layers = layers is not None, layers or steps
         convolutions = [step for step in layers if isinstance(step, Convolution) and step.map]
-        # The most channels that a convolution over each map takes.
-        self.convolved = {step.map: step.features.shape[1] for step in sorted(convolutions, key=_in_channels)}
+        self.convolved: dict[Value | None, list[Problem]] = {}
+        for step in convolutions:
+            self.convolved.setdefault(step.map, []).append(_problem(step))
         self.pooled = {step.map for step in layers if isinstance(step, Pool)}
         self.steps, made = steps, {value for step in steps for value in step.writes}
         reads = dict.fromkeys(value for step in steps for value in step.reads if value.is_tensor)
@@ -51,8 +54,10 @@ class Layout:
         return next(first for first, level in enumerate(self.levels) if first + level.halvings >= number)
 
 
-def _in_channels(step: Convolution) -> int:
-    return step.features.shape[1]
+def _problem(step: Convolution) -> Problem:
+    out_channels, *window, in_channels = step.weight.shape
+    sizes = math.prod(window), step.groups, in_channels, out_channels // step.groups
+    return Problem.uniform(step.out.device, step.out.dtype, *sizes)
 
 
 def has_rows(value: Value) -> bool:

@@ -72,12 +72,12 @@ class PaddedPass:
             key, streams = (layout.built_with(target if step.reverse else source), step.geometry), self._streams.tables
             stream = self._table_streams.setdefault(key, streams[len(self._table_streams) % len(streams)])
             stream.wait_stream(self._streams.levels)
-        which, in_channels = (source, target, step.geometry, step.reverse), layout.convolved.get(step.out)
+        which, layers = (source, target, step.geometry, step.reverse), layout.convolved.get(step.out, [])
         with _on(stream):
             if layout.trains:
-                values[step.out] = self._maps.tables_to_train(*which, in_channels, step.out in layout.pooled)
+                values[step.out] = self._maps.tables_to_train(*which, layers, step.out in layout.pooled)
             else:
-                values[step.out] = self._maps.tables(*which, in_channels is not None, step.out in layout.pooled)
+                values[step.out] = self._maps.tables(*which, bool(layers), step.out in layout.pooled)
 
     def _convolve(self, step: Convolution, values: Values) -> None:
         features, weight = (

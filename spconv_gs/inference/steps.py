@@ -37,8 +37,6 @@ from spconv_gs.inference.values import Value, Values, resolved, values_in
 class Step:
     # The user's line, or the layer.
     place: str = field(default="", kw_only=True)
-    # Whether an earlier step may have done its work.
-    done_ahead: bool = field(default=False, kw_only=True)
 
     @property
     def reads(self) -> list[Value]:
@@ -71,8 +69,6 @@ class Grid(Step):
         return [self.out, self.out_coords, *counted]
 
     def run(self, values: Values) -> None:
-        if self.done_ahead and self.out in values:
-            return
         source = values[self.source]
         if self.geometry is None:
             grid = grids.Grid.from_coords(source, *resolved((self.shape, self.batch_size), values))
@@ -95,8 +91,6 @@ class Map(Step):
     dtype: torch.dtype
 
     def run(self, values: Values) -> None:
-        if self.done_ahead and self.out in values:
-            return
         source, onto = values[self.source], None if self.geometry.kind == "submanifold" else values[self.target]
         if is_compiling():
             found: Any = *traced_map(source, self.geometry, self.dtype, self.reverse, onto)[:2], encode(self.geometry)
@@ -129,14 +123,15 @@ class Scale(Step):
     def _norm_step(self, rows: Any, values: Values, call: Any) -> Any:
         """The arguments of the fused block, for training with a batch norm as the last term."""
         weight, bias, mean, variance, eps, momentum, batches = self.terms[-1]
-        if eps is None or not torch.is_grad_enabled() or is_compiling() or rows < 2 or self._norm is None:
+        if eps is None or not torch.is_grad_enabled() or is_compiling() or rows < 2 or self.norm is None:
             return None
         held = values.get
         running = mean and Running(held(mean), held(variance), held(batches), momentum)  # type: ignore[arg-type]
-        return held(weight), held(bias), held(self.residual), NormArguments(self._norm, eps, running, call)  # type: ignore[arg-type]
+        return held(weight), held(bias), held(self.residual), NormArguments(self.norm, eps, running, call)  # type: ignore[arg-type]
 
     @functools.cached_property
-    def _norm(self) -> Norm | None:
+    def norm(self) -> Norm | None:
+        """The back end's kernels for the last term, which is a batch norm, and all that follows it."""
         (*terms, _, momentum, batches), out = self.terms[-1], self.out
         if momentum is not None and (terms[2] is None) != (batches is None):
             return None
@@ -167,8 +162,7 @@ class Convolution(Scale):
         elif is_compiling():
             x = custom_conv.conv(features, weight, bias, *tables, self.groups, self.reverse, False)
         else:
-            self._plan = self._plan or planning.plan_for(features, weight, self.groups)
-            call = self._plan, tables, self.reverse, False
+            call = self.plan(features, weight), tables, self.reverse, False
             if not torch.is_grad_enabled():
                 values[self.out] = conv_forward(features, weight, call, self.epilogue(values))
                 return
@@ -178,6 +172,10 @@ class Convolution(Scale):
                 return
             x = convolve(features, weight, bias, call)
         values[self.out] = self.finish(x, terms[has_bias:], values)
+
+    def plan(self, features: Tensor, weight: Tensor) -> Plan:
+        self._plan = self._plan or planning.plan_for(features, weight, self.groups)
+        return self._plan
 
     @property
     def has_bias(self) -> bool:

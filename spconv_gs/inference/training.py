@@ -3,22 +3,23 @@
 Padded rows would enter the norms' sums, and a second forward pass would overwrite what the first one saved.
 """
 
-import contextlib
-import copy
 from dataclasses import dataclass
 
+from kernel_maps.geometry import Geometry
+from spconv_gs.inference.calls import Check
 from spconv_gs.inference.graphs import Graph
 from spconv_gs.inference.layout import Layout
+from spconv_gs.inference.padding import rows_of
 from spconv_gs.inference.steps import Convolution, Grid, Map, Step
-from spconv_gs.inference.values import Value, Values
+from spconv_gs.inference.values import Stale, Value, Values
 
 
 @dataclass(eq=False)
 class MapsAhead(Step):
-    """Does the work of some later grid and map steps, which then find it done."""
-
     steps: list[Step]
     graph: Graph
+    # Whether a later check might have turned the model away from a layer that does not fit the grid.
+    before_checks: bool
 
     @property
     def reads(self) -> list[Value]:
@@ -29,28 +30,54 @@ class MapsAhead(Step):
         return [value for step in self.steps for value in step.writes]
 
     def run(self, values: Values) -> None:
-        # A check may yet turn the model away from the layer that fails. If none does, that layer's own step raises.
-        with contextlib.suppress(ValueError):
-            found = dict(values)
-            self.graph.run(found, None)
-            values.update({value: found.get(value) for value in self.writes})
+        try:
+            self.graph.run(values, None)
+        except ValueError as error:
+            if self.before_checks:
+                raise Stale(f"{self.place}{error}") from None
+            raise
 
 
 def with_maps_ahead(steps: list[Step], results: list[Value]) -> list[Step]:
-    order = list(steps)
     for root in [step for step in steps if isinstance(step, Grid) and step.geometry is None]:
-        group, grids = [root], {root.out}
+        grids = {root.out: root}
         for step in steps:
-            if isinstance(step, Grid | Map) and step.geometry is not None and set(step.reads) <= grids:
-                group.append(step)  # type: ignore[arg-type]
-                grids.update([step.out] * isinstance(step, Grid))
-        made = {step.out for step in group}
-        layers = [step for step in steps if getattr(step, "map", None) in made]
-        wanted = {*results, *(value for step in steps if step not in group for value in step.reads)}
+            if isinstance(step, Grid) and step.geometry is not None and step.source in grids:
+                grids[step.out] = step
+        maps = [step for step in steps if isinstance(step, Map) and {step.source, step.target} <= grids.keys()]
+        others = [step for step in steps if step not in maps and step not in grids.values()]
+        wanted = {*results, *(value for step in others for value in step.reads)}
         # A graph hands out coordinates, but no grid that a map to another could search.
-        if any(isinstance(layer, Convolution) for layer in layers) and wanted.isdisjoint(grids):
-            ahead: list[Step] = [copy.copy(step) for step in group]
-            order.insert(order.index(root), MapsAhead(ahead, Graph(Layout(ahead, {}, layers), [], wanted, {})))
-            for step in group:
-                step.done_ahead = True
-    return order
+        if not (any(isinstance(step, Convolution) for step in _over(maps, others)) and wanted.isdisjoint(grids)):
+            continue
+        maps += _for_linear_layers(others, list(grids.values()))
+        # The host waits for the levels, and goes on while the GPU builds their tables.
+        first = [step for step in maps if step.source is step.target is root.out]
+        group: list[Step] = [root, *first, *list(grids.values())[1:], *(step for step in maps if step not in first)]
+        graph = Graph(Layout(group, {}, _over(maps, others)), [], wanted | {step.out for step in maps}, {})
+        at = sum(step in others for step in steps[: steps.index(root)])
+        ahead = MapsAhead(group, graph, any(isinstance(step, Check) for step in others[at:]), place=root.place)
+        steps = [*others[:at], ahead, *others[at:]]
+    return steps
+
+
+def _over(maps: list[Map], steps: list[Step]) -> list[Step]:
+    made = {step.out for step in maps}
+    return [step for step in steps if getattr(step, "map", None) in made]
+
+
+def _for_linear_layers(steps: list[Step], grids: list[Grid]) -> list[Map]:
+    """Before a norm, each becomes a convolution of size 1. cuBLAS spends long on choosing a kernel for each size."""
+    by_rows, maps = {rows_of(grid.out_coords): grid for grid in grids}, dict[tuple[Grid, object], Map]()
+    for step in steps:
+        if not isinstance(step, Convolution) or step.map or step.is_left_to_torch:
+            continue
+        if (
+            step.features.dtype is step.out.dtype
+            and step.features.paddable
+            and (grid := by_rows.get(rows_of(step.out)))
+        ):
+            itself = Geometry.of("submanifold", grid.out_coords.shape[1] - 1, 1)
+            new = Map(Value(), grid.out, grid.out, itself, False, step.out.dtype)
+            step.map = maps.setdefault((grid, step.out.dtype), new).out
+    return list(maps.values())

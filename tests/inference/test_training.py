@@ -10,11 +10,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import interpreter
 import spconv_gs as sg
-from helpers import DEVICE, assert_close, needs_gpu, skip_if_slow_on_a_cpu
+from helpers import DEVICE, assert_close, cloud, needs_gpu, skip_if_slow_on_a_cpu
 from networks import U_NETS, CompatUNet, NativeUNet, scene, settled
-from optimizing import Small, assert_same, check, is_traced, replays
-from spconv_gs.autograd.norm import NormStep
+from optimizing import Small, assert_same, check, is_traced, native, replays
+from spconv_gs.inference.replay import Replay
 
 
 def pair(net):
@@ -61,17 +62,85 @@ def test_gradients_accumulate_as_the_unfused_models_do(backend, api):
 def test_a_layer_with_a_bias_its_norm_residual_and_activation_are_one_step(triton):
     net, fast = pair(Small())
     net.block.second.bias, fast.block.second.bias = (nn.Parameter(torch.ones(16, device=DEVICE)) for _ in range(2))
-    node, nodes = fast(scene("native", 30)).grad_fn, []
-    net(scene("native", 30))
-    while node is not None:
-        nodes.append(type(node))
-        node = node.next_functions[0][0]
-    assert nodes[:2] == [NormStep._backward_cls] * 2 and len(nodes) == 3
+    y = fast(scene("native", 30))
+    assert "2 fused blocks form 1 chains" in sg.report(fast) and type(y.grad_fn).__name__ == "_ChainedBackward"
     fast.load_state_dict(net.state_dict())
     for each in (net, fast):
         each.block.second_norm.eval()
     assert_trained_alike(net, fast, step_on(scene("native", 30)))
     assert fast.block.second.bias.grad.abs().min() > 0
+
+
+class Residual(nn.Module):
+    """A linear shortcut, a level down and up, and a result half way."""
+
+    def __init__(self):
+        super().__init__()
+        block = sg.nn.FusedBlock
+        self.stem = block(sg.nn.SubMConv1d(4, 16, 3), sg.nn.BatchNorm(16), sg.nn.ReLU())
+        self.down = block(sg.nn.Conv1d(16, 16, 3, 2, 1, bias=False), sg.nn.BatchNorm(16), sg.nn.GELU())
+        self.up = block(sg.nn.InverseConv1d(16, 16, 3, 2, 1), sg.nn.BatchNorm(16), sg.nn.ReLU())
+        self.short = block(sg.nn.Linear(16, 16, bias=False), sg.nn.BatchNorm(16))
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.up(self.down(x), self.short(x)).features, x.features
+
+
+def line(rows):
+    return native(cloud(rows, (200,), seed=rows))
+
+
+@pytest.fixture
+def listed(triton, monkeypatch):
+    """On a CPU too, launches go into a list, and each pass of a replay leaves its tables in the same memory."""
+    if DEVICE.type != "cpu":
+        return
+    interpreter.list_launches(monkeypatch)
+    run = Replay._pass
+
+    def in_place(replay, *arguments):
+        first = {value: replay._values[value] for value in replay._lent if replay._values}
+        run(replay, *arguments)
+        for value, lend in first.items():
+            old, new = (each(replay.capacities).memory.gathers for each in (lend, replay._values[value]))
+            for target, source in zip(old, new, strict=True):
+                target.table.entries.copy_(source.table.entries)
+        replay._values.update(first)
+
+    monkeypatch.setattr(Replay, "_pass", in_place)
+
+
+@pytest.mark.parametrize("amp", [False, True])
+def test_later_steps_repeat_a_list_of_launches_on_other_sizes(listed, amp):
+    skip_if_slow_on_a_cpu(amp)
+    net, fast = pair(Residual())
+
+    def train(net):
+        with torch.autocast(DEVICE.type, torch.float16, enabled=amp):
+            y, half_way = net(x)
+        (there,) = torch.autograd.grad(loss := loss_of(y), half_way, retain_graph=True)
+        loss.backward()
+        return there
+
+    for rows in (200, 190, 9):
+        x = line(rows)
+        assert_trained_alike(net, fast, train, 0.03 if amp else 2e-4)
+    assert "4 fused blocks form 2 chains" in (report := sg.report(fast))
+    assert "10 passes of a chain ran from a list" in report and "5 passes of a chain ran launch by launch" in report
+
+
+def test_a_list_takes_no_misaligned_or_freed_tensor(listed):
+    net, fast = pair(Residual().stem)
+    for misaligned in (False, False, True):
+        x = line(30)
+        x = x.with_features(torch.randn(121, device=DEVICE)[int(misaligned) :][:120].view(30, 4))
+        assert_trained_alike(net, fast, step_on(x))
+    assert "2 passes of a chain ran launch by launch, as a tensor was misaligned" in sg.report(fast)
+    loss = loss_of(fast(line(30)))
+    fast[1].weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has no memory"):
+        loss.backward()
 
 
 def test_maps_outlast_later_forward_passes(triton):
@@ -88,7 +157,7 @@ def test_clouds_may_grow_shrink_and_repeat_voxels(triton):
     assert "in 4 calls, after 2 captures" in sg.report(fast) and "duplicate" in sg.report(fast)
 
 
-def test_the_input_gets_its_gradient_and_a_second_derivative_is_right():
+def test_the_input_gets_its_gradient_and_a_second_derivative_is_right(triton):
     net, fast = pair(Small())
     x = scene("native", 40)
 

@@ -1,5 +1,6 @@
 """The fused dataflow on Hopper."""
 
+import threading
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from spconv_gs.backends.gpu_maps.tiles import addresses_in_batch, bundle_size
 from spconv_gs.backends.gpu_shared.shares import Multiplier, over_shares
 from spconv_gs.backends.gpu_shared.weights import preparer
 from spconv_gs.backends.jit.launch import aligned, ceil_div, stream_of
+from spconv_gs.backends.launch_lists import recordings
 from spconv_gs.backends.vendors import target_of
 
 _MOST_SHARES = 192
@@ -60,7 +62,7 @@ def conv(problem: Problem, transposed: bool) -> Kernel:
         stream = current_stream(index)
         launch, sharing, scratch_size, _ = for_many if table.rows > many else for_few
         scratch = _scratches.get((index, stream))
-        if scratch is None or scratch[2] < scratch_size or is_capturing():
+        if scratch is None or scratch[2] < scratch_size or _is_recorded():
             scratch = _new_scratch(device, stream, scratch_size)
         if prepare is not None:
             prepared = prepare(at_weight, stream_of(index))
@@ -101,10 +103,14 @@ def wgrad(problem: Problem) -> Kernel:
 def _new_scratch(device: torch.device, stream: int, size: int) -> tuple[Tensor, int, int]:
     memory = torch.empty(size, dtype=torch.uint8, device=device)
     scratch = memory, memory.data_ptr(), size
-    # A graph may be replayed on any stream, so it has memory of its own.
-    if not is_capturing():
+    if not _is_recorded():
         _scratches[device.index, stream] = scratch
     return scratch
+
+
+def _is_recorded() -> bool:
+    """A graph or a list of launches outlives the shared scratch, so it has memory of its own."""
+    return is_capturing() or bool(recordings and threading.get_ident() in recordings)
 
 
 def _packed(epilogue: Epilogue, dtype: torch.dtype) -> tuple[bytes, list[Tensor]]:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from kernel_maps.geometry import Geometry
 from kernel_maps.table import Table, View
 from spconv_gs._torch import is_capturing
 from spconv_gs.backends.base import Problem
@@ -17,9 +16,12 @@ _UNSORTED_WEIGHTS = 256 * 256
 # The multiply-adds that take about as long as a sort takes the host, and those that gathering a row is worth.
 _SORT_WORK, _GATHER_WORK = 2 * 10**10, 1350
 
+# The multiply-adds of unsorted tiles, of which a sort saves as much as it takes the GPU.
+_SORT_WORK_ON_GPU, _SORT_WORK_PER_ROW, _SORT_WORK_PER_ENTRY = 10**10, 30_000, 2_000
 _NARROW_CHANNELS = 8
 
 _REUSED: View[bool] = View()
+_SETTLED: View[bool] = View()
 
 
 def expect_reuse(table: Table) -> None:
@@ -34,11 +36,24 @@ def is_narrow(offsets: int, in_channels: int) -> bool:
     return in_channels <= _NARROW_CHANNELS and bundle_size(offsets) > 1
 
 
-def sorts_ahead(geometry: Geometry, in_channels: int, reverse: bool) -> bool:
-    """For a graph, where a sort costs the host nothing. On the way up, most of a row's offsets are empty."""
-    if geometry.offsets == 1 or is_narrow(geometry.offsets, in_channels):
-        return False
-    return geometry.offsets > _UNSORTED_OFFSETS or reverse != (geometry.kind == "transposed")
+def sorts_ahead(rows: int, passes: list[Problem]) -> bool:
+    """Whether a sort saves those passes more than it takes the GPU. In a graph it costs the host nothing."""
+    work = sum(
+        problem.offsets
+        * problem.groups
+        * (math.prod(problem.channels) + _GATHER_WORK)
+        * problem.input_dtype.itemsize
+        / 2
+        for problem in passes
+        if problem.offsets > 1 and not is_narrow(problem.offsets, problem.in_channels)
+    )
+    offsets = max((problem.offsets for problem in passes), default=0)
+    return rows * (work - _SORT_WORK_PER_ROW - offsets * _SORT_WORK_PER_ENTRY) > _SORT_WORK_ON_GPU
+
+
+def settle(table: Table) -> None:
+    """Kernels take it as it is, sorted or not."""
+    table.views[_SETTLED] = True
 
 
 class SortRule(NamedTuple):
@@ -62,6 +77,8 @@ class SortRule(NamedTuple):
 
         It waits in a capture too, where a sort would only be recorded, and leave later calls no tiles.
         """
+        if _SETTLED in table.views:
+            return tiles_of in table.views
         if tiles_of in table.views or table.rows > self.most_rows:
             return True
         if not (self.heavy and self.may_wait) or sources == table.rows:

@@ -15,12 +15,12 @@ from kernel_maps.map_tables import MapTables
 from kernel_maps.streams import StreamOrder
 from kernel_maps.table import Table
 from spconv_gs.backends import static
-from spconv_gs.backends.gpu_maps.built_maps import BuiltMap
+from spconv_gs.backends.base import Pass, Problem
+from spconv_gs.backends.gpu_maps.built_maps import BuiltMap, Tables
 from spconv_gs.backends.gpu_maps.hash_kernels import CROWDED, HEADER_WORDS, HIGH, LOW, REPEATS, ROWS, SHAPE
 from spconv_gs.backends.gpu_maps.hashed_sites import Descent, HashedSites, Pyramid
 from spconv_gs.backends.gpu_maps.levels import INSIDE_OUT, Header, Levels, candidates_of, window_of
 from spconv_gs.backends.gpu_maps.map_history import MapPrediction, Usage
-from spconv_gs.backends.gpu_maps.pairs import pairs_of
 from spconv_gs.backends.gpu_maps.sorting import expect_reuse, sorts_ahead
 from spconv_gs.backends.gpu_maps.tiles import tiles_of
 from spconv_gs.backends.gpu_shared.folding import plan_folding
@@ -114,18 +114,22 @@ class StaticMaps(static.StaticMaps):
         return self._maps[key]
 
     def tables_to_train(
-        self, source: int, target: int, geometry: Geometry, reverse: bool, in_channels: int | None, pooled: bool
-    ) -> Callable[[list[int]], MapTables]:
+        self, source: int, target: int, geometry: Geometry, reverse: bool, layers: list[Problem], pooled: bool
+    ) -> Callable[[list[int]], static.BuiltMap]:
         inputs, outputs, _ = key = self._map(source, target, geometry, reverse)
         tables, ways = self._maps[key], (False, True)
-        gathers = [tables.gather(way) for way in ways if in_channels]
-        if in_channels:
-            for way, gather in zip(ways, gathers, strict=True):
-                if sorts_ahead(geometry, in_channels, way):
-                    tiles_of(gather.table)
-            pairs_of(gathers[0].table)
-        windows = [tables.windows(way) for way in ways if pooled]
-        return lambda rows: BuiltMap(geometry, gathers, windows, rows[inputs], rows[outputs])
+        gathers = [tables.gather(way) for way in ways if layers]
+        passes: dict[Table, list[Problem]] = {gather.table: [] for gather in gathers}
+        for layer in layers:
+            passes[gathers[reverse].table].append(layer)
+            passes[gathers[not reverse].table].append(layer.seen_by(Pass.INPUT_GRADIENT))
+        for table, problems in passes.items():
+            if sorts_ahead(table.rows, problems):
+                tiles_of(table)
+        # Pairs take twice a table's memory, so they wait for the backward pass.
+        memory = Tables(gathers, [tables.windows(way) for way in ways if pooled])
+        capacities = self._capacities[inputs], self._capacities[outputs]
+        return lambda rows: BuiltMap(geometry, memory, capacities, (rows[inputs], rows[outputs]))
 
     def _map(self, source: int, target: int, geometry: Geometry, reverse: bool) -> tuple[int, int, Geometry]:
         inputs, outputs, _ = key = (target, source, geometry) if reverse else (source, target, geometry)

@@ -53,6 +53,10 @@ class TableBatch:
     def table(self, part: int, rows: int) -> Table:
         return BatchedTable(self, self._ends[part - 1] if part else 0, self._ends[part], rows)
 
+    @property
+    def is_sorted(self) -> bool:
+        return self._tiles is not None
+
     def tiles(self) -> Tiles:
         if self._tiles is None:
             entries, ends = self.unsorted, self._ends

@@ -1,6 +1,7 @@
 """Batch norm, residual and activation over rows. A program takes BM rows by BN channels at a time.
 
-Sums over rows are split into shares, which take the tiles in turn and are then added in a fixed order.
+Sums over rows are split into shares, which take the tiles in turn and are then added in a fixed order. A launch
+may have more shares and programs than its rows fill.
 """
 
 import triton
@@ -23,7 +24,7 @@ def _elements(
 def _rows_in(share: tl.tensor, shares: tl.tensor, rows: tl.tensor, BM: tl.constexpr) -> tl.tensor:
     tiles = tl.cdiv(rows, BM)
     missing = tl.where((tiles - 1) % shares == share, tiles * BM - rows, 0)
-    return tl.where(share < shares, tl.cdiv(tiles - share, shares) * BM - missing, 0).to(tl.float32)
+    return tl.where(share < tl.minimum(shares, tiles), tl.cdiv(tiles - share, shares) * BM - missing, 0).to(tl.float32)
 
 
 @triton.jit
@@ -61,7 +62,7 @@ def partial_moments(
     """Each share's mean and squared deviations, summed about its first tile's mean so that little cancels."""
     share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     at, live = _elements(share, n, rows, CHANNELS, BM, BN)
-    centre = tl.sum(tl.load(x + at, live, 0.0).to(tl.float32), 0) / tl.minimum(rows - share * BM, BM)
+    centre = tl.sum(tl.load(x + at, live, 0.0).to(tl.float32), 0) / tl.maximum(tl.minimum(rows - share * BM, BM), 1)
     sums, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     for tile in tl.range(share, tl.cdiv(rows, BM), shares, num_stages=STAGES):
         at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
@@ -69,7 +70,7 @@ def partial_moments(
         sums += deviation
         squares += deviation * deviation
     total = tl.sum(sums, 0)
-    drift, pair = total / _rows_in(share, shares, rows, BM), partials + share * 2 * CHANNELS + n
+    drift, pair = total / tl.maximum(_rows_in(share, shares, rows, BM), 1.0), partials + share * 2 * CHANNELS + n
     tl.store(pair, centre + drift, below(n, CHANNELS, BN))
     tl.store(pair + CHANNELS, tl.sum(squares, 0) - total * drift, below(n, CHANNELS, BN))
     if batches is not None:

@@ -1,11 +1,12 @@
 """Run a program written for spconv on this engine."""
 
 import argparse
+import os
 import runpy
 import sys
 from pathlib import Path
 
-from spconv_gs.compat.aliasing import install
+from spconv_gs.compat.aliasing import OPTIMIZES, install
 from spconv_gs.compat.spconv.backbones import optimize_backbones
 
 
@@ -26,6 +27,7 @@ def main() -> None:
         sys.path[: 0 if getattr(sys.flags, "safe_path", False) else 1] = [str(Path(program).resolve().parent)]
     install()
     if options.optimize:
+        os.environ[OPTIMIZES] = "1"
         optimize_backbones()
     sys.argv = options.command
     if options.is_module:

@@ -8,6 +8,8 @@ from types import ModuleType
 
 from spconv_gs.compat import spconv
 
+# Tells the processes that a program starts that it runs with --optimize.
+OPTIMIZES = "SPCONV_GS_OPTIMIZES"
 _STAND_INS = Path(spconv.__file__).parent / "standins"
 
 

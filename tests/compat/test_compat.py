@@ -278,18 +278,20 @@ def where():
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(where(), pool.apply(where), sys.argv[1:], flush=True)
-    subprocess.run([sys.executable, "-c", "import spconv.utils; print(spconv.__version__, spconv.utils.__name__)"])
+    subprocess.run([sys.executable, "-c", "import spconv.utils; print(spconv.__version__, spconv.utils.__name__);"
+                    "print(spconv.pytorch.SubMConv1d.forward.__code__.co_filename.endswith('backbones.py'))"])
 """
 
 
 def test_the_launcher_reaches_spawned_workers_and_subprocesses(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "neighbour.py").touch()
-    command = [sys.executable, "-m", "spconv_gs.compat", tmp_path / "train.py", "--", "-m", "3", "-h"]
+    command = [sys.executable, "-m", "spconv_gs.compat", "--optimize", tmp_path / "train.py", "--", "-m", "3", "-h"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert result.stdout.splitlines() == [
         "spconv_gs.compat.spconv.pytorch.conv spconv_gs.compat.spconv.pytorch.conv ['--', '-m', '3', '-h']",
         "2.3.8 spconv_gs.compat.spconv.utils",
+        "True",
     ], result.stderr
 
 

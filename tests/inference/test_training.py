@@ -157,6 +157,14 @@ def test_clouds_may_grow_shrink_and_repeat_voxels(triton):
     assert "in 4 calls, after 2 captures" in sg.report(fast) and "duplicate" in sg.report(fast)
 
 
+def test_a_large_pool_lists_its_pairs_in_a_graph(triton):
+    net, fast = pair(nn.Sequential(sg.nn.SubMConv1d(4, 4, 3), sg.nn.AvgPool1d(128), sg.nn.Unpool1d(128)))
+    for rows in (40, 30):
+        assert_trained_alike(net, fast, step_on(x := line(rows)))
+        check(net, fast, x)
+    assert replays(fast) == [2, 2]
+
+
 def test_the_input_gets_its_gradient_and_a_second_derivative_is_right(triton):
     net, fast = pair(Small())
     x = scene("native", 40)

@@ -70,6 +70,14 @@ def test_a_level_may_outgrow_its_hash_table(triton):
     assert "in 2 calls, after 2 captures" in fast.report()
 
 
+def test_coordinates_may_outgrow_int32(triton):
+    net = settled(sg.nn.ConvTranspose1d(4, 4, 2, 2))
+    fast = sg.optimize(net)
+    for shift in (0, 2**30):
+        check(net, fast, native(cloud(9, (20,), shift=shift)))
+    assert "1 calls ran without the graph: coordinates beyond int32" in fast.report()
+
+
 def test_a_small_cloud_gets_a_graph_of_its_own(triton, monkeypatch):
     monkeypatch.setattr(graphs, "_ALWAYS_FILLED", 128)
     fast = sg.optimize(settled(Body(lambda x, y: y)))

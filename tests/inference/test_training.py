@@ -233,6 +233,31 @@ def test_a_branch_after_the_norms_moves_their_statistics_and_the_generator_once(
     assert is_traced(fast) and sg.report(fast).count("3 convolutions") == 2
 
 
+def test_hooks_see_all_that_a_chain_saves(triton):
+    fast, sizes = pair(Small())[1], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.shape) or each, lambda each: each):
+        fast(scene("native", 30))
+    # Each block's input and product, and the last one's result.
+    assert sizes.count((30, 16)) == 5 and is_traced(fast)
+
+
+class Guarded(Small):
+    def __init__(self):
+        super().__init__()
+        self.down = sg.nn.Conv2d(16, 16, 4, stride=4)
+
+    def forward(self, x):
+        y = self.block(self.stem(x))
+        return self.down(y) if min(x.shape) >= 4 else y
+
+
+def test_maps_ahead_raise_no_error_for_a_layer_that_the_model_passes_over(triton):
+    net, fast = pair(Guarded())
+    for shape in ((9, 9), (3, 20)):
+        assert_trained_alike(net, fast, step_on(scene("native", 20, shape)))
+    assert is_traced(fast)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -1,0 +1,73 @@
+"""A level's header, and the key of a site within the header's box."""
+
+import triton
+import triton.language as tl
+
+# A level's header: what is known of its sites, kept on the device so that no kernel waits for the host.
+# REPEATS is 1 if two candidates reached one site, or CROWDED if a key found no slot. LOW and HIGH are the box, and
+# SHAPE is zero if unbounded.
+ROWS, REPEATS, LOW, HIGH, SHAPE, HEADER_WORDS = (tl.constexpr(index) for index in (0, 1, 2, 7, 12, 16))
+CROWDED = tl.constexpr(2)
+
+
+@triton.jit
+def window_key(
+    coords: tl.tensor,
+    row: tl.tensor,
+    tap: tl.tensor,
+    valid: tl.tensor,
+    header: tl.tensor,
+    halvings: tl.tensor,
+    AXES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TOWARD_FINE: tl.constexpr,
+) -> tl.tensor:
+    """The stored key of the site at one tap of a row's window, or 0 if it is outside the header's box."""
+    at = coords + row.to(tl.int64) * (AXES + 1)
+    key = tl.load(at, valid, 0).to(tl.int64) - tl.load(header + LOW)
+    inside = valid & (key >= 0) & (key <= tl.load(header + HIGH) - tl.load(header + LOW))
+    for axis in tl.static_range(AXES):
+        low = tl.load(header + LOW + 1 + axis)
+        extent = tl.load(header + HIGH + 1 + axis) - low + 1
+        position = (tl.load(at + 1 + axis, valid, 0) >> halvings).to(tl.int64)
+        site, exists = _along_axis(position, tap, low, WINDOW, AXES, axis, TOWARD_FINE)
+        inside &= exists & (site < extent)
+        key = key * extent + site
+    # A box beyond the limit is refused after the read-back; until then its keys must only stay positive.
+    return tl.where(inside, (key & (2**62 - 1)) + 1, 0)
+
+
+@triton.jit
+def _along_axis(
+    position: tl.tensor,
+    tap: tl.tensor,
+    low: tl.tensor,
+    WINDOW: tl.constexpr,
+    AXES: tl.constexpr,
+    AXIS: tl.constexpr,
+    TOWARD_FINE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    SIZE: tl.constexpr = WINDOW[6 * AXIS]
+    STRIDE: tl.constexpr = WINDOW[6 * AXIS + 1]
+    PADDING: tl.constexpr = WINDOW[6 * AXIS + 2]
+    DILATION: tl.constexpr = WINDOW[6 * AXIS + 3]
+    TAPS: tl.constexpr = WINDOW[6 * AXIS + 4]
+    INNER_TAPS: tl.constexpr = WINDOW[6 * AXIS + 5]
+    PERIOD: tl.constexpr = WINDOW[6 * AXES + 2 * AXIS]
+    INVERSE: tl.constexpr = WINDOW[6 * AXES + 2 * AXIS + 1]
+    step = (tap // INNER_TAPS % TAPS).to(tl.int64)
+    if TOWARD_FINE:
+        site = position * STRIDE - PADDING - low + step * DILATION
+        exists = site >= 0
+    else:
+        # Counted from the box's corner, since division truncates toward zero.
+        fine = position + PADDING - low * STRIDE
+        if TAPS < SIZE:  # Only the taps that can land on a coarse site.
+            first = tl.maximum(fine, 0) % STRIDE
+            if DILATION > 1:
+                first = first // (STRIDE // PERIOD) * INVERSE % PERIOD
+            step = first + step * PERIOD
+        fine = fine - step * DILATION
+        site = fine // STRIDE
+        exists = (fine >= 0) & (site * STRIDE == fine) & (step < SIZE)
+    return site, exists

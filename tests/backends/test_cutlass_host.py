@@ -13,7 +13,7 @@ from helpers import DEVICE, TOLERANCE, assert_close, cloud
 from kernel_maps.geometry import Geometry
 from spconv_gs.backends import vendors
 from spconv_gs.backends.base import Activation, Epilogue, Plan, Problem
-from spconv_gs.backends.cutlass import abi, fused, libraries
+from spconv_gs.backends.cutlass import abi, fused, libraries, shapes
 from spconv_gs.backends.cutlass.backend import Cutlass
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
 from spconv_gs.backends.gpu_maps.tiles import tiles_of
@@ -215,6 +215,14 @@ def test_a_light_layer_takes_tiles_that_exist_and_a_heavy_one_makes_them(library
     ]
 
 
+def test_a_table_between_levels_is_sorted_from_its_first_use(library):
+    """Or the last bits would change between calls."""
+    layer = Layer(table_of(40))
+    layer.x = torch.cat([layer.x, layer.x])
+    layer()
+    assert library.calls[-1].tiles.order
+
+
 def shifted(tensor):
     return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
 
@@ -245,3 +253,19 @@ def test_every_epilogue(library):
         Epilogue(None, bias),
     ]:
         layer.check("conv", layer.x, layer.weight, layer.table, False, epilogue)
+
+
+@pytest.mark.parametrize(("processors", "groups", "shares"), [(132, 1, 66), (132, 3, 22), (4, 3, 1), (1000, 1, 192)])
+def test_groups_and_blocks_of_columns_divide_the_processors(library, processors, groups, shares):
+    problem = Problem.uniform(DEVICE, HALF, 3, groups, 8, 256)
+    with pretending(vendors.Target(vendors.HOPPER, "sm_90", processors)):
+        launch = fused._Launch.of(problem, shapes.Shape(128, 128))
+    assert unpacked("SgSharing", launch.sharing).shares == shares
+    assert launch.scratch_size == (shares > 1) * shares * groups * 2 * SCRATCH
+
+
+def test_a_weight_gradients_blocks_divide_the_processors(library):
+    layer = Layer(table_of(40, (1, 3)), 8, 136)
+    with pretending(vendors.Target(vendors.HOPPER, "sm_90", 40)):
+        fused.wgrad(layer.plans[0].problem).run(layer.x, layer.gradient, layer.table, False, layer.weight)
+    assert library.calls[-1].shares == 20

@@ -153,6 +153,18 @@ def test_a_pointer_that_is_not_aligned_is_refused():
         Launcher(triton.jit(fill), BLOCK=1).through_jit(1, (torch.ones(8), None, torch.ones(8)[1:]), 0, 0.0, 0, 0)
 
 
+def test_each_set_of_dtypes_is_bound_once_and_launched_by_address(monkeypatch):
+    monkeypatch.setattr("spconv_gs.backends.jit.launch._THROUGH_JIT", False)
+    monkeypatch.setattr("spconv_gs.backends.jit.launch.stream_of", lambda index: 7)
+    monkeypatch.setattr(Launcher, "_on_gpu", bind := mock.Mock())
+    launch, full, half = Launcher(triton.jit(fill), BLOCK=1), torch.ones(8), torch.ones(8).half()
+    for pointers in [(full, None), (half, None), (full, None), (full, half)]:
+        launch(3, pointers, 5)
+    wanted = [(torch.float32, None), (torch.float16, None), (torch.float32, torch.float16)]
+    assert [call.args[1] for call in bind.call_args_list] == wanted
+    assert bind.return_value.call_args.args == (3, 7, full.data_ptr(), half.data_ptr(), 5)
+
+
 @pytest.fixture
 def compiled(tmp_path, monkeypatch):
     """What has been compiled, from empty caches."""

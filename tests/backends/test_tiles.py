@@ -11,10 +11,12 @@ import torch
 
 import oracle
 import spconv_gs as sg
+from hardware import pretending
 from helpers import DEVICE, assert_close, cloud, make_layer, sparse
 from kernel_maps.geometry import Geometry
 from kernel_maps.table import ROW_ALIGNMENT, Table
 from spconv_gs import backends
+from spconv_gs.backends import vendors
 from spconv_gs.backends.base import Problem
 from spconv_gs.backends.gpu_maps import sorting, tiles
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
@@ -121,3 +123,27 @@ def test_when_a_table_is_sorted(monkeypatch, dtype, offsets, channels, rows, by_
     assert answers(sorting.SortRule.of(problem, by_rows=False)) == [always] * 2
     monkeypatch.setattr(sorting, "is_capturing", lambda: True)
     assert answers(rule) == by_rows[:1] * 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "size", "layers"),
+    [
+        (150, 29, [(4, torch.float16), (16, torch.float32), (16, torch.float16)]),
+        (600, 3, [(16, torch.float16), (264, torch.float16)]),
+    ],
+    ids=["tiles", "shares"],
+)
+def test_layers_with_other_launches_take_the_same_table(rows, size, layers):
+    """Each leaves its arguments on the table."""
+    coords = cloud(rows, (rows // 2,))
+    grid, hopper = sparse(coords, 1), vendors.Target(vendors.HOPPER, "sm_90", 4)
+    with pretending(hopper if DEVICE.type == "cpu" else vendors.target_of(DEVICE)._replace(processors=4)):
+        for channels, dtype in layers:
+            layer = make_layer("SubMConv", channels, 32, oracle.cube(size, ndim=1), dtype)
+            x, results = sparse(coords, channels, dtype), []
+            for name, given in (("triton", grid.with_features(x.features)), ("reference", x)):
+                with sg.use_backend(name):
+                    y = layer(given).features
+                results.append([y, *torch.autograd.grad(y.sum(), layer.weight)])
+            for got, want in zip(*results, strict=True):
+                assert_close(got, want, 2e-3)

@@ -1,4 +1,4 @@
-"""Ascend's own compiler finds room on the chip for every kernel. Run after other tests, it takes theirs too."""
+"""Ascend's own compiler fits every kernel into the chip's memory. Run after other tests, it takes theirs too."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

@@ -24,8 +24,8 @@ LEFT_OUT = "[reference or test_any_geometry"
 DESCRIBE = """
 import torch
 from spconv_gs.backends.cutlass import toolchain
-assert torch.cuda.is_available() and torch.version.hip is None, "it needs an NVIDIA GPU; for others, run `make report`"
-assert toolchain.is_wanted(), "it needs the extra `cutlass`"
+if not (torch.cuda.is_available() and torch.version.hip is None and toolchain.is_wanted()):
+    raise SystemExit("error: this needs an NVIDIA GPU and the extra `cutlass`; on other hardware, run `make report`")
 print(torch.cuda.get_device_name(), "with torch", torch.__version__)
 """
 

@@ -5,6 +5,7 @@ address and size. A list keeps the packed arguments, and writes only the address
 have their exact sizes and come from torch's allocator.
 """
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -122,15 +123,19 @@ class LaunchList:
             raise Unrecordable("their launches depend on the number of rows")
         self._counts = np.flatnonzero(self._halves != others)
         self._levels = np.array([self._level(self._halves[at], others[at]) for at in self._counts], np.intp)
-        self._addresses = np.zeros(len(full.sizes), np.int64)
-        self._unmade = [None] * (len(full.sizes) - len(like))
-        self._likes = {dtype: torch.empty(0, dtype=dtype, device=full.device) for _, dtype in full.sizes}
-        # What one stage alone needs, in a size of its own, lies in one buffer.
-        self._scratch: dict[int, int] = {}
-        self._scratch_bytes, self._at, self._lock = 0, 0, threading.Lock()
-        self._stages = [self._compiled(stage, full, less) for stage in full.stages if any(stage)]
+        self._addresses, self._given = (
+            np.zeros(len(full.sizes), np.int64),
+            [n for n, each in enumerate(like) if each is not None],
+        )
+        self._given_places, self._unmade = np.array(self._given), [None] * (len(full.sizes) - len(like))
+        self._new = {
+            dtype: torch.empty(0, dtype=dtype, device=full.device).new_empty
+            for dtype in (torch.uint8, *(dtype for _, dtype in full.sizes))
+        }
+        self._scratch, self._scratch_bytes = _scratch_of(full, less)
         self._in_scratch, self._scratch_offsets = np.array([*self._scratch.items()], np.intp).reshape(-1, 2).T
-        self._like_scratch = torch.empty(0, dtype=torch.uint8, device=full.device)
+        self._at, self._lock = 0, threading.Lock()
+        self._stages = [self._compiled(stage, full, less) for stage in full.stages if any(stage)]
 
     def _level(self, full: int, less: int) -> int:
         level = int(full) - int(less) - 1
@@ -139,16 +144,12 @@ class LaunchList:
         return level
 
     def _compiled(self, stage: _Stage, full: Recording, less: Recording) -> tuple[Any, ...]:
-        allocations, calls, start, used = list[Any](), [], self._at, 0
+        allocations, calls, start = [], [], self._at
         for number in stage.allocated:
             (size, dtype), (other, _) = full.sizes[number], less.sizes[number]
-            if size != other:
-                allocations.append((number, self._likes[dtype].new_empty, self._level(size[0], other[0]), size[1:]))
-            elif number in stage.freed:
-                self._scratch[number], used = used, used + -(-_bytes(size, dtype) // _ALIGNMENT) * _ALIGNMENT
-            else:
-                allocations.append((number, self._likes[dtype].new_empty, None, size))
-        self._scratch_bytes = max(self._scratch_bytes, used)
+            if number not in self._scratch:
+                level = None if size == other else self._level(size[0], other[0])
+                allocations.append((number, self._new[dtype], level, size if level is None else size[1:]))
         for bind, packed in stage.launches:
             places = self._at + np.cumsum([0, *(len(part) // 8 for part in packed)])
             calls.append(bind([self._words.ctypes.data + 8 * int(place) for place in places[:-1]]))
@@ -160,11 +161,11 @@ class LaunchList:
     def run(self, state: list[Any], rows: list[int]) -> bool:
         """As the stages would, on contiguous tensors. It declines those that are misaligned, or have no memory."""
         with self._lock:
-            addresses, words, given = self._addresses, self._words, len(state)
-            addresses[:given] = found = [_LEAST_ADDRESS if each is None else each.data_ptr() for each in state]
-            if min(found) < _LEAST_ADDRESS or np.bitwise_or.reduce(addresses[:given]) & 15:
+            addresses, words, found = self._addresses, self._words, [state[at].data_ptr() for at in self._given]
+            if min(found) < _LEAST_ADDRESS or math.gcd(*found) & 15:
                 return False
-            tensors, scratch = state + self._unmade, self._like_scratch.new_empty(self._scratch_bytes)
+            addresses[self._given_places] = found
+            tensors, scratch = state + self._unmade, self._new[torch.uint8](self._scratch_bytes)
             state.clear()
             addresses[self._in_scratch] = self._scratch_offsets + scratch.data_ptr()
             self._halves[self._counts] = np.array(rows)[self._levels]
@@ -180,6 +181,24 @@ class LaunchList:
                     tensors[number] = None
         state += [None if number is None else tensors[number] for number in self._results]
         return True
+
+
+def _scratch_of(full: Recording, less: Recording) -> tuple[dict[int, int], int]:
+    """Tensors of a fixed size that no one else sees lie in one buffer: where each does, and its bytes."""
+    offsets: dict[int, int] = {}
+    spans: dict[int, tuple[int, int]] = {}
+    most = 0
+    for stage in full.stages:
+        for number in stage.allocated:
+            if full.sizes[number] != less.sizes[number] or number in full.results:
+                continue
+            start, length = 0, -(-_bytes(*full.sizes[number]) // _ALIGNMENT) * _ALIGNMENT
+            for begin, end in sorted(spans.values()):
+                start = end if begin < start + length else start
+            offsets[number], spans[number], most = start, (start, start + length), max(most, start + length)
+        for number in stage.freed:
+            spans.pop(number, None)
+    return offsets, most
 
 
 def stream_on(device: torch.device) -> int | None:

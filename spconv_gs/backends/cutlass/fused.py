@@ -118,8 +118,8 @@ def _packed(epilogue: Epilogue, dtype: torch.dtype) -> tuple[bytes, list[Tensor]
     held, addresses, wide = [], [], []
     for place, term in enumerate(epilogue[:3]):
         if term is not None:
-            if term.dtype is not dtype:
-                term = term.to(torch.float32 if place < 2 else dtype)
+            if term.dtype not in (dtype, other := torch.float32 if place < 2 else dtype):
+                term = term.to(other)
             held.append(term := aligned(term))
         addresses.append(0 if term is None else term.data_ptr())
         wide.append(term is not None and term.dtype is not dtype)

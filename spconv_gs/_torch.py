@@ -71,6 +71,9 @@ global_module_hooks = (
     _module._global_backward_pre_hooks,
 )
 
+# The method by which DataParallel copies a module, and the attribute that marks the copy.
+REPLICATE, IS_REPLICA = "_replicate_for_data_parallel", "_is_replica"
+
 _CHECKS_TAKE_NO_MESSAGE = torch.__version__ < "2.11"
 # The child of FullyShardedDataParallel, of checkpoint_wrapper and of torch.compile.
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")

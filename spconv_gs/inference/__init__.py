@@ -8,7 +8,7 @@ from torch import nn
 from spconv_gs import _torch
 from spconv_gs.inference.copying import independent_copy
 from spconv_gs.inference.results import needs_gradients
-from spconv_gs.inference.runner import Runner, with_runners
+from spconv_gs.inference.runner import Runner, with_runners, without_runner
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -76,10 +76,7 @@ def optimize(model: nn.Module, *, inplace: bool = False) -> nn.Module:
 def unoptimize(model: Model) -> Model:
     """Undo `optimize(model, inplace=True)`, and free the graphs."""
     for module in model.modules():
-        if isinstance(runner := vars(module).get("forward"), Runner):
-            del module.forward
-            if runner.own_forward is not None:
-                module.forward = runner.own_forward
+        without_runner(module)
     return model
 
 

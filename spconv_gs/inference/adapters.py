@@ -1,7 +1,9 @@
 """How `optimize` takes apart and rebuilds the types that models pass around. Each API registers its own."""
 
-from collections import OrderedDict
+import dataclasses
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from spconv_gs.grid import Grid, Origin
@@ -25,13 +27,42 @@ class Adapter(NamedTuple):
     contents: Callable[[Any], tuple[Any, ...]] | None = None
     # Layers add to a cache, and a trace need not repeat that.
     is_cache: bool = False
+    # Gives an object other parts. With it, a model may write to such an argument.
+    fill: Callable[..., Any] | None = None
 
 
 TYPES: dict[type, Adapter] = {}
 # A module that holds several of these is worth a trace of its own.
 CONVOLUTIONS: list[type] = [_Convolution]
 
-TYPES[OrderedDict] = Adapter(lambda entries: tuple(entries.items()), lambda *items: OrderedDict(items))
+
+def adapter_for(kind: type) -> Adapter | None:
+    """Subclasses of dict, dataclasses and namespaces need no registration."""
+    if kind in TYPES or kind is dict or any(vars(base).get("__slots__") for base in kind.__mro__):
+        return TYPES.get(kind)
+    base: Any = next(each for each in kind.__mro__ if each in (OrderedDict, defaultdict, dict, SimpleNamespace, object))
+    if base is object and not dataclasses.is_dataclass(kind):
+        return None
+
+    # These go past the class's own methods, whose effects the parts already show.
+    def split(record: Any) -> tuple[Any, ...]:
+        entries = dict(base.items(record)) if issubclass(base, dict) else {}
+        return entries, dict(getattr(record, "__dict__", ())), record.default_factory if base is defaultdict else None
+
+    def fill(record: Any, entries: Any, attributes: Any, factory: Any) -> Any:
+        if issubclass(base, dict):
+            base.clear(record)
+        for key, value in entries.items():
+            base.__setitem__(record, key, value)
+        (own := getattr(record, "__dict__", {})).clear()
+        own.update(attributes)
+        if factory is not None:
+            base.__setattr__(record, "default_factory", factory)
+        return record
+
+    return TYPES.setdefault(kind, Adapter(split, lambda *parts: fill(base.__new__(kind), *parts), fill=fill))
+
+
 TYPES[Grid] = Adapter(
     lambda grid: (grid.coords, grid.shape and Sizes(grid.shape), grid.given_batch_size, *map(tuple, grid.origins)),
     lambda coords, shape, batch_size, *origins: Grid.of_checked(

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spconv_gs.inference.adapters import TYPES, Sizes
+from spconv_gs.inference.adapters import TYPES, Sizes, adapter_for
 from spconv_gs.inference.recorder import Recorder
+from spconv_gs.inference.state import State
+from spconv_gs.inference.unread import Unread, may_go_unread
 from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves
 
 # Whether an argument is of the recorded kind. If so, it has entered that argument's parts into the values.
@@ -36,8 +38,13 @@ class Signature(NamedTuple):
 class Arguments:
     """Makes the stand-ins that the model is recorded on, so that the caller's own objects stay as they are."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, state: State, used: set[int]) -> None:
+        """`used` has the ids of the objects that an `Unread` may not stand for, and each adds its own."""
+        self._recorder, self._state, self._used = recorder, state, used
+        # Each `Unread`, with the id of its object.
+        self.unread: list[tuple[Unread, int]] = []
+        # The stand-ins that the model may write to, each with a test of whether it has not.
+        self.records: list[tuple[Any, Callable[[], bool]]] = []
         # By the id of a stand-in, the value that holds the caller's own object.
         self.originals: dict[int, Value] = {}
         self.dicts: list[WatchedDict] = []
@@ -47,26 +54,37 @@ class Arguments:
 
     def refuse_changes(self) -> None:
         if not all(check() for check in self._unchanged):
-            raise Untraceable("it changes an argument that is not a dict: have it return a new object")
+            raise Untraceable(
+                "it changes a list, an array or a sparse tensor that it was given: have it return a new one"
+            )
 
-    def take(self, given: Any) -> tuple[Any, Matcher]:
+    def take(self, given: Any, in_bulk: bool = False) -> tuple[Any, Matcher]:
+        """What is taken `in_bulk`, among all entries of a dict, may never be used."""
         kind = type(given)
+        if in_bulk and id(given) not in self._used and may_go_unread(given):
+            self.unread.append((unread := Unread(given, self._used), id(given)))
+            value = self.originals[id(unread)] = Value()
+            return unread, functools.partial(_match_object, kind, value, lambda *_: True)
+        if isinstance(given, type):
+            self._state.add([given])
+            return given, lambda other, _: other is given
         if isinstance(given, (*CONSTANTS, torch.Size)):
             return given, lambda other, _: other is given or (type(other) is kind and bool(other == given))
         if kind is Sizes:
             numbers: list[Any] = [self._recorder.number(Value(), size) for size in given]
             return Sizes(numbers), functools.partial(_match_sizes, [number.value for number in numbers])
         if kind is tuple or (isinstance(given, tuple) and hasattr(kind, "_make") and kind not in TYPES):
-            stand_in, matches = self._take_parts(given, tuple, lambda *parts: getattr(kind, "_make", tuple)(parts))
+            make = getattr(kind, "_make", tuple)
+            stand_in, matches = self._take_parts(given, tuple, lambda *parts: make(parts), in_bulk)
             return stand_in, lambda other, values: type(other) is kind and matches(other, values)
         if id(given) not in self._taken:
-            stand_in, value, matches = self._take_object(given)
+            stand_in, value, matches = self._take_object(given, in_bulk)
             self.originals[id(stand_in)] = value
             self.distinct.append(value)
             self._taken[id(given)] = given, stand_in, functools.partial(_match_object, kind, value, matches)
         return self._taken[id(given)][1:]
 
-    def _take_object(self, given: Any) -> tuple[Any, Value, Matcher]:
+    def _take_object(self, given: Any, in_bulk: bool) -> tuple[Any, Value, Matcher]:
         kind = type(given)
         if kind in _TENSORS or (isinstance(given, Tensor) and kind.__module__.startswith("spconv_gs.")):
             stand_in, value = self._recorder.argument(given)
@@ -79,21 +97,26 @@ class Arguments:
             array, contents = given.copy(), _contents(given)
             self._unchanged.append(lambda: _contents(array) == contents)
             return array, Value(), lambda other, _: _contents(other) == contents
+        adapter = adapter_for(kind)
         if kind is list:
             split, join, is_cache = tuple, lambda *parts: list(parts), False
-        elif adapter := TYPES.get(kind):
+        elif adapter:
             split, join = adapter.split_argument or adapter.split, adapter.join_argument or adapter.join  # type: ignore[assignment]
             is_cache = adapter.is_cache
         else:
             raise Untraceable(f"it reads an argument of type {kind.__name__}: pass it tensors, or a dict of them")
-        stand_in, matches = self._take_parts(given, split, join)
-        if not is_cache:
+        stand_in, matches = self._take_parts(given, split, join, in_bulk and kind is list)
+        if adapter and adapter.fill:
+            self._state.add([kind])
+            held = _keys_and_values(split(stand_in))
+            self.records.append((stand_in, lambda: _same(_keys_and_values(split(stand_in)), held)))
+        elif not is_cache:
             before = leaves(split(stand_in))
             self._unchanged.append(lambda: _same(leaves(split(stand_in)), before))
         return stand_in, Value(), matches
 
-    def _take_parts(self, given: Any, split: Callable[[Any], Any], join: Callable[..., Any]) -> tuple[Any, Matcher]:
-        taken = [self.take(part) for part in split(given)]
+    def _take_parts(self, given: Any, split: Any, join: Callable[..., Any], in_bulk: bool) -> tuple[Any, Matcher]:
+        taken = [self.take(part, in_bulk) for part in split(given)]
         return join(*(part for part, _ in taken)), functools.partial(_match_parts, split, [m for _, m in taken])
 
 
@@ -131,7 +154,7 @@ class WatchedDict(MutableMapping[Hashable, Any]):
 
     def __getitem__(self, key: Hashable) -> Any:
         if key in self and self._entries[key] is _UNREAD:
-            stand_in, self.reads.entries[key] = self._arguments.take(self._given[key])
+            stand_in, self.reads.entries[key] = self._arguments.take(self._given[key], self.reads.keys is not None)
             self._entries[key] = stand_in
         return self._entries[key]
 
@@ -205,6 +228,10 @@ def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
 
 def _contents(array: np.ndarray) -> tuple[Any, ...]:
     return array.dtype, array.shape, array.tobytes()
+
+
+def _keys_and_values(parts: tuple[Any, ...]) -> list[Any]:
+    return [each for part in parts[:2] for item in part.items() for each in item]
 
 
 def _same(first: list[Any], second: list[Any]) -> bool:

@@ -12,12 +12,12 @@ from spconv_gs.inference.state import State
 
 def independent_copy(model: nn.Module) -> nn.Module:
     """`deepcopy` fails on a tensor that has a gradient function, and leaves closures pointing at the original."""
-    held = State([model], None)
+    held = State([model], for_copy=True)
     memo: dict[int, Any] = {id(each): each.detach().clone() for each in held.found(Tensor) if not each.is_leaf}
     parts = list(itertools.chain(model.modules(), model.parameters(), model.buffers()))
 
     def leads_to_model(thing: Any) -> bool:
-        return any(map(State([thing], None).holds, parts))
+        return any(map(State([thing], for_copy=True).holds, parts))
 
     cells = {id(cell): (cell, CellType()) for cell in held.found(CellType) if leads_to_model(cell)}
     functions = []

@@ -25,7 +25,7 @@ def needed(all_steps: list[Step], results: Iterable[Value], trains: bool) -> lis
     """Those that lead to a result or a check, or that change something."""
     wanted, kept = set(results), []
     for step in reversed(all_steps):
-        has_effect = isinstance(step, Call) and (step.mutates or (trains and step.outs[0].is_tensor))
+        has_effect = isinstance(step, Call) and (step.mutates or (trains and any(out.is_tensor for out in step.outs)))
         if has_effect or isinstance(step, Check) or updates_statistics(step) or not wanted.isdisjoint(step.writes):
             wanted.update(step.reads)
             kept.append(step)

@@ -176,6 +176,8 @@ def _keeps_first_axis(call: Call, name: str, axes: int) -> bool:
         return first == slice(None) or (first is ... and sum(index is not None for index in others) < axes)
     if name in ("layer_norm", "rms_norm"):
         return len(leaves(call.argument(1, "normalized_shape"))) < axes
+    if name in ("expand", "matmul"):  # These put new axes in front.
+        return len(call.outs[0].shape) <= axes and (axes > 1 or name == "expand")
     return name in _RESHAPING or name in _ALONG_DIM or (name in _ROW_BY_ROW and axes > 1)
 
 

@@ -28,6 +28,8 @@ _CONSTANT = set(
     result_type""".split()  # noqa: SIM905
 )
 _SIZES = {"shape", "size", "len", "numel", "nelement"}
+# Python takes nothing but a true number from these.
+_TO_NUMBER = (Tensor.__int__, Tensor.__float__, Tensor.__index__)
 _REFUSED = set(
     """numpy array dlpack cuda_array_interface data_ptr untyped_storage storage repr format deepcopy reduce_ex
     backward grad register_hook retain_grad requires_grad_ torch.batch_norm native_batch_norm""".split()  # noqa: SIM905
@@ -100,10 +102,12 @@ class Recorder(TorchFunctionMode):
     def value_of(self, tensor: Tensor) -> Value:
         if tensor not in self._values:
             with self._paused():
-                self._protected[_memory_of(tensor)] = "one of its own tensors"
-                value = self._weight(tensor)
+                memory, is_models = _memory_of(tensor), self._is_models(tensor)
+                if not is_models and (memory in self._sharing or memory in self._protected):
+                    raise Untraceable("it wraps a tensor anew, as `Variable` and `Parameter` do: use the tensor itself")
+                self._protected[memory], value = "one of its own tensors", self._weight(tensor)
                 # Made where torch shows nothing, as by `from_numpy`. Each call gets a copy.
-                if not self._is_models(tensor):
+                if not is_models:
                     self.steps.append(Call([self._enter(tensor)], Tensor.clone, (value,), {}))
         return self._values[tensor]
 
@@ -112,12 +116,13 @@ class Recorder(TorchFunctionMode):
         return (Integer if isinstance(actual, int) else Real)(self, value, actual)
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
-        key = function, *mapped(self._traced, operands)
+        traced = mapped(self._traced, operands)
+        key = function, traced, *map(type, traced)
         if key not in self._computed:
             result = function(*mapped(_actual, operands))
-            if type(result) is bool and len(set(key[1:])) == 1:
+            if type(result) is bool and len(set(traced)) == 1:
                 return result
-            self.steps.append(Call([out := Value()], function, key[1:], {}))
+            self.steps.append(Call([out := Value()], function, traced, {}))
             self._computed[key] = self._expect(out, result) if type(result) is bool else self.number(out, result)
         return self._computed[key]
 
@@ -167,6 +172,9 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = name_of(function)
+        # The rows of the other tensor play no part.
+        if name in ("to", "type_as") and len(args) > 1 and isinstance(other := args[1], Tensor):
+            return self._record(Tensor.to, (args[0], self.value_of(other).device, other.dtype, *args[2:]), kwargs)
         real_args, real_kwargs = mapped(_actual, (args, kwargs))
         if name in _CONSTANT or (name == "type" and len(args) + len(kwargs) == 1):
             self._traced(args[0])
@@ -202,8 +210,10 @@ class Recorder(TorchFunctionMode):
         ]
         self._refuse_writes(written)
         if not operands and not any(isinstance(leaf, Tensor) for leaf in leaves(result)):
-            return function(*mapped(lambda leaf: self.pin(leaf) if is_number(leaf) else leaf, args), **real_kwargs)
-        return self._write_down(call, operands, written, result)
+            mapped(self.pinned, call.reads)
+            return result
+        result = self._write_down(call, operands, written, result)
+        return self.pin(result) if function in _TO_NUMBER else result
 
     def _size(self, name: str, tensor: Tensor, dim: Any = None) -> Any:
         value = self.value_of(tensor)

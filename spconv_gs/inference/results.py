@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spconv_gs.inference.adapters import TYPES
+from spconv_gs.inference.adapters import TYPES, adapter_for
 from spconv_gs.inference.arguments import Arguments
 from spconv_gs.inference.recorder import Recorder
 from spconv_gs.inference.sizes import is_number
@@ -23,24 +23,31 @@ class OutputSpec:
         def described(leaf: Any) -> Any:
             if is_number(leaf):
                 return leaf.value
-            if isinstance(leaf, CONSTANTS):
+            if id(leaf) not in known and isinstance(leaf, (*CONSTANTS, type)):
                 return leaf
             if id(leaf) not in known:
                 alive.append(leaf)
+                if isinstance(leaf, Tensor) and not all(name.startswith("spconv_gs") for name in vars(leaf)):
+                    raise Untraceable("it returns a tensor that has attributes: return those beside it")
                 known[id(leaf)] = recorder.value_of(leaf) if isinstance(leaf, Tensor) else made(leaf)
             return known[id(leaf)]
 
         def made(leaf: Any) -> Value:
             if type(leaf) is np.ndarray and leaf.dtype != object:
                 self._objects.append((value := Value(), leaf.copy, ()))
-            elif adapter := TYPES.get(type(leaf)):
+            elif adapter := adapter_for(type(leaf)):
                 parts = mapped(described, adapter.split(leaf))
                 self._objects.append((value := Value(), adapter.join, parts))
             else:
-                raise Untraceable(f"it returns a {type(leaf).__name__}: return tensors, in plain containers if any")
+                raise Untraceable(f"it returns a {type(leaf).__name__}: return tensors, containers or dataclasses")
             return value
 
         self._result = mapped(described, result)
+        for record, is_unchanged in arguments.records:
+            if not is_unchanged():
+                adapter: Any = TYPES[type(record)]
+                parts = known[id(record)], *mapped(described, adapter.split(record))
+                self._objects.append((Value(), adapter.fill, parts))
         changes = [(known[id(watched)], *watched.changes()) for watched in arguments.dicts]
         self._writes = [(given, gone, mapped(described, new)) for given, gone, new in changes if gone or new]
         self.reads = values_in([self._result, self._writes, [parts for _, _, parts in self._objects]])
@@ -59,15 +66,23 @@ def copied(arguments: Any) -> Any:
     """With containers of their own, which a call may write to."""
     copies: dict[int, tuple[Any, Any]] = {}
 
-    def copy(leaf: Any) -> Any:
-        adapter = TYPES.get(type(leaf))
-        if adapter is None or adapter.join_argument is not None:
-            return leaf
-        if id(leaf) not in copies:
-            copies[id(leaf)] = leaf, adapter.join(*mapped(copy, (adapter.split_argument or adapter.split)(leaf)))
-        return copies[id(leaf)][1]
+    def copy(given: Any) -> Any:
+        if id(given) not in copies:
+            copies[id(given)] = given, made(given)
+        return copies[id(given)][1]
 
-    return mapped(copy, arguments)
+    def made(given: Any) -> Any:
+        kind = type(given)
+        if kind is dict:
+            return {key: copy(value) for key, value in given.items()}
+        if kind in (list, tuple) or (isinstance(given, tuple) and hasattr(kind, "_make") and kind not in TYPES):
+            return getattr(kind, "_make", kind)(map(copy, given))
+        adapter = adapter_for(kind)
+        if adapter is None or adapter.join_argument is not None:
+            return given
+        return adapter.join(*map(copy, (adapter.split_argument or adapter.split)(given)))
+
+    return copy(arguments)
 
 
 def agree(got: Any, want: Any, tolerance: float) -> bool:
@@ -104,5 +119,10 @@ def _close(got: Tensor, want: Tensor, tolerance: float) -> bool:
 
 
 def needs_gradients(tree: Any) -> bool:
-    tensors = [getattr(leaf, "features", None) if type(leaf) in TYPES else leaf for leaf in leaves(tree)]
-    return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+    for leaf in leaves(tree):
+        if adapter := adapter_for(type(leaf)):
+            if needs_gradients(adapter.split(leaf) if adapter.fill else getattr(leaf, "features", None)):
+                return True
+        elif isinstance(leaf, Tensor) and leaf.requires_grad:
+            return True
+    return False

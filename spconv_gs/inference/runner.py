@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
@@ -19,7 +20,7 @@ from spconv_gs.inference.adapters import CONVOLUTIONS
 from spconv_gs.inference.arguments import Signature
 from spconv_gs.inference.padding import TOO_FEW_ROWS
 from spconv_gs.inference.results import agree, copied, needs_gradients
-from spconv_gs.inference.state import is_library
+from spconv_gs.inference.state import is_library, is_standard
 from spconv_gs.inference.tracing import Changed, Refused, Trace
 from spconv_gs.inference.values import Stale, Values, log
 
@@ -37,9 +38,13 @@ _all_eager = ContextVar("spconv_gs_all_eager", default=False)
 class _Eager(Exception):
     """This call runs the module's own code. Its parts may use their traces, unless the fault is the cloud's."""
 
-    def __init__(self, reason: str, wholly: bool = False, if_it_runs: Callable[[], None] | None = None) -> None:
+    def __init__(self, reason: str, wholly: bool = False, if_it_runs: Callable[[], bool] | None = None) -> None:
         super().__init__(reason)
         self.wholly, self.if_it_runs = wholly, if_it_runs
+
+
+class _NeedsGradients(Exception):
+    """The call must start again, as one that trains."""
 
 
 class Runner:
@@ -47,6 +52,8 @@ class Runner:
         """`own_forward` is one that the module had in place of its class's."""
         self._module, self.own_forward = module, own_forward
         self._lock = threading.RLock()
+        # What has been logged. The parts of a model share it.
+        self.told: set[str] = set()
         self.forget()
 
     def forget(self) -> None:
@@ -54,7 +61,6 @@ class Runner:
         self._traces: dict[Hashable, list[Trace]] = {}
         self._refusals: dict[Hashable, list[tuple[Signature | None, str]]] = {}
         self._refused_once: set[str] = set()
-        self._told: set[str] = set()
         self._errors: dict[str, str] = {}
         self._wasted = 0
         self._eager: Counter[str] = Counter()
@@ -67,36 +73,61 @@ class Runner:
         """The module's own code. `inspect.signature` looks here too."""
         return self.own_forward or type(self._module).forward.__get__(self._module)
 
+    def __getattr__(self, name: str) -> Any:
+        """Tools such as torch.export take a forward for a method."""
+        if name not in ("__code__", "__name__", "__qualname__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or _all_eager.get() or _torch.transformed() or _torch.dispatch_modes():
             return self.__wrapped__(*args, **kwargs)
         module = self._module
         trains = torch.is_grad_enabled() and (
-            any(each.requires_grad for each in module.parameters()) or needs_gradients((args, kwargs))
+            any(each.requires_grad for each in module.parameters())
+            or needs_gradients((args, kwargs))
+            or self._holds_gradients()
         )
         autocast = {
             kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
         }
         settings = (trains, module.training, *autocast.items(), backends.requested(), planning.fp32_precision())
+        frozen = torch.is_grad_enabled() != trains
         try:
-            with self._lock, torch.no_grad() if torch.is_grad_enabled() != trains else contextlib.nullcontext():
-                return self._traced((args, tuple(kwargs.items())), settings, autocast)
+            with self._lock, torch.no_grad() if frozen else contextlib.nullcontext():
+                return self._traced((args, tuple(kwargs.items())), settings, autocast, frozen)
+        except _NeedsGradients:
+            return self(*args, **kwargs)
         except _Eager as caught:
             reason, wholly, if_it_runs = str(caught), caught.wholly, caught.if_it_runs
         with _eagerly() if wholly else contextlib.nullcontext():
             result = self.__wrapped__(*args, **kwargs)
         # Only now is it known that the fault was not the input's.
-        if if_it_runs is not None:
-            if_it_runs()
-        if reason.startswith(_RAISED):  # Its message may differ in every call.
-            reason = self._errors.setdefault(reason.partition(":")[0], reason)
+        is_final = if_it_runs is None or if_it_runs()
+        if _RAISED in reason:  # Its message may differ in every call.
+            reason = self._errors.setdefault(reason.partition(_RAISED)[0], reason)
         reason = self._place() * reason.startswith("it") + reason
-        if not self._eager[reason] and reason != TOO_FEW_ROWS:
-            log.warning("optimize runs the own code of this %s: %s", type(module).__name__, reason)
+        if is_final and reason != TOO_FEW_ROWS:
+            self._tell(reason)
         self._eager[reason] += 1
         return result
 
-    def _traced(self, given: Any, settings: Hashable, autocast: Any) -> Any:
+    def _tell(self, reason: str) -> None:
+        if reason not in self.told:
+            self.told.add(reason)
+            log.warning("optimize runs the own code of this %s: %s", type(self._module).__name__, reason)
+
+    def _holds_gradients(self) -> bool:
+        """Whether a tensor needs them that is none of its parameters, as under FSDP."""
+        traces = [trace for traces in list(self._traces.values()) for trace in traces]
+        return any(tensor.requires_grad for trace in traces for tensor in trace.weights.values())
+
+    def replica(self) -> nn.Module:
+        """For DataParallel, whose plain copy would run the original's forward."""
+        self._tell("DataParallel copies it in every call: use DistributedDataParallel")
+        return without_runner(getattr(type(self._module), _torch.REPLICATE)(self._module))
+
+    def _traced(self, given: Any, settings: Hashable, autocast: Any, frozen: bool) -> Any:
         traces, missed = self._traces.setdefault(settings, []), None
         for trace in traces[::-1]:
             if (values := trace.signature.bind(given)) is not None:
@@ -120,9 +151,9 @@ class Runner:
             raise _Eager(missed)
         if sum(map(len, self._traces.values())) + sum(map(len, self._refusals.values())) >= MOST_TRACES:
             raise _Eager(f"it got more than {MOST_TRACES} kinds of arguments: pass what varies as tensors")
-        return self._record(given, settings, autocast)
+        return self._record(given, settings, autocast, frozen)
 
-    def _record(self, given: Any, settings: Hashable, autocast: Any) -> Any:
+    def _record(self, given: Any, settings: Hashable, autocast: Any, frozen: bool) -> Any:
         if sys.getprofile() is not None:
             raise _Eager("a Python profiler is running, and recording needs its hook", wholly=True)
         module = with_runners(self._module)
@@ -144,24 +175,30 @@ class Runner:
             refuse = functools.partial(self._refuse, settings, signature, reason)
             raise _Eager(reason, if_it_runs=refuse) from None
         self._traces[settings].append(trace)
-        if lines := [line for line in trace.executor.eager_steps(between_graphs=True) if line not in self._told]:
-            self._told.update(lines)
+        if frozen and self._holds_gradients():
+            raise _NeedsGradients
+        if lines := [line for line in trace.executor.eager_steps(between_graphs=True) if line not in self.told]:
+            self.told.update(lines)
             advice = "If you can, move it before the first sparse layer or after the last"
             log.warning("optimize splits its graph around this. %s:\n  %s", advice, "\n  ".join(lines))
         return trace.outputs.build(values)
 
-    def _refuse(self, settings: Hashable, signature: Signature | None, reason: str) -> None:
+    def _refuse(self, settings: Hashable, signature: Signature | None, reason: str) -> bool:
         """A model may fill a cache in its first call, so it gets a second try, unless a checkpoint must repeat this."""
         if reason in self._refused_once or len(self._refused_once) >= MOST_TRACES or _torch.saves_through_hooks():
             self._refusals.setdefault(settings, []).append((signature, reason))
+            return True
         self._refused_once.add(reason)
+        return False
 
     def _check(self, trace: Trace, given: Any, values: Values) -> None:
         """Against the module's own code, on copies of the arguments."""
         mine, theirs = copied(given), copied(given)
         with _eagerly():
             want = self.__wrapped__(*theirs[0], **dict(theirs[1]))
-        got = trace.outputs.build(values | (trace.signature.bind(mine) or {}))
+        rebound = trace.signature.bind(mine)
+        assert rebound is not None
+        got = trace.outputs.build(values | rebound)
         tolerance = max((_TOLERANCES.get(dtype, 1e-6) for dtype in trace.dtypes), default=0)
         if not agree((got, mine), (want, theirs), tolerance):
             raise Refused(
@@ -183,16 +220,28 @@ class Runner:
             yield f"{count} calls ran its own code eagerly: {reason}"
 
 
-def add_runner(module: nn.Module) -> None:
-    if not isinstance(module.forward, Runner):
-        module.forward = Runner(module, vars(module).get("forward"))
+def add_runner(module: nn.Module) -> Runner:
+    if not isinstance(runner := module.forward, Runner):
+        runner = Runner(module, vars(module).get("forward"))
+        vars(module).update({"forward": runner, _torch.REPLICATE: runner.replica})
+    return runner
+
+
+def without_runner(module: nn.Module) -> nn.Module:
+    vars(module).pop(_torch.REPLICATE, None)
+    if isinstance(runner := vars(module).get("forward"), Runner):
+        del module.forward
+        if runner.own_forward is not None:
+            module.forward = runner.own_forward
+    return module
 
 
 def with_runners(model: nn.Module) -> nn.Module:
     """A part is traced only if what calls it cannot be. One layer alone gains nothing from a graph."""
+    told = add_runner(model).told
     for module in model.modules():
-        if module is model or sum(isinstance(part, tuple(CONVOLUTIONS)) for part in module.modules()) > 1:
-            add_runner(module)
+        if sum(isinstance(part, tuple(CONVOLUTIONS)) for part in module.modules()) > 1:
+            add_runner(module).told = told
     return model
 
 
@@ -216,7 +265,13 @@ def _run(trace: Trace, values: Values, autocast: Any) -> None:
 
 def _cause(error: Exception) -> str:
     line = str(error).strip().partition("\n")[0][:300]
-    return line if isinstance(error, Refused) else f"{_RAISED} {type(error).__name__}: {line}"
+    if isinstance(error, Refused):
+        return line
+    place = ""
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        if not (is_library(module := frame.f_globals.get("__name__")) or is_standard(module)):
+            place = f"{frame.f_code.co_filename}:{number}: "
+    return f"{place}{_RAISED} {type(error).__name__}: {line}"
 
 
 @contextlib.contextmanager

@@ -32,6 +32,9 @@ class Number:
     def __bool__(self) -> bool:
         return self != 0
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.arithmetic.pin(self), dtype)
+
     def __deepcopy__(self, memo: Any) -> "Number":
         return self
 
@@ -65,9 +68,11 @@ def _pinned(function: Callable[..., Any]) -> Callable[..., Any]:
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
     for _prefix in ("", "r"):
         setattr(Number, f"__{_prefix}{_name}__", _computed(getattr(operator, f"__{_name}__"), bool(_prefix)))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs"):
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
     setattr(Number, f"__{_name}__", _computed(getattr(operator, _name)))
 for _name, _function in dict(sym_max=max, sym_min=min, ceil=math.ceil, floor=math.floor, round=round).items():
     setattr(Number, f"__{_name}__", _computed(_function))  # type: ignore[arg-type]
-for _plain in (int, float, operator.index, hash, repr, str, format):
+for _plain in (int, float, operator.index, hash, repr, str, format, divmod, math.trunc):
     setattr(Number, f"__{_plain.__name__}__", _pinned(_plain))
+for _name in ("is_integer", "bit_length", "as_integer_ratio"):
+    setattr(Number, _name, _pinned(operator.methodcaller(_name)))

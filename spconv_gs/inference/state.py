@@ -6,8 +6,10 @@ keeps a model's trainer or dataset out unless it uses them.
 
 import contextlib
 import functools
+import io
 import operator
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -22,6 +24,7 @@ from spconv_gs.inference.values import CONSTANTS, Untraceable
 LIBRARIES = ("torch", "numpy", "sympy", "triton", "spconv_gs", "kernel_maps")
 _MOST_ENTRIES = 200_000
 _ADVANCING = (Iterator, torch.Generator, np.random.Generator, np.random.RandomState)
+_SCRIPTED = (torch.jit.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule)
 
 
 def is_library(module_name: Any) -> bool:
@@ -55,13 +58,14 @@ class _Attributes:
 
 
 class State:
-    """Takes note of each part before the code that names it runs. Without `names`, of all attributes."""
+    """Takes note of each part before the code that names it runs. For a copy, of all but the globals."""
 
-    def __init__(self, roots: Iterable[Any], names: set[str] | None) -> None:
-        self._names = names
+    def __init__(self, roots: Iterable[Any], for_copy: bool = False) -> None:
+        self._names: set[str] = set()
+        self._for_copy = self._any_attribute = for_copy
         self._seen: dict[int, Any] = {}
         # Each with the names there that no code has used yet.
-        self._namespaces: list[tuple[Any, set[str]]] = []
+        self._namespaces: list[tuple[Any, set[str], bool]] = []
         self._holders: list[Any] = []
         self._keys: list[Any] = []
         self._values: list[Any] = []
@@ -78,14 +82,14 @@ class State:
     def holds(self, thing: Any) -> bool:
         return id(thing) in self._seen
 
-    def follow(self, names: set[str] | None, scope: dict[str, Any] | None = None) -> None:
-        """Code that uses these names, or any, is about to run. Its globals are `scope`."""
-        if scope is not None and id(scope) not in self._seen:
-            self._seen[id(scope)] = scope
+    def follow(self, names: set[str], scope: dict[str, Any] | None = None, any_attribute: bool = False) -> None:
+        """Code that uses these names is about to run. Its globals are `scope`."""
+        if scope is not None:
             self.add(self._enter_globals(scope))
-        if self._names is not None and (names is None or not names <= self._names):
-            self._names = None if names is None else self._names | names
-            self.add([value for namespace, left in self._namespaces for value in self._take(namespace, left)])
+        if any_attribute > self._any_attribute or not names <= self._names:
+            self._names |= names
+            self._any_attribute |= any_attribute
+            self.add([value for namespace in self._namespaces for value in self._take(*namespace)])
 
     def finish(self) -> None:
         self._lengths = list(map(len, self._copies))
@@ -102,6 +106,12 @@ class State:
             return False
         return all(_same_contents(held, copy) for held, copy in self._arrays)
 
+    def what_changed(self) -> str:
+        for holder, key, value in zip(self._holders, self._keys, self._values, strict=True):
+            if isinstance(key, str) and not (key in holder and _equal(holder[key], value)):
+                return repr(key)
+        return "a hook, a container or an array"
+
     def restore(self) -> str | None:
         """Undoes what the recorded code changed, and names one such change."""
         changed = []
@@ -116,7 +126,7 @@ class State:
                 held.extend(copy)
         for scope, keys in self._globals:
             for key in scope.keys() - keys:
-                if not key.startswith("__") and (self._names is None or key in self._names):
+                if not key.startswith("__") and key in self._names:
                     changed.append(repr(key))
                     del scope[key]
         for holder, key, value in zip(self._holders, self._keys, self._values, strict=True):
@@ -139,7 +149,7 @@ class State:
             if not isinstance(thing, CONSTANTS) and id(thing) not in self._seen:
                 self._seen[id(thing)] = thing
                 pending += self._parts(thing)
-            if len(self._keys) > _MOST_ENTRIES and self._names is not None:
+            if len(self._keys) > _MOST_ENTRIES and not self._for_copy:
                 raise Untraceable(f"its code can reach over {_MOST_ENTRIES} Python objects: keep such data out of it")
 
     def _parts(self, thing: Any) -> Iterable[Any]:
@@ -155,8 +165,11 @@ class State:
             return ()
         if isinstance(thing, dict | list | deque):
             self._count(thing)
-            return self._note(thing, list(thing if isinstance(thing, dict) else range(len(thing))))
-        if isinstance(thing, _ADVANCING) and self._names is not None:
+            entries = self._note(thing, list(thing if isinstance(thing, dict) else range(len(thing))))
+            return entries if is_standard(kind.__module__) else [*entries, *self._attributes(thing)]
+        if isinstance(thing, _SCRIPTED) and not self._for_copy:
+            raise Untraceable("it uses TorchScript, whose operations a trace cannot see: use the plain Python code")
+        if isinstance(thing, _ADVANCING) and not (self._for_copy or isinstance(thing, io.IOBase)):
             raise Untraceable(f"it holds a {kind.__name__}, which changes as it is used: draw from that outside it")
         if kind is FunctionType:
             return *(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__
@@ -164,14 +177,22 @@ class State:
             return thing.__self__, thing.__func__
         if kind is functools.partial:
             return thing.func, thing.args, thing.keywords
+        if kind in (staticmethod, classmethod, property):
+            return [thing.fget if kind is property else thing.__func__]
+        if kind is weakref.ref:
+            return [thing()]
         if kind is CellType:
-            return self._enter(_Attributes(thing, ["cell_contents"]), named=False)
+            return self._note(_Attributes(thing, ()), ["cell_contents"])
         if isinstance(thing, ModuleType):
             own = not (is_library(thing.__name__) or is_standard(thing.__name__))
             return self._enter_globals(vars(thing)) if own else [thing.environ] if thing.__name__ == "os" else ()
         if isinstance(thing, type):
             own = not is_standard(thing.__module__) or issubclass(thing, Mapping)
             return [*self._enter(_Attributes(thing, vars(thing))), *thing.__bases__] if own else ()
+        return self._attributes(thing)
+
+    def _attributes(self, thing: Any) -> list[Any]:
+        kind = type(thing)
         slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
         parts = [kind, *self._enter(_Attributes(thing, slots))] if slots else [kind]
         with contextlib.suppress(TypeError):
@@ -184,20 +205,20 @@ class State:
         self._copies.append(list(container) if isinstance(container, list | deque) else dict.fromkeys(container))
 
     def _enter_globals(self, scope: dict[str, Any]) -> list[Any]:
-        if self._names is None:
+        if self._for_copy or id(scope) in self._seen:
             return []
+        self._seen[id(scope)] = scope
         self._globals.append((scope, set(scope)))
-        return self._enter(scope)
+        return self._enter(scope, is_global=True)
 
-    def _enter(self, namespace: Any, named: bool = True) -> list[Any]:
+    def _enter(self, namespace: Any, is_global: bool = False) -> list[Any]:
         left = {name for name in namespace if not str(name).startswith("__")}
-        if not named:
-            return self._note(namespace, list(left))
-        self._namespaces.append((namespace, left))
-        return self._take(namespace, left)
+        self._namespaces.append((namespace, left, is_global))
+        return self._take(namespace, left, is_global)
 
-    def _take(self, namespace: Any, left: set[str]) -> list[Any]:
-        names = [name for name in (left if self._names is None else left & self._names) if name in namespace]
+    def _take(self, namespace: Any, left: set[str], is_global: bool) -> list[Any]:
+        used = left if self._any_attribute and not is_global else left & self._names
+        names = [name for name in used if name in namespace]
         left.difference_update(names)
         return self._note(namespace, names)
 

@@ -1,6 +1,7 @@
 """Records one call of a module, and keeps the steps together with all that they assume."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,9 @@ from spconv_gs.inference.steps import Scale
 from spconv_gs.inference.values import Stale, Untraceable, Values
 from spconv_gs.inference.watcher import Watcher
 
+# A recording edits the globals of the model's code and undoes random draws, and threads share both.
+_one_at_a_time = threading.RLock()
+
 
 class Changed(Stale):
     """The model is not the one that was recorded."""
@@ -37,11 +41,30 @@ class Refused(Exception):
 class Trace:
     def __init__(self, module: nn.Module, forward: Callable[..., Any], given: Any) -> None:
         """Raises `Refused`, or whatever the module's code does. Either way it has changed nothing."""
-        self.trains, self._state = torch.is_grad_enabled(), State((), set())
+        self.trains, used = torch.is_grad_enabled(), set[int]()
+        while True:
+            count = len(used)
+            try:
+                recorder = self._record(module, forward, given, used)
+            except Exception:
+                if len(used) == count:
+                    raise
+            if len(used) == count:
+                break
+        self._prepare(recorder)
+
+    def _record(self, module: nn.Module, forward: Callable[..., Any], given: Any, used: set[int]) -> Recorder:
+        """It must be repeated if it adds to `used`."""
+        self._state = State(())
         recorder = Recorder(self._state.holds)
-        arguments, watcher, matches = Arguments(recorder), Watcher(self._state, self.trains), None
+        arguments, watcher, matches = Arguments(recorder, self._state, used), Watcher(self._state, self.trains), None
         try:
-            with _undoing_draws() as draws, torch.inference_mode(False), torch.set_grad_enabled(self.trains):
+            with (
+                _one_at_a_time,
+                _undoing_draws() as draws,
+                torch.inference_mode(False),
+                torch.set_grad_enabled(self.trains),
+            ):
                 self._state.add((module, forward, *_torch.global_module_hooks))
                 with recorder.recording(None):
                     (args, kwargs), matches = arguments.take(given)
@@ -64,8 +87,16 @@ class Trace:
                 raise Untraceable("it draws random numbers, which a trace would not repeat: draw them outside it")
         except Untraceable as reason:
             raise Refused(str(reason), matches and Signature(matches, arguments.distinct)) from None
+        except Exception:
+            # A function in C refuses a stand-in without a sign of which.
+            used.update(number for _, number in arguments.unread)
+            raise
         self._state.finish()
-        self.signature, self.weights = Signature(matches, arguments.distinct), recorder.weights
+        self.signature, self._draws = Signature(matches, arguments.distinct), bool(draws)
+        return recorder
+
+    def _prepare(self, recorder: Recorder) -> None:
+        self.weights = recorder.weights
         steps = needed(lowered(recorder.steps), self.outputs.reads, self.trains)
         self.steps, self._folded = fused(steps, self.outputs.reads, self.trains)
         self.executor = Executor(self.steps, self.outputs.reads, self.weights, self.trains)
@@ -79,14 +110,14 @@ class Trace:
         self._statistics = [
             self.weights[value] for step in self.steps[:last_check] for value in updates_statistics(step)
         ]
-        self._saved, self._draws = [tensor.clone() for tensor in self._statistics], bool(draws and last_check)
+        self._saved, self._draws = [tensor.clone() for tensor in self._statistics], bool(self._draws and last_check)
         self.checks_late = any(isinstance(step, Scale) for step in self.steps[:last_check])
         self.reused = False
 
     def run(self, values: Values) -> None:
         """From the values of the arguments to those of the result."""
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
-            raise Changed("its tensors have moved")
+            raise Changed("its tensors keep moving to other memory: update them in place")
         values.update(self.weights)
         generators = _generators() if self._draws else None
         if self._statistics:
@@ -102,7 +133,7 @@ class Trace:
 
     def _verify(self) -> None:
         if not self._state.is_unchanged():
-            raise Changed("an attribute, a hook or a global that it uses keeps changing")
+            raise Changed(f"it uses {self._state.what_changed()}, which keeps changing: pass what varies as a tensor")
 
     def report(self) -> list[str]:
         folded = self._folded

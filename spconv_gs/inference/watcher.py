@@ -1,7 +1,10 @@
 """Follows the Python code of a model while it is recorded, as a profiler would."""
 
 import builtins
+import dis
 import sys
+import threading
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
@@ -12,9 +15,11 @@ from spconv_gs.inference.state import State, is_library, is_standard
 from spconv_gs.inference.values import Untraceable
 
 # With these, code may use an attribute that it does not name.
-_BY_ANY_NAME = {"getattr", "setattr", "vars", "globals", "attrgetter", "__dict__", "__getattribute__"}
+_BY_ANY_NAME = {"vars", "attrgetter", "methodcaller", "__dict__"}
 # Their functions read or change the world outside the model.
 _WITH_EFFECTS = {"time", "_random", "posix", "nt", "io", "_io", "_socket", "datetime", "_datetime", "_queue"}
+# A tensor leaves the trace through these, or work does.
+_OUT_OF_SIGHT = {"_to_dlpack", "start_new_thread", "start_joinable_thread"}
 _CHANGES_GRADIENTS = (
     torch.autograd.Function.apply.__func__.__code__,  # type: ignore[attr-defined]
     torch.autograd.graph.saved_tensors_hooks.__enter__.__code__,
@@ -27,7 +32,15 @@ class Watcher:
     def __init__(self, state: State, with_gradients: bool) -> None:
         self._state, self._with_gradients = state, with_gradients
         self._known: set[CodeType] = set()
-        self._with_len: list[dict[str, Any]] = []
+        self._thread = threading.get_ident()
+        # While the model is recorded, these hide Python's own in the globals of its code.
+        self._builtins = {
+            "len": _len,
+            "type": _Type,
+            "getattr": self._naming(getattr),
+            "setattr": self._naming(setattr),
+        }
+        self._hidden: list[tuple[dict[str, Any], str]] = []
         self.refusal: Untraceable | None = None
 
     def __call__(self, frame: FrameType, event: str, function: Any) -> None:
@@ -49,20 +62,43 @@ class Watcher:
         # Ranks record at different times, so a recording must send nothing.
         if module == "torch.distributed.distributed_c10d" and "async_op" in code.co_varnames:
             raise Untraceable(f"it calls torch.distributed's {code.co_name}: move that out of it")
+        if scope is torch.vmap.__globals__:
+            raise Untraceable("it uses torch.func: move that out of it")
+        if str(module).startswith("torch.distributed.fsdp"):
+            raise Untraceable("it calls a part that FSDP has wrapped: optimize what lies inside that part")
         if str(module).startswith(str(__package__)):
             return
         names = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
         if is_library(module) or is_standard(module):
             self._state.follow(names)
             return
-        self._state.follow(names if names.isdisjoint(_BY_ANY_NAME) else None, scope)
-        if "len" in names and "len" not in scope:
-            scope["len"] = _len
-            self._with_len.append(scope)
+        used = names | scope.keys() if "globals" in names else names
+        self._state.follow(used, scope, any_attribute=not names.isdisjoint(_BY_ANY_NAME))
+        self._state.add(_imported_by(code, scope))
+        for name in (names & self._builtins.keys()) - scope.keys():
+            scope[name] = self._builtins[name]
+            self._hidden.append((scope, name))
+
+    def _naming(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def named(holder: Any, name: str, *others: Any) -> Any:
+            if threading.get_ident() == self._thread:
+                self._state.follow({name})
+            return function(holder, name, *others)
+
+        return named
 
     def close(self) -> None:
-        for scope in self._with_len:
-            del scope["len"]
+        for scope, name in self._hidden:
+            del scope[name]
+
+
+def _imported_by(code: CodeType, scope: dict[str, Any]) -> list[Any]:
+    """The modules of the import statements inside a function."""
+    packages = str(scope.get("__package__") or "").split(".")
+    prefixes = [packages[:depth] for depth in range(len(packages) + 1)]
+    names = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+    names += [name.partition(".")[0] for name in names]
+    return [sys.modules.get(".".join([*prefix, name]).strip(".")) for name in names for prefix in prefixes]
 
 
 def _len(sized: Any) -> int:
@@ -70,14 +106,27 @@ def _len(sized: Any) -> int:
     return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else builtins.len(sized)
 
 
+class _LikeType(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        kind = type(*args, **kwargs)
+        return args[0].__class__ if len(args) == 1 and kind.__module__.startswith(str(__package__)) else kind
+
+    def __instancecheck__(cls, thing: Any) -> bool:
+        return isinstance(thing, type)
+
+
+class _Type(type, metaclass=_LikeType):
+    """Python's own would tell a stand-in from what it stands for."""
+
+
 def _check_builtin(function: Any) -> None:
-    module = function.__module__ or type(function.__self__).__module__
+    # A method belongs to the class that defines it.
+    owners = (base for base in type(function.__self__).__mro__[::-1] if function.__name__ in vars(base))
+    module = function.__module__ or next(owners, type(function.__self__)).__module__
     name = getattr(function, "__qualname__", function)
-    if module in _WITH_EFFECTS or module == "random" or function in (print, input):
+    if module in _WITH_EFFECTS or module == "random" or function in (print, input) or name in _OUT_OF_SIGHT:
         raise Untraceable(f"it calls {name}, which a trace would not repeat: move that out of it")
-    if not (
-        is_library(module) or is_standard(module) or isinstance(function.__self__, dict | list | set | tuple | Tensor)
-    ):
+    if not (is_library(module) or is_standard(module)):
         raise Untraceable(f"it calls {name} of the extension {module}: register that with torch.library")
 
 

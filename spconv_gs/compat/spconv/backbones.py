@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from spconv_gs._torch import running_modules
+from spconv_gs._torch import IS_REPLICA, running_modules
 from spconv_gs.compat.spconv.pytorch.conv import SparseConvolution
 from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
 from spconv_gs.compiling import is_compiling
@@ -22,7 +22,8 @@ def optimize_backbones() -> None:
 
     @functools.wraps(plain)
     def forward(self: SparseConvolution, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and self not in seen:
+        # A replica lasts for one call.
+        if not is_compiling() and self not in seen and IS_REPLICA not in vars(self):
             seen.add(self)
             if (backbone := _backbone_around(self)) is not None:
                 seen.update(backbone.modules())

@@ -1,0 +1,142 @@
+"""Batches as people pass them: subclasses of dict, dataclasses, and entries that the model only hands on."""
+
+import collections
+import copy
+import dataclasses
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import spconv_gs as sg
+from networks import scene, settled
+from optimizing import Small, assert_same, check, is_traced
+
+
+class Dotted(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+class Mirrored(dict):
+    """Holds each entry as an attribute too, and looks into lists."""
+
+    gain = 2
+
+    def __init__(self, **entries):
+        for key, value in entries.items():
+            self[key] = value
+
+    def __setitem__(self, key, value):
+        value = type(value)(each for each in value) if isinstance(value, list) else value
+        super().__setitem__(key, value)
+        vars(self)[key] = value
+
+
+@dataclasses.dataclass
+class Batch:
+    x: object
+    names: object
+    number: object
+    calibration: object
+    mode: object
+
+
+def entries_of(batch):
+    return batch if isinstance(batch, dict) else vars(batch)
+
+
+def optimized(forward, trains=False):
+    net = settled(type("Model", (Small,), {"forward": forward})())
+    return net.requires_grad_(trains), sg.optimize(copy.deepcopy(net), inplace=True)
+
+
+def traces(model):
+    return sg.report(model).count("convolutions")
+
+
+def hands_on(self, batch):
+    given = entries_of(batch)
+    given["out"] = self.features(given["x"]) * (2 if given["mode"] == "twice" else 1)
+    return Mirrored(**given), copy.copy(batch), batch
+
+
+KINDS = [dict, Dotted, Mirrored, Batch, types.SimpleNamespace, collections.OrderedDict]
+
+
+@pytest.mark.parametrize("kind", [*KINDS, lambda **entries: collections.defaultdict(list, entries)])
+@pytest.mark.parametrize("trains", [False, True])
+def test_only_the_entries_that_are_used_make_a_new_trace(kind, trains):
+    net, fast = optimized(hands_on, trains)
+    for number, mode in enumerate(["once", "twice", "once", "twice"]):
+        others = {"names": [f"frame {number}"], "number": number, "calibration": np.full(number, None), "mode": mode}
+        batch = kind(x=(x := scene("native", 30 + number)), **others)
+        mirrored, twin, same = fast(batch)
+        assert same is batch and twin is not batch and type(twin) is type(batch) and type(mirrored) is Mirrored
+        for each in (vars(mirrored), mirrored, entries_of(twin), entries_of(batch)):
+            assert_same(each["out"], net.features(x) * (1 + number % 2))
+            assert each["out"].requires_grad == trains and each["calibration"] is others["calibration"]
+            assert (each["names"], each["number"], each["x"]) == (others["names"], number, x)
+        assert getattr(twin, "default_factory", None) is getattr(batch, "default_factory", None)
+    assert is_traced(fast) and traces(fast) == 2
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda name: len("".join([name])),
+        lambda name: int(name),
+        lambda name: name.count("1"),
+        lambda name: {"1": 5}.get(name, 7),
+    ],
+)
+def test_any_use_of_an_entry_counts(use):
+    net, fast = optimized(lambda self, batch: self.features(batch.x) * use(batch.name))
+    for name in ("1", "11", "1"):
+        assert_same(fast(batch := types.SimpleNamespace(x=scene("native", 30), name=name)), net(batch))
+    assert is_traced(fast) and traces(fast) == 2
+
+
+def test_entries_that_are_told_apart_by_identity_count():
+    net, fast = optimized(lambda self, batch: self.features(batch.x) * (2 if batch.flag is True else 3), trains=True)
+    for flag in (True, False, None):
+        assert_same(fast(batch := types.SimpleNamespace(x=scene("native", 30), flag=flag)), net(batch))
+
+
+def test_the_class_of_an_argument_is_followed(monkeypatch):
+    net, fast = optimized(lambda self, batch: self.features(batch.x) * batch.gain)
+    for gain in (2, 3):
+        monkeypatch.setattr(Mirrored, "gain", gain)
+        assert_same(fast(batch := Mirrored(x=scene("native", 30))), net(batch))
+
+
+def test_a_frozen_model_passes_gradients_to_what_a_batch_holds():
+    net, fast = optimized(lambda self, batch: self.features(batch.x))
+    (x := scene("native", 30)).features.requires_grad_()
+    assert fast(Dotted(x=x)).requires_grad
+    with pytest.raises(RuntimeError, match="gives no gradients"):
+        sg.optimize(net)(Dotted(x=x))
+
+
+def test_the_keys_of_a_dict_count_once_they_are_listed():
+    net, fast = optimized(lambda self, batch: self.features(batch["x"]) * len(batch))
+    for others in ({}, {"a": 1}, {"a": 2}):
+        check(net, fast, {"x": scene("native", 30), **others})
+    assert is_traced(fast) and traces(fast) == 2
+
+
+def test_row_indices_keep_their_mark():
+    net, fast = optimized(lambda self, x, rows: (self.features(x)[rows], rows[:5]))
+    for count in (30, 40):
+        features = scene("native", count).features
+        x, rows = sg.voxelize(features[:, :2] * 3, features, 1.0)
+        assert sg.indices.rows_of(check(net, fast, x, rows)[1]) == len(x.features)
+    assert is_traced(fast) and traces(fast) == 1
+
+
+def test_arguments_of_another_kind_get_another_trace():
+    net, fast = optimized(lambda self, x, a, b: self.features(x).sum() * 0 + torch.as_tensor(a).sum() * b)
+    x, array = scene("native", 30), np.ones(2)
+    for a, b in [(array, 1), (array * 2, 1), ([1, 2], 1), ([1, 2, 3], 1), (1, 1), (1, 2)]:
+        assert_same(fast(x, a, b), net(x, a, b))
+    assert is_traced(fast) and traces(fast) == 6

@@ -1,0 +1,218 @@
+"""What a recording cannot see directly: state behind indirections, work outside torch's functions, and other tools."""
+
+import copy
+import sys
+import threading
+import types
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils import dlpack
+
+import spconv_gs as sg
+from helpers import DEVICE
+from networks import NativeUNet, scene, settled
+from optimizing import Small, assert_same, check, is_traced
+from spconv_gs import _torch
+
+
+def pair(forward, **attributes):
+    net = settled(type("Model", (Small,), {"forward": forward})())
+    vars(net).update(attributes)
+    return net, sg.optimize(copy.deepcopy(net), inplace=True)
+
+
+def module_of(source, monkeypatch, name="settings"):
+    monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
+    exec(source, vars(module))
+    return module
+
+
+SETTINGS = """
+GAIN = gain_0 = 1.0
+def gain(): return GAIN * len("a")
+"""
+
+
+def imports(self):
+    from settings import GAIN
+
+    return GAIN
+
+
+def after_vars(self):
+    return len(vars(self.stem)) and self.read()
+
+
+@pytest.mark.parametrize(
+    ("read", "key"),
+    [
+        (imports, "GAIN"),
+        (after_vars, "GAIN"),
+        (lambda self: self.read() and (lambda: self.settings.GAIN)(), "GAIN"),
+        (lambda self: getattr(self.settings, f"gain_{self.training:d}"), "gain_0"),
+        (lambda self: self.weak().GAIN, "GAIN"),
+        (lambda self: self.entries.held.GAIN, "GAIN"),
+        (lambda self: self.static(), "GAIN"),
+    ],
+)
+def test_state_is_followed_through(read, key, monkeypatch):
+    settings, entries = module_of(SETTINGS, monkeypatch), type("Entries", (dict,), {})()
+    _, fast = pair(lambda self, x: self.features(x) * read(self))
+    entries.held, type(fast).static = settings, staticmethod(lambda: settings.GAIN)
+    vars(fast).update(settings=settings, read=settings.gain, weak=weakref.ref(settings), entries=entries)
+    first = fast(x := scene("native", 30))
+    setattr(settings, key, 3.0)
+    assert_same(fast(x), first * 3)
+    assert is_traced(fast) and "len" not in vars(settings)
+
+
+def test_a_computed_name_brings_no_other_state_along():
+    _, fast = pair(lambda self, x: getattr(self, "feat" + "ures" * self.steady)(x), steady=1)
+    for fast.step in range(5):
+        fast(scene("native", 30))
+    assert is_traced(fast) and sg.report(fast).count("convolutions") == 1
+
+
+def test_what_keeps_changing_is_named(caplog):
+    _, fast = pair(lambda self, x: self.features(x) * self.gain)
+    for fast.gain in range(6):
+        fast(scene("native", 30))
+    (warning,) = caplog.messages
+    assert f"{__file__}:" in warning and "'gain', which keeps changing" in warning
+
+
+def swish(y):
+    return y * y.sigmoid()
+
+
+def scripted():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.jit.script(swish)
+
+
+def tagged(y):
+    y.tag = 1
+    return y
+
+
+def in_a_thread(y):
+    results = []
+    (thread := threading.Thread(target=lambda: results.append(-y))).start()
+    thread.join()
+    return results[0]
+
+
+def needs_a_true_int(y):
+    return y * torch.FloatTensor([len(y)]).item()
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (scripted, "TorchScript"),
+        (lambda: torch.autograd.Variable, "it wraps a tensor anew"),
+        (lambda: lambda y: dlpack.from_dlpack(dlpack.to_dlpack(y.detach())), "_to_dlpack"),
+        (lambda: torch.vmap(torch.sin), "torch.func"),
+        (lambda: tagged, "a tensor that has attributes"),
+        (lambda: in_a_thread, "_thread"),
+        (lambda: needs_a_true_int, f"{needs_a_true_int.__code__.co_firstlineno + 1}: its trace raised"),
+    ],
+)
+def test_work_that_a_trace_would_miss_runs_eagerly(make, cause, caplog):
+    tail = make()
+    net, fast = pair(lambda self, x: tail(self.features(x)))
+    for rows in (30, 30, 20):
+        assert_same(fast(x := scene("native", rows)), net(x))
+    (warning,) = caplog.messages
+    assert cause in warning and f"{__file__}:" in warning
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda y, x: y * int(x.coords[:, 0].max()) * float(x.coords[:, 0].min() + 2),
+        lambda y, x: [y, -y][x.coords[:, 0].max()],
+        lambda y, x: y * torch.from_numpy(np.array(x.shape) * 0.5)[0].item() * divmod(x.shape[0], 4)[1],
+        lambda y, x: (y, len(y) * 2, len(y) * 2.0),
+        lambda y, x: y * (2 if type(len(y)) is int and isinstance(int, type) else 3),
+        lambda y, x: (y, y[y[:, 0] < -1].tolist()),
+        lambda y, x: (y, (z := sg.nn.MaxPool2d(2)(x).features.double().type_as(y)) * 2, len(z)),
+    ],
+)
+def test_numbers_are_right_in_training_where_no_first_result_is_checked(tail):
+    net, fast = pair(lambda self, x: tail(self.features(x), x))
+    for rows in (30, 24, 20, 26):
+        assert_same(fast(x := scene("native", rows)), net(x))
+    assert is_traced(fast) and sg.report(fast).count("convolutions") == 1
+
+
+def test_a_cache_that_the_first_call_fills_draws_no_warning(caplog):
+    def forward(self, x):
+        self.gain = self.gain or 2
+        return self.features(x) * self.gain
+
+    net, fast = pair(forward, gain=None)
+    for rows in (30, 20):
+        check(net, fast, scene("native", rows))
+    assert not caplog.messages and "Model: 3 convolutions" in sg.report(fast)
+
+
+def test_a_cause_in_a_part_is_told_once(caplog):
+    _, fast = pair(Small.forward)
+    fast.block.second_norm.register_forward_hook(lambda *_: print(end=""))
+    for _ in range(3):
+        fast(scene("native", 30))
+    assert len(caplog.messages) == 1 and sg.report(fast).count("it calls print") == 2
+
+
+def test_a_tensor_that_is_no_parameter_gets_its_gradient():
+    gain = torch.ones(16, device=DEVICE, requires_grad=True)
+    net, fast = pair(lambda self, x: self.features(x) * gain)
+    fast.requires_grad_(False)
+    for rows in (30, 20):
+        x = scene("native", rows)
+        assert_same(*(torch.autograd.grad(each(x).sum(), gain) for each in (fast, net)))
+    assert is_traced(fast)
+
+
+def test_a_replica_runs_its_own_layers(caplog):
+    net, fast = pair(Small.forward)
+    replica, x = getattr(copy.deepcopy(fast), _torch.REPLICATE)(), scene("native", 30)
+    replica.block = nn.Identity()
+    assert_same(replica(x), net.stem(x).features)
+    assert "DataParallel" in caplog.text and vars(sg.unoptimize(fast)).keys() == vars(net).keys()
+
+
+def test_a_model_that_was_optimized_in_place_exports():
+    net, x = settled(NativeUNet().stem), scene("native", 30)
+    program = torch.export.export(sg.optimize(copy.deepcopy(net), inplace=True), (x,), strict=False)
+    assert_same(program.module()(x).features, net(x).features)
+
+
+def test_recordings_take_turns():
+    (entered := threading.Lock()).acquire()
+
+    def slow(self, x):
+        rows = len(x.features)
+        if entered.locked():
+            entered.release()
+        threading.Event().wait(0.05)
+        return self.features(x) / rows
+
+    def quick(self, x):
+        threading.Event().wait(0.1)
+        return self.features(x) / len(x.features)
+
+    (_, first), (net, second) = pair(slow), pair(quick)
+    (thread := threading.Thread(target=first, args=[scene("native", 30)])).start()
+    entered.acquire()
+    for rows in (30, 20):
+        assert_same(second(x := scene("native", rows)), net(x))
+    thread.join()
+    assert sg.report(second).count("convolutions") == 1 and "len" not in globals()

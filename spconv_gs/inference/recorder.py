@@ -35,7 +35,7 @@ _REFUSED = set(
     backward grad register_hook retain_grad requires_grad_ torch.batch_norm native_batch_norm""".split()  # noqa: SIM905
 )
 _MOST_NUMBERS = 256
-_COUNTS = "it counts its calls in a tensor, as a SyncBatchNorm or a batch norm without a momentum does"
+_COUNTS = "it counts its calls in a tensor, as SyncBatchNorm does: only a plain batch norm with a momentum is fused"
 
 
 class Recorder(TorchFunctionMode):

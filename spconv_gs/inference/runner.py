@@ -238,11 +238,20 @@ def without_runner(module: nn.Module) -> nn.Module:
 
 def with_runners(model: nn.Module) -> nn.Module:
     """A part is traced only if what calls it cannot be. One layer alone gains nothing from a graph."""
-    told = add_runner(model).told
+    told: set[str] = getattr(model.forward, "told", set())
     for module in model.modules():
-        if sum(isinstance(part, tuple(CONVOLUTIONS)) for part in module.modules()) > 1:
+        if (module is model or has_several_layers(module)) and not is_wrapper(module):
             add_runner(module).told = told
     return model
+
+
+def has_several_layers(module: nn.Module) -> bool:
+    return sum(isinstance(part, tuple(CONVOLUTIONS)) for part in module.modules()) > 1
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """One such as DistributedDataParallel does more than its Python code shows."""
+    return type(module).forward.__module__.startswith(("torch.nn.parallel", "torch.distributed"))
 
 
 def _run(trace: Trace, values: Values, autocast: Any) -> None:

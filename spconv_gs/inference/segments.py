@@ -36,10 +36,16 @@ def segments_of(steps: list[Step], results: list[Value]) -> list[Segment]:
     for number in range(0, max(stages) + 1, 2):
         eager, graph, during = stages[number], stages[number + 1], list[Step]()
         needed = {value for step in graph for value in step.reads}
+        # The graph has buffers of just these sizes.
+        fixed = {value.rows.count for value in needed if value.rows is not None and value.rows_fixed}
         in_order = not graph
         for step in reversed(eager):
             in_order |= _touches_tensors(step) and not _reads_sizes(step)
-            if not in_order and needed.isdisjoint(step.writes):
+            if (
+                not in_order
+                and needed.isdisjoint(step.writes)
+                and not (isinstance(step, Check) and step.value in fixed)
+            ):
                 during.insert(0, step)
             else:
                 needed.update(step.reads)
@@ -54,17 +60,18 @@ class _Stages:
         self.steps: dict[int, list[Step]] = defaultdict(list)
         self._stage_of: dict[Value, int] = {}
         self._grids = {step.out: step for step in steps if isinstance(step, Grid)}
-        # These go wherever they are read, and into several stages if need be.
-        self._floating = {value: step for step in steps if _floats(step) for value in step.writes}
-        self._placed: set[tuple[Value, int]] = set()
         self._mutated = {value for step in steps if isinstance(step, Call) for value in step.mutates}
+        floating = {step for step in steps if _floats(step) and self._mutated.isdisjoint((*step.reads, *step.writes))}
+        # These go wherever they are read, and into several stages if need be.
+        self._floating = {value: step for step in floating for value in step.writes}
+        self._placed: set[tuple[Value, int]] = set()
         self._searched = {grid for step in steps if isinstance(step, Map) for grid in (step.source, step.target)}
         for grid in reversed(self._grids.values()):
             if grid.out in self._searched:
                 self._searched.add(grid.source)
         in_order = barrier = 0
         for step in steps:
-            if _floats(step):
+            if step in floating:
                 continue
             if self._is_captured(step):
                 stage = max(self._ready(step, graph=True), barrier) | 1

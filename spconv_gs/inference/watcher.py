@@ -20,6 +20,7 @@ _BY_ANY_NAME = {"vars", "attrgetter", "methodcaller", "__dict__"}
 _WITH_EFFECTS = {"time", "_random", "posix", "nt", "io", "_io", "_socket", "datetime", "_datetime", "_queue"}
 # A tensor leaves the trace through these, or work does.
 _OUT_OF_SIGHT = {"_to_dlpack", "start_new_thread", "start_joinable_thread"}
+_DISTRIBUTING = ("torch.nn.parallel", "torch.distributed.fsdp")
 _CHANGES_GRADIENTS = (
     torch.autograd.Function.apply.__func__.__code__,  # type: ignore[attr-defined]
     torch.autograd.graph.saved_tensors_hooks.__enter__.__code__,
@@ -58,14 +59,17 @@ class Watcher:
         self._known.add(code)
         module = scope.get("__name__")
         if self._with_gradients and code in _CHANGES_GRADIENTS:
-            raise Untraceable("it trains through a torch.autograd.Function, a checkpoint or a backward hook")
+            raise Untraceable(
+                "it trains through a torch.autograd.Function, a checkpoint or a backward hook: "
+                "keep the sparse layers in modules that have none"
+            )
         # Ranks record at different times, so a recording must send nothing.
         if module == "torch.distributed.distributed_c10d" and "async_op" in code.co_varnames:
             raise Untraceable(f"it calls torch.distributed's {code.co_name}: move that out of it")
         if scope is torch.vmap.__globals__:
             raise Untraceable("it uses torch.func: move that out of it")
-        if str(module).startswith("torch.distributed.fsdp"):
-            raise Untraceable("it calls a part that FSDP has wrapped: optimize what lies inside that part")
+        if str(module).startswith(_DISTRIBUTING):
+            raise Untraceable("it calls a part that DDP or FSDP has wrapped: optimize what lies inside that part")
         if str(module).startswith(str(__package__)):
             return
         names = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}

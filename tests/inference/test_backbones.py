@@ -14,6 +14,9 @@ import spconv_gs.compat.pytorch as spconv
 from helpers import DEVICE, cloud
 from networks import SHAPE, CompatBlock, settled
 from optimizing import check, is_traced, replays
+from spconv_gs._torch import IS_REPLICA
+from spconv_gs.compat.spconv.backbones import optimize_backbones
+from spconv_gs.compat.spconv.pytorch.conv import SparseConvolution
 
 
 def stage(layer):
@@ -154,6 +157,36 @@ for step in range(4):
 import spconv_gs
 print(spconv_gs.report(model))
 """
+
+
+class Outer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.head = Detector(), Head()
+
+    def forward(self, batch):
+        return self.head(self.backbone(batch))
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = spconv.SubMConv2d(16, 2, 3)
+
+    def forward(self, batch):
+        return self.layer(batch["out"])
+
+
+def test_a_single_layer_or_a_replica_is_no_backbone(monkeypatch, capsys):
+    monkeypatch.setattr(SparseConvolution, "forward", SparseConvolution.forward)
+    optimize_backbones()
+    net, replica = settled(Outer()), settled(Outer())
+    for module in replica.modules():
+        setattr(module, IS_REPLICA, True)
+    for each in (net, replica):
+        each(batch_of(30))
+    optimizing, leaving = capsys.readouterr().err.splitlines()
+    assert "optimizing Detector" in optimizing and "leaving Head" in leaving and "forward" not in vars(net.head)
 
 
 def test_the_command_optimizes_the_backbone_of_a_program(tmp_path):

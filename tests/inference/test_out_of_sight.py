@@ -189,6 +189,14 @@ def test_a_replica_runs_its_own_layers(caplog):
     assert "DataParallel" in caplog.text and vars(sg.unoptimize(fast)).keys() == vars(net).keys()
 
 
+def test_a_wrapper_is_never_recorded():
+    wrapper = nn.DataParallel(settled(Small()), [0] if DEVICE.type == "cuda" else None)
+    outer = sg.optimize(nn.Sequential(wrapper), inplace=True)
+    outer(scene("native", 30))
+    assert "forward" not in vars(wrapper) and "DDP or FSDP has wrapped" in sg.report(outer)
+    assert is_traced(wrapper.module)
+
+
 def test_a_model_that_was_optimized_in_place_exports():
     net, x = settled(NativeUNet().stem), scene("native", 30)
     program = torch.export.export(sg.optimize(copy.deepcopy(net), inplace=True), (x,), strict=False)

@@ -11,14 +11,12 @@ from spconv_gs._torch import IS_REPLICA, running_modules
 from spconv_gs.compat.spconv.pytorch.conv import SparseConvolution
 from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
 from spconv_gs.compiling import is_compiling
-from spconv_gs.inference.runner import Runner, add_runner
-
-_WRAPPERS = ("torch.nn.parallel", "torch.distributed")
+from spconv_gs.inference.runner import Runner, add_runner, has_several_layers, is_wrapper
 
 
 def optimize_backbones() -> None:
     """From its second call on. A backbone is the module that makes the sparse tensor which its layers get."""
-    plain, seen = SparseConvolution.forward, weakref.WeakSet[nn.Module]()
+    plain, seen, left = SparseConvolution.forward, weakref.WeakSet[nn.Module](), set[str]()
 
     @functools.wraps(plain)
     def forward(self: SparseConvolution, *args: Any, **kwargs: Any) -> Any:
@@ -27,8 +25,13 @@ def optimize_backbones() -> None:
             seen.add(self)
             if (backbone := _backbone_around(self)) is not None:
                 seen.update(backbone.modules())
-                add_runner(backbone)
-                print(f"spconv_gs: optimizing {type(backbone).__name__} in place", file=sys.stderr)
+                name = type(backbone).__name__
+                if has_several_layers(backbone):
+                    add_runner(backbone)
+                    print(f"spconv_gs: optimizing {name} in place", file=sys.stderr)
+                elif name not in left:
+                    left.add(name)
+                    print(f"spconv_gs: leaving {name} as it is: one layer gains nothing from a graph", file=sys.stderr)
         return plain(self, *args, **kwargs)
 
     SparseConvolution.forward = forward  # type: ignore[method-assign]
@@ -41,8 +44,7 @@ def _backbone_around(layer: nn.Module) -> nn.Module | None:
         return None
     found = None
     for module, arguments in callers:
-        # A wrapper, such as DistributedDataParallel, does more than its child's code shows.
-        if layer not in module.modules() or type(module).__module__.startswith(_WRAPPERS):
+        if layer not in module.modules() or is_wrapper(module):
             break
         found = module
         if not any(isinstance(argument, SparseConvTensor) for argument in arguments):

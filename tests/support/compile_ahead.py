@@ -48,9 +48,12 @@ def recording():
     def record(self, programs, pointers, *numbers):
         if programs:
             seen[Launch.of(self, pointers)] = programs, numbers
-        if self.function.fn.__module__.endswith(("hash_kernels", "static_maps")):
+        names = self.function.arg_names
+        if self.function.fn.__name__ == "search":  # It would take most of the time, and no launch depends on a table.
+            pointers[names.index("entries")].fill_(-1)
+        elif self.function.fn.__module__.endswith(("hash_kernels", "static_maps")):
             launch(self, programs, pointers, *numbers)
-        elif "places" in (names := self.function.arg_names) and pointers[names.index("places")] is not None:
+        elif "places" in names and pointers[names.index("places")] is not None:
             pointers[names.index("places")].zero_()  # Torch indexes with them.
 
     def by_tensors(self, device, *dtypes, soon=False):

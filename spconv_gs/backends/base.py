@@ -206,12 +206,16 @@ class Norm(ABC):
         residual: Tensor | None,
         running: Running | None,
         eps: float,
+        counted: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The result, and the mean and biased variance that it used. Updates `running` as torch does."""
+        """The result, and the mean and biased variance that it used. Updates `running` as torch does.
+
+        Rows beyond `counted`, an int64 on the device, are padding. Neither pass reads or writes them.
+        """
 
     @abstractmethod
     def backward(
-        self, operands: list[Any], eps: float, needs_residual: bool, overwrite: bool
+        self, operands: list[Any], eps: float, needs_residual: bool, overwrite: bool, counted: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The gradients of `x`, the weight, the bias and the residual. With `overwrite`, the first replaces `x`.
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 
 from spconv_gs._torch import current_stream
-from spconv_gs.backends.launch_lists import recordings
 
 # From cuda.h.
 _DEVICE_MOST_SHARED, _FUNCTION_STATIC_SHARED, _FUNCTION_MOST_DYNAMIC_SHARED = 97, 1, 8
@@ -51,19 +50,19 @@ def launcher(binary: Callable[[], Binary], device: int) -> Callable[..., None]:
         if not programs:
             return
         try:
-            pack, buffer, sizes, run, bind, name = thread.state
+            pack, buffer, sizes, run, name = thread.state
         except AttributeError:
             pack = None
         if pack is None:
-            pack, buffer, sizes, run, bind, name = thread.state = _state(binary(), device)
+            pack, buffer, sizes, run, name = thread.state = _state(binary(), device)
         try:
             pack(buffer, 0, programs, sizes, stream, *arguments)
         except struct.error as error:
             raise ValueError(f"the kernel {name} cannot take {programs} programs on {arguments}: {error}") from None
-        if recordings and (recording := recordings.get(threading.get_ident())):
-            recording.add(bind, bytes(buffer))
-        elif run():
-            _launch_again(run, device, name)
+        if run():
+            # Another library may have taken the thread's context away. A launch that fails has run nothing.
+            _enter_context(device, name)
+            _check(run(), name, "cuLaunchKernelEx")
 
     return launch
 
@@ -73,27 +72,18 @@ def _state(binary: Binary, device: int) -> tuple[Any, ...]:
     _enter_context(device, binary.name)
     function, layout = _loaded(binary, device), _CONFIG + binary.arguments
     buffer = (ctypes.c_uint64 * (struct.calcsize(layout) // 8 + 2))()
+    start = ctypes.addressof(buffer)
     places = [
-        struct.calcsize(layout[: len(_CONFIG) + index + 1]) - struct.calcsize(code)
+        start + struct.calcsize(layout[: len(_CONFIG) + index + 1]) - struct.calcsize(code)
         for index, code in enumerate(binary.arguments)
         if code != ABSENT
     ]
-    places += [ctypes.sizeof(buffer) - 8] * _NULL_POINTERS
-
-    def bind(starts: list[int]) -> tuple[Callable[[], int], Callable[[int], None]]:
-        parameters = (c_void_p * len(places))(*(starts[0] + place for place in places))
-        config, handle = c_void_p.from_param(starts[0]), c_void_p.from_param(function)
-        run = functools.partial(_driver().cuLaunchKernelEx, config, handle, byref(parameters), None)
-        return run, lambda _: _launch_again(run, device, binary.name)
-
+    places += [start + ctypes.sizeof(buffer) - 8] * _NULL_POINTERS
+    parameters = (c_void_p * len(places))(*places)
+    handle = c_void_p.from_param(function)
+    run = functools.partial(_driver().cuLaunchKernelEx, byref(buffer), handle, byref(parameters), None)
     sizes = _SIZES.pack(1, 1, binary.threads, 1, 1, binary.shared)
-    return struct.Struct(layout).pack_into, buffer, sizes, bind([ctypes.addressof(buffer)])[0], bind, binary.name
-
-
-def _launch_again(run: Callable[[], int], device: int, name: str) -> None:
-    """Another library may have taken the thread's context away. A launch that fails has run nothing."""
-    _enter_context(device, name)
-    _check(run(), name, "cuLaunchKernelEx")
+    return struct.Struct(layout).pack_into, buffer, sizes, run, binary.name
 
 
 @functools.cache

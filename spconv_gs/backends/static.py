@@ -28,18 +28,18 @@ class Fold(NamedTuple):
 
 
 class BuiltMap(MapTables, ABC):
-    """A map in a graph's memory, for layers on exact rows. It holds until the graph runs again."""
+    """A map in a graph's memory, for layers outside that graph. It holds until the graph runs again."""
 
     # The same object for every cloud, as are the tables' addresses.
     memory: Any
     # Of its inputs and of its outputs.
     rows: tuple[int, int]
-    capacities: tuple[int, int]
-    # Whether its kernels hand their launches to a `launch_lists.Recording`.
-    can_be_listed: bool
+    # The rows again, as int64 on the device.
+    counted: tuple[Tensor, Tensor]
 
     @abstractmethod
-    def with_rows(self, inputs: int, outputs: int) -> "BuiltMap": ...
+    def padded(self) -> "BuiltMap":
+        """The same with all its capacity for rows, for layers in a graph."""
 
 
 class StaticMaps(ABC):

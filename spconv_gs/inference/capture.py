@@ -30,15 +30,18 @@ class Streams(NamedTuple):
     counted: torch.cuda.Event | None
 
 
-def captured(run: Callable[[Streams], None], device: torch.device) -> tuple[torch.cuda.CUDAGraph, Streams]:
+def captured(
+    run: Callable[[Streams], None], device: torch.device, beside: torch.cuda.CUDAGraph | None = None
+) -> tuple[torch.cuda.CUDAGraph, Streams]:
+    """It shares the memory that the graph `beside` has freed, so the two must never run at once."""
     main, levels, *tables = _streams(device)
     external = torch.__version__ >= "2.8" and torch.version.hip is None
     streams = Streams(levels, tables, torch.cuda.Event(external=True) if external else None)
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle() if beside is None else beside.pool()
     try:
-        with _alone(), torch.cuda.stream(main):
-            # Only now does torch free the memory of graphs that have gone.
-            torch.cuda.empty_cache()
+        with _alone(), torch.cuda.device(device), torch.cuda.stream(main):
+            if beside is None:  # Only now does torch free the memory of graphs that have gone.
+                torch.cuda.empty_cache()
             with _spare_generator(device):
                 graph.capture_begin(pool, capture_error_mode="thread_local")
             try:

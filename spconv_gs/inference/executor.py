@@ -1,12 +1,10 @@
 """Runs a list of steps: in inference as graphs with eager steps between them, and in training after a graph of maps."""
 
-from collections import Counter
 from collections.abc import Callable
 
-from spconv_gs.inference.blocks import Chain
 from spconv_gs.inference.calls import Call
-from spconv_gs.inference.chains import chained
 from spconv_gs.inference.graphs import Graph
+from spconv_gs.inference.groups import Group, grouped
 from spconv_gs.inference.layout import Layout
 from spconv_gs.inference.segments import segments_of, why_no_graph
 from spconv_gs.inference.steps import Convolution, Dense, Step, StepList
@@ -19,13 +17,13 @@ class Executor:
         self._no_graph = why_no_graph(steps)
         self._parts: list[tuple[StepList, Graph | None]] = []
         if self._no_graph or trains:
-            steps = steps if self._no_graph else chained(with_maps_ahead(steps, results), results)
+            steps = steps if self._no_graph else grouped(with_maps_ahead(steps, results), results, weights)
             self._parts.append((StepList(steps, results), None))
         else:
             self._cut(steps, results, weights)
         self._graphs = [graph for _, graph in self._parts if graph is not None]
         self._of_maps = [step.graph for step in steps if isinstance(step, MapsAhead)]
-        self._chains = [step for step in steps if isinstance(step, Chain)]
+        self._groups = [step for step in steps if isinstance(step, Group)]
 
     def _cut(self, steps: list[Step], results: list[Value], weights: Values) -> None:
         wanted = set(results)
@@ -51,11 +49,7 @@ class Executor:
         if self._no_graph:
             return [f"no graph: {self._no_graph}"]
         lines = [line for graph in self._graphs + self._of_maps for line in graph.report()]
-        if self._chains:
-            blocks = sum(len(chain.blocks) for chain in self._chains)
-            counts = sum((chain.passes.counts for chain in self._chains), Counter[str]())
-            lines.append(f"{blocks} fused blocks form {len(self._chains)} chains")
-            lines += [f"{count} passes of a chain ran {how}" for how, count in counts.items()]
+        lines += [line for group in self._groups for line in group.report()]
         return lines + self.eager_steps()
 
     def eager_steps(self, between_graphs: bool = False) -> list[str]:

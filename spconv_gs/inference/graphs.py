@@ -14,7 +14,8 @@ from spconv_gs.inference.steps import Map, Step, StepList
 from spconv_gs.inference.values import Value, Values, log
 from spconv_gs.inference.weights import LiveWeights
 
-# Padding costs time, so a first replay gets little. A cloud that outgrows it shows that sizes vary, and gets more.
+# Padding costs time, so a first replay gets little. A cloud that outgrows it shows that sizes vary, and gets more,
+# unless the padding would take the memory of all activations too.
 _FIRST_HEADROOM, _LATER_HEADROOM = 1.125, 1.25
 # A replay costs more as its capacity grows, so a cloud that would fill less of it gets another.
 _LEAST_FILL = 0.4
@@ -82,7 +83,10 @@ class Graph:
             self._capture(values, replay).run(values, meanwhile)
 
     def _capture(self, values: Values, outgrown: Replay | None) -> Replay:
-        layout, headroom = self._layout, _LATER_HEADROOM if self._replays else _FIRST_HEADROOM
+        layout, headroom = (
+            self._layout,
+            _LATER_HEADROOM if self._replays and not self._layout.trains else _FIRST_HEADROOM,
+        )
         if not self._captures and all(values[value].shape == value.shape for value in layout.given.values()):
             counts = [value.shape[0] for value in self._sizing]  # type: ignore[union-attr]
         else:
@@ -105,7 +109,7 @@ class Graph:
         return self._replays[-1]
 
     def _suits(self, capacity: int, rows: int) -> bool:
-        """In training only the maps are padded, and memory counts for more."""
+        """In training, another replay would hold all activations again."""
         return rows <= capacity and (
             rows >= capacity * _LEAST_FILL or capacity <= _ALWAYS_FILLED or self._layout.trains
         )

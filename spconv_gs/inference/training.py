@@ -1,6 +1,6 @@
-"""In training, one graph builds all the maps that follow from a grid, and the layers then run on exact rows.
+"""In training, one graph builds all the maps that follow from a grid.
 
-Padded rows would enter the norms' sums, and a second forward pass would overwrite what the first one saved.
+The layers come after the host has checked its counts, as they change the running statistics.
 """
 
 from dataclasses import dataclass

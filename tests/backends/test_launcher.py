@@ -19,7 +19,6 @@ import triton.language as tl
 from spconv_gs.backends import launcher
 from spconv_gs.backends.jit import binaries, cache, expected
 from spconv_gs.backends.jit.launch import Launcher
-from spconv_gs.backends.launch_lists import LaunchList, Unrecordable
 from stand_in_driver import last_launch, standing_in, variable
 
 pytestmark = pytest.mark.skipif("nvidia" not in triton.backends.backends, reason="this Triton is another vendor's")
@@ -226,34 +225,3 @@ def test_a_cache_that_others_can_write_to_is_not_read(compiled, tmp_path, opened
         with warning:
             assert in_a_new_process() == first
     assert len(compiled) == 3
-
-
-def listed(launch, numbers=lambda rows: (rows, 0.5, 7, 9), more=lambda tensor: None):
-    def stages(tensors, rows):
-        out = tensors[0].new_empty(rows[1], 3)
-        launch(5, 77, out.data_ptr(), None, tensors[0].data_ptr(), *numbers(rows[1]))
-        more(out)
-        tensors[:] = None, out
-        yield
-
-    return LaunchList(stages, [torch.empty(9, 2), None], [0, None], [128, 256])
-
-
-def test_a_list_repeats_a_launch_with_other_addresses_and_rows(bound):
-    with standing_in():
-        launches = listed(bound())
-        assert variable("launches").value == 0
-        for rows in (200, 3):
-            tensors = [given := torch.empty(2**24, 2), None]
-            assert launches.run(tensors, [2**24, rows]) and tensors[0] is None and tensors[1].shape == (rows, 3)
-            want = struct.pack("PPifqiPP", tensors[1].data_ptr(), given.data_ptr(), rows, 0.5, 7, 9, 0, 0)
-            assert (last_launch().parameters, last_launch().stream, last_launch().grid[0]) == (want, 77, 5)
-
-
-@pytest.mark.parametrize(
-    ("changes", "reason"),
-    [({"numbers": lambda rows: (2 * rows, 0.5, 7, 9)}, "follows from the rows"), ({"more": torch.relu}, "`relu`")],
-)
-def test_what_a_list_could_not_repeat_is_not_recorded(bound, changes, reason):
-    with standing_in(), pytest.raises(Unrecordable, match=reason):
-        listed(bound(), **changes)

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import interpreter
 import spconv_gs as sg
 from helpers import DEVICE, assert_close, cloud, needs_gpu, skip_if_slow_on_a_cpu
 from networks import U_NETS, CompatUNet, NativeUNet, scene, settled
@@ -63,28 +62,30 @@ def test_a_layer_with_a_bias_its_norm_residual_and_activation_are_one_step(trito
     net, fast = pair(Small())
     net.block.second.bias, fast.block.second.bias = (nn.Parameter(torch.ones(16, device=DEVICE)) for _ in range(2))
     y = fast(scene("native", 30))
-    assert "2 fused blocks form 1 chains" in sg.report(fast) and type(y.grad_fn).__name__ == "_ChainedBackward"
+    assert "2 fused blocks in 1 chains" in sg.report(fast) and type(y.grad_fn).__name__ == "_ChainedBackward"
     fast.load_state_dict(net.state_dict())
     for each in (net, fast):
         each.block.second_norm.eval()
-    assert_trained_alike(net, fast, step_on(scene("native", 30)))
+    for rows in (30, 20):
+        assert_trained_alike(net, fast, step_on(scene("native", rows)))
     assert fast.block.second.bias.grad.abs().min() > 0
 
 
 class Residual(nn.Module):
-    """A linear shortcut, a level down and up, and a result half way."""
+    """A linear shortcut, a level down and up, a join, and a result half way."""
 
     def __init__(self):
         super().__init__()
         block = sg.nn.FusedBlock
         self.stem = block(sg.nn.SubMConv1d(4, 16, 3), sg.nn.BatchNorm(16), sg.nn.ReLU())
+        self.last = block(sg.nn.SubMConv1d(32, 5, 3), sg.nn.BatchNorm(5))
         self.down = block(sg.nn.Conv1d(16, 16, 3, 2, 1, bias=False), sg.nn.BatchNorm(16), sg.nn.GELU())
         self.up = block(sg.nn.InverseConv1d(16, 16, 3, 2, 1), sg.nn.BatchNorm(16), sg.nn.ReLU())
         self.short = block(sg.nn.Linear(16, 16, bias=False), sg.nn.BatchNorm(16))
 
     def forward(self, x):
         x = self.stem(x)
-        return self.up(self.down(x), self.short(x)).features, x.features
+        return self.last(sg.cat([self.up(self.down(x), self.short(x)), x])).features, x.features
 
 
 def line(rows):
@@ -92,11 +93,8 @@ def line(rows):
 
 
 @pytest.fixture
-def listed(triton, monkeypatch):
-    """On a CPU too, launches go into a list, and each pass of a replay leaves its tables in the same memory."""
-    if DEVICE.type != "cpu":
-        return
-    interpreter.list_launches(monkeypatch)
+def graphs(triton, monkeypatch):
+    """On a CPU too, each pass of a replay leaves its tables and counts in the same memory, as a graph does."""
     run = Replay._pass
 
     def in_place(replay, *arguments):
@@ -108,45 +106,64 @@ def listed(triton, monkeypatch):
                 target.table.entries.copy_(source.table.entries)
         replay._values.update(first)
 
-    monkeypatch.setattr(Replay, "_pass", in_place)
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(Replay, "_pass", in_place)
 
 
 @pytest.mark.parametrize("amp", [False, True])
-def test_later_steps_repeat_a_list_of_launches_on_other_sizes(listed, amp):
+def test_later_steps_replay_on_other_sizes(graphs, amp):
     skip_if_slow_on_a_cpu(amp)
     net, fast = pair(Residual())
 
     def train(net):
         with torch.autocast(DEVICE.type, torch.float16, enabled=amp):
             y, half_way = net(x)
-        (there,) = torch.autograd.grad(loss := loss_of(y), half_way, retain_graph=True)
-        loss.backward()
-        return there
+        half_way.retain_grad()
+        if again:
+            loss_of(y).backward(retain_graph=True)
+        (loss_of(y) + half_way.sum()).backward()
+        return half_way.grad
 
-    for rows in (200, 190, 9):
+    for rows, again in [(140, False), (150, False), (9, False), (20, True)]:  # noqa: B007
         x = line(rows)
         assert_trained_alike(net, fast, train, 0.03 if amp else 2e-4)
-    assert "4 fused blocks form 2 chains" in (report := sg.report(fast))
-    assert "10 passes of a chain ran from a list" in report and "5 passes of a chain ran launch by launch" in report
+    assert "5 fused blocks in 2 chains" in sg.report(fast) and "for 3 calls" in sg.report(fast)
 
 
-def test_a_list_takes_no_misaligned_or_freed_tensor(listed):
-    net, fast = pair(Residual().stem)
-    for misaligned in (False, False, True):
-        x = line(30)
-        x = x.with_features(torch.randn(121, device=DEVICE)[int(misaligned) :][:120].view(30, 4))
-        assert_trained_alike(net, fast, step_on(x))
-    assert "2 passes of a chain ran launch by launch, as a tensor was misaligned" in sg.report(fast)
-    loss = loss_of(fast(line(30)))
-    fast[1].weight.untyped_storage().resize_(0)
+def test_results_and_gradients_are_the_callers_to_keep(graphs):
+    fast, kept = pair(Residual())[1], []
+    for rows in (20, 30, 25):
+        features = (x := line(rows)).features.requires_grad_()
+        found = [*(y := fast(x)), *torch.autograd.grad(loss_of(y[0]), [features, *fast.parameters()])]
+        kept.append((found, [each.detach().clone() for each in found]))
+    assert_same(*zip(*kept, strict=True), 0)
+    assert "for 2 calls" in sg.report(fast)
+
+
+def test_a_weight_may_move_or_go_before_the_backward_pass(graphs):
+    net, fast = pair(Small())
+    assert_trained_alike(net, fast, step_on(x := scene("native", 20)))
+
+    def moving(net):
+        loss, weight = loss_of(net(x)), net.block.second.weight
+        old, weight.data = weight.data, weight.data.clone()
+        old.zero_()
+        loss.backward()
+        weight.data = old.copy_(weight.data)
+        return loss
+
+    assert_trained_alike(net, fast, lambda each: moving(each) if each is fast else step_on(x)(each))
+    loss = loss_of(fast(x))
+    fast.block.second_norm.weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="has no memory"):
         loss.backward()
+    assert "for 2 calls" in sg.report(fast)
 
 
-def test_maps_outlast_later_forward_passes(triton):
+def test_maps_and_activations_outlast_later_forward_passes(graphs):
     net, fast = pair(Small())
-    assert_trained_alike(net, fast, step_on(*(scene("native", rows) for rows in (30, 20, 25))))
     assert_trained_alike(net, fast, step_on(scene("native", 22)))
+    assert_trained_alike(net, fast, step_on(*(scene("native", rows) for rows in (30, 20, 25))))
     assert "in 3 calls, after 2 captures" in sg.report(fast) and "await their backward pass" in sg.report(fast)
 
 
@@ -175,7 +192,8 @@ def test_the_input_gets_its_gradient_and_a_second_derivative_is_right(triton):
         gradient.square().sum().backward()
         return gradient
 
-    assert_trained_alike(net, fast, penalised, 1e-3)
+    for _ in range(2):
+        assert_trained_alike(net, fast, penalised, 1e-3)
     assert is_traced(fast)
 
 

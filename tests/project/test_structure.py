@@ -75,7 +75,7 @@ def test_imports_go_down():
         ("spconv_gs.backends.cutlass", "spconv_gs.backends.triton"),
         ("spconv_gs.backends.triton", "spconv_gs.backends.(cutlass|ascend)"),
         ("spconv_gs.backends.(gpu_maps|gpu_shared|jit|launcher)", "spconv_gs.backends.(triton|cutlass)"),
-        ("spconv_gs.backends.launch(er|_lists)", "spconv_gs.backends(?!.launch_lists)"),
+        ("spconv_gs.backends.launcher", "spconv_gs.backends"),
     ],
 )
 def test_peers_stay_apart(users, forbidden):

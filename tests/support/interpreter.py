@@ -1,12 +1,7 @@
 """Starts Triton's interpreter, without the overheads that would take most of the suite's time."""
 
-import ctypes
 import dataclasses
 import os
-import struct
-import threading
-
-import torch
 
 
 def start():
@@ -21,45 +16,6 @@ def start():
     # These checks assert only in debug builds, and triple the cost of all index arithmetic.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-
-def list_launches(monkeypatch):
-    """A launch packs its arguments for a recording, as those of the driver do."""
-    import hardware
-    from spconv_gs.backends.gpu_maps.built_maps import BuiltMap
-    from spconv_gs.backends.jit.launch import Launcher
-    from spconv_gs.backends.launch_lists import recordings
-
-    call, by_tensors = Launcher.__call__, Launcher.by_tensors
-
-    def record(launcher, dtypes, programs, arguments):
-        layout = "q" + "".join("d" if isinstance(each, float) else "q" for each in arguments)
-
-        def bind(starts):
-            def run():
-                count, *found = struct.unpack(layout, ctypes.string_at(starts[0], struct.calcsize(layout)))
-                by_tensors(launcher, torch.device("cpu"), dtypes)(count, None, *found)
-
-            return run, None
-
-        recordings[threading.get_ident()].add(bind, struct.pack(layout, programs, *(each or 0 for each in arguments)))
-
-    def by_address(launcher, device, dtypes):
-        launch = by_tensors(launcher, device, dtypes)
-        return lambda programs, stream, *given: (
-            record(launcher, dtypes, programs, given) if recordings else launch(programs, stream, *given)
-        )
-
-    def with_tensors(launcher, programs, pointers, *numbers):
-        if not recordings:
-            return call(launcher, programs, pointers, *numbers)
-        addresses = [None if each is None else each.data_ptr() for each in pointers]
-        record(launcher, [None if each is None else each.dtype for each in pointers], programs, [*addresses, *numbers])
-
-    hardware.forget_plans()
-    monkeypatch.setattr(Launcher, "by_tensors", by_address)
-    monkeypatch.setattr(Launcher, "__call__", with_tensors)
-    monkeypatch.setattr(BuiltMap, "can_be_listed", True)
 
 
 def _keep_large_arguments_whole(interpreter):

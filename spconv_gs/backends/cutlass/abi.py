@@ -1,14 +1,11 @@
 """csrc/cuda/api.h. A struct goes as packed bytes, which costs the host a fraction of a ctypes Structure."""
 
 import ctypes
-import functools
 import struct
-import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from spconv_gs.backends.base import Problem
-from spconv_gs.backends.launch_lists import recordings
 
 Function = Callable[..., bytes | None]
 
@@ -42,23 +39,7 @@ def function(library: ctypes.CDLL, name: str) -> Function:
     """It returns None, or a message for `fail`."""
     found = getattr(library, f"sg_{name}")
     found.restype = ctypes.c_char_p
-
-    def launch(*arguments: Any) -> bytes | None:
-        if recordings and (recording := recordings.get(threading.get_ident())):
-            recording.add(functools.partial(_bound, found, arguments), *filter(_is_packed, arguments))
-            return None
-        return found(*arguments)
-
-    return launch
-
-
-def _is_packed(argument: Any) -> bool:
-    return isinstance(argument, bytes)
-
-
-def _bound(function: Function, arguments: Any, starts: list[int]) -> tuple[Function, Callable[[bytes], None]]:
-    pointers = map(ctypes.c_void_p.from_param, starts)
-    return functools.partial(function, *(next(pointers) if _is_packed(each) else each for each in arguments)), fail
+    return found
 
 
 def fail(message: bytes) -> NoReturn:

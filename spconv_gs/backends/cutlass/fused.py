@@ -1,6 +1,5 @@
 """The fused dataflow on Hopper."""
 
-import threading
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,6 @@ from spconv_gs.backends.gpu_maps.tiles import addresses_in_batch, bundle_size
 from spconv_gs.backends.gpu_shared.shares import Multiplier, over_shares
 from spconv_gs.backends.gpu_shared.weights import preparer
 from spconv_gs.backends.jit.launch import aligned, ceil_div, stream_of
-from spconv_gs.backends.launch_lists import recordings
 from spconv_gs.backends.vendors import target_of
 
 _MOST_SHARES = 192
@@ -62,7 +60,7 @@ def conv(problem: Problem, transposed: bool) -> Kernel:
         stream = current_stream(index)
         launch, sharing, scratch_size, _ = for_many if table.rows > many else for_few
         scratch = _scratches.get((index, stream))
-        if scratch is None or scratch[2] < scratch_size or _is_recorded():
+        if scratch is None or scratch[2] < scratch_size or is_capturing():
             scratch = _new_scratch(device, stream, scratch_size)
         if prepare is not None:
             prepared = prepare(at_weight, stream_of(index))
@@ -103,14 +101,10 @@ def wgrad(problem: Problem) -> Kernel:
 def _new_scratch(device: torch.device, stream: int, size: int) -> tuple[Tensor, int, int]:
     memory = torch.empty(size, dtype=torch.uint8, device=device)
     scratch = memory, memory.data_ptr(), size
-    if not _is_recorded():
+    # A graph may be replayed on any stream, so it has memory of its own.
+    if not is_capturing():
         _scratches[device.index, stream] = scratch
     return scratch
-
-
-def _is_recorded() -> bool:
-    """A graph or a list of launches outlives the shared scratch, so it has memory of its own."""
-    return is_capturing() or bool(recordings and threading.get_ident() in recordings)
 
 
 def _packed(epilogue: Epilogue, dtype: torch.dtype) -> tuple[bytes, list[Tensor]]:
@@ -118,8 +112,8 @@ def _packed(epilogue: Epilogue, dtype: torch.dtype) -> tuple[bytes, list[Tensor]
     held, addresses, wide = [], [], []
     for place, term in enumerate(epilogue[:3]):
         if term is not None:
-            if term.dtype not in (dtype, other := torch.float32 if place < 2 else dtype):
-                term = term.to(other)
+            if term.dtype is not dtype:
+                term = term.to(torch.float32 if place < 2 else dtype)
             held.append(term := aligned(term))
         addresses.append(0 if term is None else term.data_ptr())
         wide.append(term is not None and term.dtype is not dtype)

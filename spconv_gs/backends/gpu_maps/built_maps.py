@@ -1,8 +1,10 @@
-"""A map that a graph has built with padding, for layers that run on the cloud's exact rows."""
+"""A map that a graph has built with padding, for layers that train."""
 
 import copy
 import dataclasses
 import functools
+
+from torch import Tensor
 
 from kernel_maps.geometry import Geometry
 from kernel_maps.map_tables import Gather
@@ -10,27 +12,27 @@ from kernel_maps.table import Table
 from spconv_gs.backends import static
 from spconv_gs.backends.gpu_maps.sorting import settle
 from spconv_gs.backends.gpu_maps.tiles import BatchedTable, tiles_of
-from spconv_gs.backends.jit.launch import NVIDIA
 
 
 @dataclasses.dataclass(eq=False)
 class Tables:
     """Each list holds the forward direction and then the reverse, or nothing."""
 
+    geometry: Geometry
     gathers: list[Gather]
     windows: list[Gather]
+    capacities: tuple[int, int]
+    counted: tuple[Tensor, Tensor]
 
 
 class BuiltMap(static.BuiltMap):
     """What a kernel derives from its tables stays with it, and so with one cloud."""
 
-    can_be_listed = NVIDIA
+    def __init__(self, memory: Tables, rows: tuple[int, int]) -> None:
+        self.memory, self.geometry, self.counted, self.rows = memory, memory.geometry, memory.counted, rows
 
-    def __init__(self, geometry: Geometry, memory: Tables, capacities: tuple[int, int], rows: tuple[int, int]) -> None:
-        self.geometry, self.memory, self.capacities, self.rows = geometry, memory, capacities, rows
-
-    def with_rows(self, inputs: int, outputs: int) -> "BuiltMap":
-        return BuiltMap(self.geometry, self.memory, self.capacities, (inputs, outputs))
+    def padded(self) -> "BuiltMap":
+        return BuiltMap(self.memory, self.memory.capacities)
 
     def gather(self, reverse: bool) -> Gather:
         return self._convolved[reverse]

@@ -34,8 +34,7 @@ def pairs_of(table: Table) -> Pairs:
         table.pitch // ROW_ALIGNMENT,
     )
     _count(programs, (entries, places, unsorted, ends), tiles, blocks)
-    _accumulate(table.offsets, (ends,), blocks)
-    _compact(programs, (unsorted, ends, *pairs), tiles, blocks)
+    _compact(programs, (unsorted, ends.cumsum_(1), *pairs), tiles, blocks)
     return pairs
 
 
@@ -60,17 +59,6 @@ def _count_pairs(
         source = tl.load(entries + line + tl.load(places + target, live, 0), live, -1)
         tl.store(unsorted + line + target, source, live)
     tl.store(counts + tl.program_id(0), tl.sum((source >= 0).to(tl.int32)))
-
-
-@kernel
-def _running_totals(counts: tl.tensor, blocks: tl.int32, BLOCK: tl.constexpr) -> None:
-    """In place, line by line. Torch's `cumsum_` could not be part of a list of launches."""
-    line, total = counts + tl.program_id(0).to(tl.int64) * blocks, blocks * 0
-    for start in range(0, blocks, BLOCK):
-        block = start + tl.arange(0, BLOCK)
-        count = tl.load(line + block, block < blocks, 0)
-        tl.store(line + block, total + tl.cumsum(count, 0), block < blocks)
-        total += tl.sum(count)
 
 
 @kernel
@@ -102,5 +90,4 @@ def _compact_pairs(
 
 
 _count = Launcher(_count_pairs, TILE=ROW_ALIGNMENT, BLOCK=_BLOCK)
-_accumulate = Launcher(_running_totals, BLOCK=_BLOCK)
 _compact = Launcher(_compact_pairs, TILE=ROW_ALIGNMENT, BLOCK=_BLOCK)

@@ -127,9 +127,9 @@ class StaticMaps(static.StaticMaps):
             if sorts_ahead(table.rows, problems):
                 tiles_of(table)
         # Pairs take twice a table's memory, so they wait for the backward pass.
-        memory = Tables(gathers, [tables.windows(way) for way in ways if pooled])
-        capacities = self._capacities[inputs], self._capacities[outputs]
-        return lambda rows: BuiltMap(geometry, memory, capacities, (rows[inputs], rows[outputs]))
+        windows, counted = [tables.windows(way) for way in ways if pooled], (self.rows(inputs), self.rows(outputs))
+        memory = Tables(geometry, gathers, windows, (self._capacities[inputs], self._capacities[outputs]), counted)
+        return lambda rows: BuiltMap(memory, (rows[inputs], rows[outputs]))
 
     def _map(self, source: int, target: int, geometry: Geometry, reverse: bool) -> tuple[int, int, Geometry]:
         inputs, outputs, _ = key = (target, source, geometry) if reverse else (source, target, geometry)

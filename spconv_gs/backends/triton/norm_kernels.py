@@ -13,6 +13,14 @@ from spconv_gs.backends.triton.conv_kernels import below, place_of
 
 
 @triton.jit
+def _rows(counted: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """A graph gives -1, and has its rows counted on the device."""
+    if rows < 0:
+        rows = tl.load(counted).to(tl.int32)
+    return rows
+
+
+@triton.jit
 def _elements(
     tile: tl.tensor, n: tl.tensor, rows: tl.tensor, CHANNELS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -52,6 +60,7 @@ def partial_moments(
     x: tl.tensor,
     partials: tl.tensor,
     batches: tl.tensor,
+    counted: tl.tensor,
     rows: tl.int32,
     shares: tl.int32,
     CHANNELS: tl.constexpr,
@@ -60,6 +69,7 @@ def partial_moments(
     STAGES: tl.constexpr,
 ) -> None:
     """Each share's mean and squared deviations, summed about its first tile's mean so that little cancels."""
+    rows = _rows(counted, rows)
     share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     at, live = _elements(share, n, rows, CHANNELS, BM, BN)
     centre = tl.sum(tl.load(x + at, live, 0.0).to(tl.float32), 0) / tl.maximum(tl.minimum(rows - share * BM, BM), 1)
@@ -99,6 +109,7 @@ def merge_moments(
     running_mean: tl.tensor,
     running_variance: tl.tensor,
     batches: tl.tensor,
+    counted: tl.tensor,
     rows: tl.int32,
     shares: tl.int32,
     momentum: tl.float32,
@@ -108,6 +119,7 @@ def merge_moments(
     BN: tl.constexpr,
 ) -> None:
     """A negative momentum asks for the plain average over all batches."""
+    rows = _rows(counted, rows)
     n, means, squares = _load_partials(tl.program_id(0), partials, shares, CHANNELS, SHARES, BN)
     counts, live = _rows_in(tl.arange(0, SHARES)[:, None], shares, rows, BM), below(n, CHANNELS, BN)
     centre = tl.sum(means * counts, 0) / rows
@@ -132,6 +144,7 @@ def normalise(
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    counted: tl.tensor,
     rows: tl.int32,
     eps: tl.float32,
     CHANNELS: tl.constexpr,
@@ -140,6 +153,7 @@ def normalise(
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
+    rows = _rows(counted, rows)
     tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
     at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
@@ -185,6 +199,7 @@ def partial_gradients(
     residual: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
+    counted: tl.tensor,
     rows: tl.int32,
     shares: tl.int32,
     eps: tl.float32,
@@ -195,6 +210,7 @@ def partial_gradients(
     SLOPE: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
+    rows = _rows(counted, rows)
     share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
     of_weight, of_bias = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
@@ -239,6 +255,7 @@ def row_gradients(
     of_bias: tl.tensor,
     of_x: tl.tensor,
     of_residual: tl.tensor,
+    counted: tl.tensor,
     rows: tl.int32,
     eps: tl.float32,
     CHANNELS: tl.constexpr,
@@ -248,6 +265,7 @@ def row_gradients(
     SLOPE: tl.constexpr,
 ) -> None:
     """Without `of_weight` and `of_bias`, the statistics are constants."""
+    rows = _rows(counted, rows)
     tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
     channels = below(n, CHANNELS, BN)
     centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, channels)

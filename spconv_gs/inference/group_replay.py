@@ -1,0 +1,152 @@
+"""A group's passes on padded rows: one graph for the forward pass, and one for each chain's backward pass.
+
+The graphs own the activations. What goes to autograd or to the user is a copy, of the real rows. Without a GPU the
+same steps run in a loop.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from spconv_gs import _torch
+from spconv_gs.inference.blocks import Pass
+from spconv_gs.inference.capture import CaptureFailed, Streams, captured, free
+from spconv_gs.inference.chains import Chain
+from spconv_gs.inference.layout import has_rows
+from spconv_gs.inference.padding import rows_of
+from spconv_gs.inference.values import Rows, Value, Values, log
+
+
+class _Backward(NamedTuple):
+    run: Callable[[], Any]
+    # The gradient of the chain's result, and then those of its inputs.
+    buffers: list[Any]
+
+
+class GroupReplay:
+    def __init__(
+        self, chains: list[Chain], sides: dict[Rows, tuple[int, int]], weights: Values, values: Values, maps: list[Any]
+    ) -> None:
+        self._chains, self._device = chains, chains[0].out.device
+        self._memories = [weakref.ref(each.memory) for each in maps]
+        named = {value for chain in chains for value in chain.values.values()}
+        # The map that counts each tensor's rows, and its side.
+        self.sides = {value: sides[rows_of(value)] for value in named if has_rows(value) and rows_of(value) in sides}
+        given = {value for chain in chains for value in (*chain.inputs, *chain.statistics)}
+        self._static = {value: weights[value] for value in given if value in weights}
+        self._inputs = given - self._static.keys() - {chain.out for chain in chains}
+        for value in self._inputs:
+            self._static[value] = values[value].new_zeros(self._padded_size(value, maps))
+        self._addresses = {
+            chain: [(at, weights[each].data_ptr()) for at, each in enumerate(chain.inputs) if each in weights]
+            for chain in chains
+        }
+        # Each chain's list, after the forward pass. No backward pass may reuse these, as chains can run in any order.
+        self.tensors: dict[Chain, list[Any]] = {}
+        self._backward: dict[Any, _Backward | None] = {}
+        self._graph: torch.cuda.CUDAGraph | None = None
+        if self._device.type == "cuda":
+            with torch.no_grad():
+                self._graph = captured(lambda _: self._forward(maps), self._device)[0]
+
+    def __del__(self) -> None:
+        free(vars(self))
+
+    def reads(self, maps: list[Any]) -> bool:
+        return all(memory() is each.memory for memory, each in zip(self._memories, maps, strict=True))
+
+    def run(self, values: Values, maps: list[Any]) -> "Replayed":
+        with torch.no_grad():
+            for value in self._inputs:
+                self._static[value][: len(values[value])].copy_(values[value])
+            self._forward(maps) if self._graph is None else self._graph.replay()
+        return Replayed(self, maps)
+
+    def _padded_size(self, value: Value, maps: list[Any]) -> tuple[int, ...]:
+        if value not in self.sides:
+            return value.shape
+        number, side = self.sides[value]
+        return maps[number].padded().rows[side], *value.shape[1:]
+
+    def _forward(self, maps: list[Any]) -> None:
+        static, padded = dict(self._static), [each.padded() for each in maps]
+        for chain in self._chains:
+            inputs, statistics = ([static[value] for value in some] for some in (chain.inputs, chain.statistics))
+            self.tensors[chain] = chain.forward(inputs, statistics, padded, True)
+            static[chain.out] = self.tensors[chain][chain.last]
+
+    def backward(self, chain: Chain, inputs: list[Tensor], maps: list[Any], needs: Any) -> _Backward | None:
+        """None if a weight has moved since the forward pass, as a sharded one may."""
+        if any(inputs[at].data_ptr() != address for at, address in self._addresses[chain]) or _torch.dispatch_modes():
+            return None
+        if self._graph is None:
+            buffers = [torch.full_like(self.tensors[chain][chain.last], torch.nan)]
+            return _Backward(lambda: buffers.extend(self._gradients(chain, buffers[0], maps, needs, None)), buffers)
+        if (chain, needs) not in self._backward:
+            self._backward[chain, needs] = self._captured(chain, maps, needs)
+        return self._backward[chain, needs]
+
+    def _gradients(self, chain: Chain, gradient: Tensor, maps: list[Any], needs: Any, aside: Any) -> list[Any]:
+        on = Pass(list(self.tensors[chain]), [each.padded() for each in maps], True, aside=aside)
+        return chain.backward(on, gradient, needs)
+
+    def _captured(self, chain: Chain, maps: list[Any], needs: Any) -> _Backward | None:
+        buffers: list[Any] = []
+
+        def run(streams: Streams) -> None:
+            gradient, aside = torch.empty_like(self.tensors[chain][chain.last]), streams.tables[0]
+            aside.wait_stream(torch.cuda.current_stream())
+            # They are read before another graph runs, so the next may take their memory.
+            found = gradient, *self._gradients(chain, gradient, maps, needs, aside)
+            buffers.extend(None if each is None else _unowned(each) for each in found)
+
+        try:
+            return _Backward(captured(run, self._device, self._graph)[0].replay, buffers)
+        except (CaptureFailed, torch.OutOfMemoryError) as error:
+            cause = str(error).partition(". ")[0]
+            log.warning("optimize runs a backward pass without a CUDA graph, as its capture failed (%s)", cause)
+            return None
+
+
+class Replayed(NamedTuple):
+    """One call. Its maps keep the replay from serving another."""
+
+    replay: GroupReplay
+    maps: list[Any]
+
+    def result(self, chain: Chain) -> Tensor:
+        return self._real(chain.out, self.replay.tensors[chain][chain.last]).clone()
+
+    def tensors(self, chain: Chain) -> list[Any]:
+        held = enumerate(self.replay.tensors[chain])
+        return [None if each is None else self._real(chain.values.get(place), each) for place, each in held]
+
+    def gradients(self, chain: Chain, inputs: list[Tensor], gradient: Tensor, needs: Any) -> list[Any] | None:
+        if (backward := self.replay.backward(chain, inputs, self.maps, needs)) is None:
+            return None
+        backward.buffers[0][: gradient.shape[0]].copy_(gradient)
+        backward.run()
+        found, fixed = backward.buffers[1:], []
+        for place, value in enumerate(chain.inputs):
+            if found[place] is not None and value in self.replay.sides:
+                found[place] = self._real(value, found[place]).clone()
+            elif found[place] is not None:
+                fixed.append(place)
+        if sources := [found[place] for place in fixed]:
+            # One allocation and one launch for all parameters.
+            for place, copy in zip(fixed, _torch.unflattened(_torch.flattened(sources), sources), strict=True):
+                found[place] = copy.clone() if len(sources) == 1 else copy
+        return found
+
+    def _real(self, value: Value | None, tensor: Tensor) -> Tensor:
+        if value is None or (side := self.replay.sides.get(value)) is None:
+            return tensor
+        return tensor[: self.maps[side[0]].rows[side[1]]]
+
+
+def _unowned(tensor: Tensor) -> Tensor:
+    storage = _torch.storage_at(tensor.data_ptr(), tensor.device, tensor.nbytes)
+    return tensor.new_empty(0).set_(storage).view(tensor.shape)

@@ -33,7 +33,9 @@ class Duplicates:
 
     def append_sums(self, features: Tensor) -> Tensor:
         """Outside autograd. A sum that the dtype cannot hold becomes infinite."""
-        return torch.cat([features, self._sums(features).to(features.dtype)])
+        sums, extended = self._sums(features), features.new_empty(self.rows_with_sums, features.shape[1])
+        extended[: len(features)], extended[len(extended) - len(sums) :] = features, sums
+        return extended
 
     def append_scaled_sums(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """For linear operations, whose result may fit fp16 where a sum does not.
@@ -47,8 +49,8 @@ class Duplicates:
         largest = torch.linalg.vector_norm(sums.nan_to_num(0, 0, 0), torch.inf).view(1)
         # Rounding may leave the quotient just above 65504, which fp16 still rounds down to that.
         factor = largest.div_(torch.finfo(torch.float16).max).log2_().ceil_().relu_().exp2_()
-        for values, place in zip((features, sums), extended.split([len(features), len(sums)]), strict=True):
-            torch.div(values, factor, out=place)
+        torch.div(features, factor, out=extended[: len(features)])
+        torch.div(sums, factor, out=extended[len(extended) - len(sums) :])
         return extended, factor
 
     def _sums(self, features: Tensor) -> Tensor:
@@ -56,3 +58,23 @@ class Duplicates:
         if self._short and terms.numel():
             return torch.segment_reduce(terms, "sum", offsets=self._starts, unsafe=True)
         return sum_rows(terms, self._groups, len(self._starts) - 1)
+
+
+class FewDuplicates(Duplicates):
+    """The same in tensors of fixed sizes, with no read-back. They hold only if `fit`, a tensor, is true."""
+
+    def __init__(self, first_rows: Tensor, most_members: int) -> None:
+        """Rows of padding have the first row -1."""
+        rows, most_sites = torch.arange(len(first_rows), device=first_rows.device), most_members // 2
+        self.is_first, real = first_rows == rows, first_rows >= 0
+        first_rows = first_rows.where(real, rows)
+        counts = torch.zeros_like(rows).scatter_add_(0, first_rows, torch.ones_like(rows))
+        extra_row = ((shared := counts > 1).cumsum(0) - 1).clamp_(max=most_sites - 1)
+        is_member = shared[first_rows]
+        groups, order = extra_row[first_rows].int().where(is_member, most_sites).sort(stable=True)
+        self._groups = groups[:most_members]
+        self._members = order[:most_members].where(self._groups < most_sites, 0)
+        self._starts = torch.searchsorted(self._groups, torch.arange(most_sites + 1, device=rows.device).int())
+        self._short, self.rows_with_sums = True, len(rows) + most_sites
+        self.stand_ins = torch.where(shared, len(rows) + extra_row, rows)[first_rows].int()
+        self.fit = (is_member.sum() <= most_members) & (counts.max() <= _SHORT_SUM)

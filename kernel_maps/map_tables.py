@@ -109,7 +109,8 @@ class MapTables:
 
     def _submanifold(self, reverse: bool) -> Gather:
         sites = self.inputs
-        if reverse and not sites.has_duplicates and all(size % 2 for size in self.geometry.size):
+        symmetric = not sites.has_duplicates and all(size % 2 for size in self.geometry.size)
+        if reverse and (symmetric or self.geometry.offsets == 1):
             return Gather(self.gather(False).table, mirrored=True)
         table = sites.search(sites, self.geometry, toward_fine=not reverse)
         if not sites.has_duplicates:

@@ -79,5 +79,9 @@ class Sites(ABC):
 
     @cached_property
     def duplicates(self) -> Duplicates:
+        return Duplicates(self.first_rows())
+
+    def first_rows(self) -> Tensor:
+        """For each row, the first of its site."""
         itself = Geometry.of("submanifold", self.coords.shape[1] - 1, 1)
-        return Duplicates(self.search(self, itself, True).entries[0, : self.rows].long())
+        return self.search(self, itself, True).entries[0, : self.rows].long()

@@ -82,16 +82,18 @@ class Table:
     def rewire(self, stand_ins: Tensor | None, kept: Tensor | None = None, own_offset: int | None = None) -> None:
         """Before its first use: read `stand_ins[source]` in place of each source, and only for the `kept` rows.
 
-        At `own_offset`, where every row has a source, each reads itself instead.
+        At `own_offset`, where every row but padding has a source, each reads itself instead.
         """
         entries = self.entries[:, : self.rows]
+        if own_offset is not None:
+            own = torch.arange(self.rows, device=entries.device).where(entries[own_offset] >= 0, -1)
         if stand_ins is not None:
             for lines in entries.split(32):
                 lines.copy_(torch.where(lines >= 0, stand_ins[lines], -1))
         if kept is not None:
             entries.masked_fill_(~kept, -1)
         if own_offset is not None:
-            entries[own_offset] = torch.arange(self.rows, device=entries.device)
+            entries[own_offset] = own
 
 
 class ListedTable(Table):

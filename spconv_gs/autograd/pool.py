@@ -97,7 +97,7 @@ class MaxPool:
         return (
             features
             if features is None or duplicates is None
-            else duplicates.append_sums(features)[duplicates.stand_ins]
+            else duplicates.append_sums(features)[duplicates.stand_ins[: len(features)]]
         )
 
 

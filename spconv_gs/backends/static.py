@@ -66,8 +66,11 @@ class StaticMaps(ABC):
     def start(self) -> None: ...
 
     @abstractmethod
-    def index(self, level: int, coords: Tensor, halvings: int, rows_of: int | None) -> None:
-        """The sites of `coords`, and in the next levels those of their halvings. `rows_of` has as many rows."""
+    def index(self, level: int, coords: Tensor, halvings: int, rows_of: int | None, duplicates: bool) -> None:
+        """The sites of `coords`, and in the next levels those of their halvings. `rows_of` has as many rows.
+
+        With `duplicates`, some rows may share a site.
+        """
 
     @abstractmethod
     def generate(self, level: int, source: int, geometry: Geometry) -> None: ...
@@ -89,9 +92,19 @@ class StaticMaps(ABC):
 
     @abstractmethod
     def tables_to_train(
-        self, source: int, target: int, geometry: Geometry, reverse: bool, layers: list[Problem], pooled: bool
+        self,
+        source: int,
+        target: int,
+        geometry: Geometry,
+        reverse: bool,
+        layers: list[Problem],
+        pooled: bool,
+        backward: bool,
     ) -> Callable[[list[int]], BuiltMap]:
-        """For all passes of layers that run outside the graph. The result takes the rows that were found."""
+        """For all passes of layers that run outside the graph. The result takes the rows that were found.
+
+        Without `backward`, their inputs need no gradient.
+        """
 
     @abstractmethod
     def identity(self, rows: int) -> Table:
@@ -110,4 +123,4 @@ class StaticMaps(ABC):
 
     @abstractmethod
     def found(self, level: int, columns: int) -> tuple[Box, bool]:
-        """The box around a level's coordinates, and whether any of them repeats."""
+        """The box around a level's coordinates, and whether more of them repeat than `index` was ready for."""

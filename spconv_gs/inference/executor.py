@@ -17,7 +17,7 @@ class Executor:
         self._no_graph = why_no_graph(steps)
         self._parts: list[tuple[StepList, Graph | None]] = []
         if self._no_graph or trains:
-            steps = steps if self._no_graph else grouped(with_maps_ahead(steps, results), results, weights)
+            steps = steps if self._no_graph else grouped(with_maps_ahead(steps, results, weights), results, weights)
             self._parts.append((StepList(steps, results), None))
         else:
             self._cut(steps, results, weights)

@@ -10,7 +10,7 @@ from kernel_maps.table import padded_rows
 from spconv_gs.inference.capture import CaptureFailed
 from spconv_gs.inference.layout import Layout
 from spconv_gs.inference.replay import Overflow, Repeats, Replay, Unfit
-from spconv_gs.inference.steps import Map, Step, StepList
+from spconv_gs.inference.steps import Step, StepList
 from spconv_gs.inference.values import Value, Values, log
 from spconv_gs.inference.weights import LiveWeights
 
@@ -31,16 +31,15 @@ class Graph:
         self._sizing = [
             layout.given.get(level.rows) if level.grid is None else level.grid.out_coords for level in layout.levels
         ]
-        self._first_map = next(step.out for step in steps if isinstance(step, Map))
-        self._exact = StepList(steps, {*wanted, *self._sizing, self._first_map})  # type: ignore[arg-type]
+        self._exact = StepList(steps, {*wanted, *self._sizing})  # type: ignore[arg-type]
         self._live: LiveWeights | None = None
         # The latest used comes last.
         self._replays: list[Replay] = []
         self._replayed = self._captures = 0
         self._unfit: Counter[str] = Counter()
         self._failure: str | None = None
-        # A loader that gave one batch with duplicates mostly gives more, and a replay would be wasted on them.
-        self._expects_repeats = False
+        # A loader that gave one batch with duplicates mostly gives more, so all later replays are ready for them.
+        self._duplicates: set[int] = set()
 
     def run(self, values: Values, verify: Callable[[], None] | None) -> None:
         pending = [lambda: self._during.run(values), *filter(None, [verify])]
@@ -52,8 +51,6 @@ class Graph:
         try:
             if self._failure is not None:
                 raise Unfit(self._failure)
-            if self._expects_repeats:
-                raise Repeats("duplicate coordinates")
             self._order.join()
             self._replay(values, meanwhile)
             self._replayed += 1
@@ -63,7 +60,6 @@ class Graph:
                 log.warning("optimize runs a part of the model without a CUDA graph, as %s", self._failure)
             meanwhile()
             self._exact.run(values)
-            self._expects_repeats = isinstance(reason, Repeats) and values[self._first_map].inputs.has_duplicates
             self._unfit[self._failure or str(reason)] += 1
 
     def _replay(self, values: Values, meanwhile: Callable[[], None]) -> None:
@@ -77,10 +73,15 @@ class Graph:
             replay = self._capture(values, free[0] if free and self._layout.trains else None)
         self._replays.remove(replay)
         self._replays.append(replay)
-        try:
-            replay.run(values, meanwhile)
-        except Overflow:
-            self._capture(values, replay).run(values, meanwhile)
+        outgrown = False
+        while True:
+            try:
+                return replay.run(values, meanwhile)
+            except Overflow as overflow:
+                if outgrown and not isinstance(overflow, Repeats):
+                    raise
+                self._duplicates = self._duplicates | getattr(overflow, "levels", set())
+            replay, outgrown = self._capture(values, replay), True
 
     def _capture(self, values: Values, outgrown: Replay | None) -> Replay:
         layout, headroom = (
@@ -104,7 +105,7 @@ class Graph:
         # Its buffers outlive the call, and later ones may write to them outside inference mode.
         with torch.inference_mode(False), torch.no_grad():
             self._live = self._live or LiveWeights(layout.steps, self._weights)
-            self._replays.append(Replay(layout, self._live, self._wanted, capacities, values))
+            self._replays.append(Replay(layout, self._live, self._wanted, capacities, self._duplicates, values))
         self._captures += 1
         return self._replays[-1]
 

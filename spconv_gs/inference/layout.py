@@ -1,6 +1,7 @@
 """What a graph takes, and the numbers of rows that it keeps on the device."""
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 from kernel_maps.geometry import Geometry
@@ -22,13 +23,21 @@ class Level(NamedTuple):
 
 
 class Layout:
-    def __init__(self, steps: list[Step], weights: Values, layers: list[Step] | None = None) -> None:
-        """For training, the graph has only grids and maps, and the `layers` that read them come after it."""
+    def __init__(
+        self, steps: list[Step], weights: Values, layers: list[Step] | None = None, learned: Container[Value] = ()
+    ) -> None:
+        """For training, the graph has only grids and maps, and the `layers` that read them come after it.
+
+        The `learned` values may need a gradient.
+        """
         self.trains, layers = layers is not None, layers or steps
         convolutions = [step for step in layers if isinstance(step, Convolution) and step.map]
         self.convolved: dict[Value | None, list[Problem]] = {}
         for step in convolutions:
             self.convolved.setdefault(step.map, []).append(_problem(step))
+        self.differentiated = {
+            step.map for step in layers if isinstance(step, Convolution | Pool) and step.features in learned
+        }
         self.pooled = {step.map for step in layers if isinstance(step, Pool)}
         self.steps, made = steps, {value for step in steps for value in step.writes}
         reads = dict.fromkeys(value for step in steps for value in step.reads if value.is_tensor)

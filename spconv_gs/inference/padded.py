@@ -25,7 +25,11 @@ _NEUTRAL = {"sum": 0.0, "mean": 0.0, "amax": -math.inf, "max": -math.inf, "amin"
 
 
 class PaddedPass:
-    def __init__(self, layout: Layout, maps: StaticMaps, weights: LiveWeights, streams: Streams | None) -> None:
+    def __init__(
+        self, layout: Layout, maps: StaticMaps, weights: LiveWeights, streams: Streams | None, duplicates: set[int]
+    ) -> None:
+        """`duplicates` are the levels whose rows may share a site."""
+        self._duplicates = duplicates
         self._layout, self._maps, self._weights, self._streams = layout, maps, weights, streams
         self._levels = streams and streams.levels
         self._table_streams: dict[Any, torch.cuda.Stream] = {}
@@ -53,7 +57,7 @@ class PaddedPass:
             coords = given.to(check_layout(given)).contiguous()
             with _on(self._levels, after_layers=coords is not given or step.source not in layout.inputs):
                 counted_by = None if rows in layout.given else layout.counted_by[rows]
-                self._maps.index(number, coords, layout.levels[number].halvings, counted_by)
+                self._maps.index(number, coords, layout.levels[number].halvings, counted_by, number in self._duplicates)
         elif not self._maps.holds(number):
             with _on(self._levels):
                 self._maps.generate(number, layout.number_of[step.source], step.geometry.reach)
@@ -77,7 +81,8 @@ class PaddedPass:
         which, layers = (source, target, step.geometry, step.reverse), layout.convolved.get(step.out, [])
         with _on(stream):
             if layout.trains:
-                values[step.out] = self._maps.tables_to_train(*which, layers, step.out in layout.pooled)
+                uses = step.out in layout.pooled, step.out in layout.differentiated
+                values[step.out] = self._maps.tables_to_train(*which, layers, *uses)
             else:
                 values[step.out] = self._maps.tables(*which, bool(layers), step.out in layout.pooled)
 

@@ -26,15 +26,24 @@ class Overflow(Unfit):
     pass
 
 
-class Repeats(Unfit):
-    pass
+class Repeats(Overflow):
+    def __init__(self, levels: set[int]) -> None:
+        super().__init__("duplicate coordinates")
+        self.levels = levels
 
 
 class Replay:
     def __init__(
-        self, layout: Layout, weights: LiveWeights, wanted: set[Value], capacities: list[int], values: Values
+        self,
+        layout: Layout,
+        weights: LiveWeights,
+        wanted: set[Value],
+        capacities: list[int],
+        duplicates: set[int],
+        values: Values,
     ) -> None:
-        """`capacities` has one for each level. `values` are those of a call."""
+        """`capacities` has one for each level, and those in `duplicates` may have some. `values` are a call's."""
+        self._duplicates = duplicates
         self.capacities, self._layout, self._weights = capacities, layout, weights
         self._maps: Any = layout.backend.static_maps(capacities, layout.device)
         self._inputs: Values = {}
@@ -131,7 +140,9 @@ class Replay:
         return self._shapes[number]
 
     def _pass(self, values: Values, streams: Streams | None) -> None:
-        padded = self._steps.run(values | self._inputs, PaddedPass(self._layout, self._maps, self._weights, streams))
+        padded = self._steps.run(
+            values | self._inputs, PaddedPass(self._layout, self._maps, self._weights, streams, self._duplicates)
+        )
         self._values = {value: padded[value] for value in (*self._results, *self._lent)}
 
     def _capture(self, values: Values) -> None:
@@ -151,15 +162,20 @@ class Replay:
             raise Overflow("more voxels than the graph's capacity")
         if min(rows) < LEAST_ROWS:
             raise Unfit(TOO_FEW_ROWS)
+        repeating = set()
         for number in self._checked:
             grid: Grid = self._layout.levels[number].grid  # type: ignore[assignment]
             box, has_duplicates = self._maps.found(number, grid.out_coords.shape[1])
             if number in self._roots:
                 box.check(self._shapes[number], self._bounds[number][1])
                 if has_duplicates:
-                    raise Repeats("duplicate coordinates")
+                    repeating.add(number)
             else:
                 box.check()
             if box.dtype(torch.int32) is not torch.int32:
                 raise Unfit("coordinates beyond int32")
+        if repeating & self._duplicates:
+            raise Unfit("very many duplicate coordinates")
+        if repeating:
+            raise Repeats(repeating)
         return rows

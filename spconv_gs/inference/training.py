@@ -38,7 +38,12 @@ class MapsAhead(Step):
             raise
 
 
-def with_maps_ahead(steps: list[Step], results: list[Value]) -> list[Step]:
+def with_maps_ahead(steps: list[Step], results: list[Value], weights: Values) -> list[Step]:
+    # A weight that is frozen now may train later.
+    learned = {*weights, *(value for step in steps for value in step.reads if value.requires_grad)}
+    for step in steps:
+        if not learned.isdisjoint(step.reads):
+            learned.update(value for value in step.writes if value.is_tensor)
     for root in [step for step in steps if isinstance(step, Grid) and step.geometry is None]:
         grids = {root.out: root}
         for step in steps:
@@ -54,7 +59,7 @@ def with_maps_ahead(steps: list[Step], results: list[Value]) -> list[Step]:
         # The host waits for the levels, and goes on while the GPU builds their tables.
         first = [step for step in maps if step.source is step.target is root.out]
         group: list[Step] = [root, *first, *list(grids.values())[1:], *(step for step in maps if step not in first)]
-        graph = Graph(Layout(group, {}, _over(maps, others)), [], wanted | {step.out for step in maps}, {})
+        graph = Graph(Layout(group, {}, _over(maps, others), learned), [], wanted | {step.out for step in maps}, {})
         at = sum(step in others for step in steps[: steps.index(root)])
         ahead = MapsAhead(group, graph, any(isinstance(step, Check) for step in others[at:]), place=root.place)
         steps = [*others[:at], ahead, *others[at:]]

@@ -32,6 +32,7 @@ class Value:
         self.shape: tuple[int, ...] = () if like is None else tuple(like.shape)
         self.dtype: Any = None if like is None else like.dtype
         self.device: Any = None if like is None else like.device
+        self.requires_grad = like is not None and like.requires_grad
         # None where the first size is as fixed as the others.
         self.rows: Rows | None = None
         # Whether all other sizes are the same in every call.

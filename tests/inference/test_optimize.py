@@ -29,7 +29,6 @@ def test_clouds_of_every_kind_share_one_trace(backend, api):
         scene(api, 90),
         scene(api, 70, (33, 15)),
         scene(api, 60, duplicates=9),
-        scene(api, 50),
         scene(api, 0),
         scene(api, 1),
         scene(api, 100),
@@ -42,9 +41,7 @@ def test_clouds_of_every_kind_share_one_trace(backend, api):
     assert report.count("convolutions") == 1 and folded in report
     assert "eagerly" not in report
     if backend in ("triton", "cutlass"):
-        assert "in 3 calls, after 1 captures" in report
-        # The call after one with duplicates expects them too.
-        assert "2 calls ran without the graph: duplicate" in report and "2 calls ran without the graph: fewer" in report
+        assert "in 4 calls, after 2 captures" in report and "2 calls ran without the graph: fewer" in report
     else:
         assert f"no graph: it runs on the {backend} back end" in report
 

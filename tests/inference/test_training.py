@@ -16,6 +16,9 @@ from networks import U_NETS, CompatUNet, NativeUNet, scene, settled
 from optimizing import Small, assert_same, check, is_traced, native, replays
 from spconv_gs.inference.replay import Replay
 
+# Against the same blocks in eager mode, as other rounding would tip some ReLUs.
+_IN_HALF = (5e-3, "triton")
+
 
 def pair(net):
     net = settled(net).train()
@@ -27,9 +30,9 @@ def loss_of(result):
     return (features * torch.linspace(1, 2, features.numel(), device=DEVICE).view_as(features)).sin().sum()
 
 
-def assert_trained_alike(net, fast, train, tolerance=2e-4):
+def assert_trained_alike(net, fast, train, tolerance=2e-4, backend="reference"):
     torch.manual_seed(1)
-    with sg.use_backend("reference"):
+    with sg.use_backend(backend):
         want = train(net)
     torch.manual_seed(1)
     assert_close(train(fast), want, tolerance, "the loss")
@@ -88,8 +91,8 @@ class Residual(nn.Module):
         return self.last(sg.cat([self.up(self.down(x), self.short(x)), x])).features, x.features
 
 
-def line(rows):
-    return native(cloud(rows, (200,), seed=rows))
+def line(rows, duplicates=0):
+    return native(cloud(rows, (max(rows, 60),), seed=rows, duplicates=duplicates))
 
 
 @pytest.fixture
@@ -104,6 +107,8 @@ def graphs(triton, monkeypatch):
             old, new = (each(replay.capacities).memory.gathers for each in (lend, replay._values[value]))
             for target, source in zip(old, new, strict=True):
                 target.table.entries.copy_(source.table.entries)
+                if target.duplicates is not None:
+                    vars(target.duplicates).update(vars(source.duplicates))
         replay._values.update(first)
 
     if DEVICE.type == "cpu":
@@ -126,7 +131,7 @@ def test_later_steps_replay_on_other_sizes(graphs, amp):
 
     for rows, again in [(140, False), (150, False), (9, False), (20, True)]:  # noqa: B007
         x = line(rows)
-        assert_trained_alike(net, fast, train, 0.03 if amp else 2e-4)
+        assert_trained_alike(net, fast, train, *_IN_HALF * amp)
     assert "5 fused blocks in 2 chains" in sg.report(fast) and "for 3 calls" in sg.report(fast)
 
 
@@ -168,16 +173,33 @@ def test_maps_and_activations_outlast_later_forward_passes(graphs):
 
 
 def test_clouds_may_grow_shrink_and_repeat_voxels(triton):
-    net, fast = pair(nn.Sequential(sg.nn.Conv2d(4, 16, 2, 2), sg.nn.BatchNorm(16), sg.nn.MaxPool2d(2)))
-    for rows, duplicates in [(30, 0), (140, 0), (20, 0), (30, 4), (25, 0), (35, 0)]:
-        assert_trained_alike(net, fast, step_on(scene("native", rows, duplicates=duplicates)))
-    assert "in 4 calls, after 2 captures" in sg.report(fast) and "duplicate" in sg.report(fast)
+    net, fast = pair(nn.Sequential(sg.nn.Conv1d(4, 16, 2, 1), sg.nn.BatchNorm(16), sg.nn.MaxPool1d(2)))
+    for rows, duplicates in [(30, 0), (140, 0), (20, 0), (30, 4), (25, 0), (20, 140)]:
+        assert_trained_alike(net, fast, step_on(line(rows, duplicates)))
+    assert "in 5 calls, after 3 captures" in sg.report(fast) and "very many duplicate" in sg.report(fast)
+
+
+@pytest.mark.parametrize("amp", [False, True])
+def test_duplicates_train_in_the_graphs(graphs, amp):
+    skip_if_slow_on_a_cpu(amp)
+    net, fast = pair(Residual())
+
+    def train(net):
+        with torch.autocast(DEVICE.type, torch.float16, enabled=amp):
+            y, _ = net(x)
+        loss_of(y).backward()
+        return y
+
+    for rows, duplicates in [(60, 9), (50, 20), (40, 0)]:
+        x = line(rows, duplicates)
+        assert_trained_alike(net, fast, train, *_IN_HALF * amp)
+    assert "for 2 calls" in sg.report(fast) and replays(fast) == [3]
 
 
 def test_a_large_pool_lists_its_pairs_in_a_graph(triton):
     net, fast = pair(nn.Sequential(sg.nn.SubMConv1d(4, 4, 3), sg.nn.AvgPool1d(128), sg.nn.Unpool1d(128)))
     for rows in (40, 30):
-        assert_trained_alike(net, fast, step_on(x := line(rows)))
+        assert_trained_alike(net, fast, step_on(x := line(rows, rows % 4)))
         check(net, fast, x)
     assert replays(fast) == [2, 2]
 

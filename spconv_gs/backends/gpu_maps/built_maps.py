@@ -16,7 +16,7 @@ from spconv_gs.backends.gpu_maps.tiles import BatchedTable, tiles_of
 
 @dataclasses.dataclass(eq=False)
 class Tables:
-    """Each list holds the forward direction and then the reverse, or nothing."""
+    """Each list holds the forward direction and then the reverse, as far as they are needed."""
 
     geometry: Geometry
     gathers: list[Gather]
@@ -41,18 +41,19 @@ class BuiltMap(static.BuiltMap):
         return self._pooled[reverse]
 
     @functools.cached_property
-    def _convolved(self) -> tuple[Gather, Gather]:
+    def _convolved(self) -> list[Gather]:
         return _cut(self.memory.gathers, *self.rows)
 
     @functools.cached_property
-    def _pooled(self) -> tuple[Gather, Gather]:
+    def _pooled(self) -> list[Gather]:
         return _cut(self.memory.windows, *self.rows)
 
 
-def _cut(both: list[Gather], inputs: int, outputs: int) -> tuple[Gather, Gather]:
-    (forward, _, _), (reverse, mirrored, _) = both
-    table = _with_rows(forward, outputs)
-    return Gather(table), Gather(table if reverse is forward else _with_rows(reverse, inputs), mirrored)
+def _cut(ways: list[Gather], inputs: int, outputs: int) -> list[Gather]:
+    tables = {
+        gather.table: _with_rows(gather.table, rows) for gather, rows in zip(ways, (outputs, inputs), strict=False)
+    }
+    return [gather._replace(table=tables[gather.table]) for gather in ways]
 
 
 def _with_rows(table: Table, rows: int) -> Table:

@@ -10,10 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kernel_maps.box import Box
+from kernel_maps.duplicates import FewDuplicates
 from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
 from kernel_maps.map_tables import MapTables
 from kernel_maps.streams import StreamOrder
-from kernel_maps.table import Table
+from kernel_maps.table import ROW_ALIGNMENT, Table
 from spconv_gs.backends import static
 from spconv_gs.backends.base import Pass, Problem
 from spconv_gs.backends.gpu_maps.built_maps import BuiltMap, Tables
@@ -25,6 +26,9 @@ from spconv_gs.backends.gpu_maps.sorting import expect_reuse, sorts_ahead
 from spconv_gs.backends.gpu_maps.tiles import tiles_of
 from spconv_gs.backends.gpu_shared.folding import plan_folding
 from spconv_gs.backends.jit.launch import Launcher, aligned, kernel
+
+# Of so many rows, one may share its site.
+_ROWS_PER_DUPLICATE = 16
 
 
 class StaticMaps(static.StaticMaps):
@@ -77,7 +81,7 @@ class StaticMaps(static.StaticMaps):
     def coords(self, level: int) -> Tensor:
         return self._sites[level].coords
 
-    def index(self, level: int, coords: Tensor, halvings: int, rows_of: int | None) -> None:
+    def index(self, level: int, coords: Tensor, halvings: int, rows_of: int | None, duplicates: bool) -> None:
         capacity, columns = coords.shape
         if rows_of is not None:
             torch.clamp(self.rows(rows_of), 1, capacity, out=self.rows(level))
@@ -85,7 +89,13 @@ class StaticMaps(static.StaticMaps):
         slots = levels.index(aligned(coords))
         if halvings:
             levels.number(slots, levels.count(slots), self._capacities[level + 1 : level + 1 + halvings], coords.dtype)
-        self._add_sites(level, levels)
+        self._add_sites(level, levels, duplicates)
+        if duplicates:
+            sites = self._sites[level]
+            sites.duplicates = few = FewDuplicates(
+                sites.first_rows(), max(capacity // _ROWS_PER_DUPLICATE, ROW_ALIGNMENT)
+            )
+            self._headers[level, REPEATS.value] = ~few.fit
 
     def generate(self, level: int, source: int, geometry: Geometry) -> None:
         sites = self._sites[source]
@@ -114,15 +124,23 @@ class StaticMaps(static.StaticMaps):
         return self._maps[key]
 
     def tables_to_train(
-        self, source: int, target: int, geometry: Geometry, reverse: bool, layers: list[Problem], pooled: bool
+        self,
+        source: int,
+        target: int,
+        geometry: Geometry,
+        reverse: bool,
+        layers: list[Problem],
+        pooled: bool,
+        backward: bool,
     ) -> Callable[[list[int]], static.BuiltMap]:
         inputs, outputs, _ = key = self._map(source, target, geometry, reverse)
-        tables, ways = self._maps[key], (False, True)
+        tables, ways = self._maps[key], (False, True)[: 1 + (backward or reverse)]
         gathers = [tables.gather(way) for way in ways if layers]
         passes: dict[Table, list[Problem]] = {gather.table: [] for gather in gathers}
         for layer in layers:
             passes[gathers[reverse].table].append(layer)
-            passes[gathers[not reverse].table].append(layer.seen_by(Pass.INPUT_GRADIENT))
+            if backward:
+                passes[gathers[not reverse].table].append(layer.seen_by(Pass.INPUT_GRADIENT))
         for table, problems in passes.items():
             if sorts_ahead(table.rows, problems):
                 tiles_of(table)
@@ -147,12 +165,12 @@ class StaticMaps(static.StaticMaps):
         levels.empty()
         return levels
 
-    def _add_sites(self, first: int, levels: Levels) -> None:
+    def _add_sites(self, first: int, levels: Levels, duplicates: bool = False) -> None:
         # Every pass asks for the same tables, so the one before is an exact prediction.
         before, usage = self._usages.get(first, Usage()), Usage()
         self._usages[first] = usage
         unknown = Box((0,) * levels.columns, (0,) * levels.columns)
-        pyramid = Pyramid(levels, [unknown] * levels.levels, False, MapPrediction(before, before))
+        pyramid = Pyramid(levels, [unknown] * levels.levels, duplicates, MapPrediction(before, before))
         streams = StreamOrder(torch.device("cpu"))  # The caller orders the streams.
         for depth in range(levels.levels):
             self._sites[first + depth] = HashedSites(pyramid, depth, streams, Descent(usage, depth, None))

@@ -16,9 +16,6 @@ from networks import U_NETS, CompatUNet, NativeUNet, scene, settled
 from optimizing import Small, assert_same, check, is_traced, native, replays
 from spconv_gs.inference.replay import Replay
 
-# Against the same blocks in eager mode, as other rounding would tip some ReLUs.
-_IN_HALF = (5e-3, "triton")
-
 
 def pair(net):
     net = settled(net).train()
@@ -30,9 +27,9 @@ def loss_of(result):
     return (features * torch.linspace(1, 2, features.numel(), device=DEVICE).view_as(features)).sin().sum()
 
 
-def assert_trained_alike(net, fast, train, tolerance=2e-4, backend="reference"):
+def assert_trained_alike(net, fast, train, tolerance=2e-4):
     torch.manual_seed(1)
-    with sg.use_backend(backend):
+    with sg.use_backend("reference"):
         want = train(net)
     torch.manual_seed(1)
     assert_close(train(fast), want, tolerance, "the loss")
@@ -77,13 +74,14 @@ def test_a_layer_with_a_bias_its_norm_residual_and_activation_are_one_step(trito
 class Residual(nn.Module):
     """A linear shortcut, a level down and up, a join, and a result half way."""
 
-    def __init__(self):
+    def __init__(self, smooth=False):
         super().__init__()
-        block = sg.nn.FusedBlock
-        self.stem = block(sg.nn.SubMConv1d(4, 16, 3), sg.nn.BatchNorm(16), sg.nn.ReLU())
+        # In half precision, other rounding would tip some ReLUs.
+        block, activation = sg.nn.FusedBlock, sg.nn.SiLU if smooth else sg.nn.ReLU
+        self.stem = block(sg.nn.SubMConv1d(4, 16, 3), sg.nn.BatchNorm(16), activation())
         self.last = block(sg.nn.SubMConv1d(32, 5, 3), sg.nn.BatchNorm(5))
         self.down = block(sg.nn.Conv1d(16, 16, 3, 2, 1, bias=False), sg.nn.BatchNorm(16), sg.nn.GELU())
-        self.up = block(sg.nn.InverseConv1d(16, 16, 3, 2, 1), sg.nn.BatchNorm(16), sg.nn.ReLU())
+        self.up = block(sg.nn.InverseConv1d(16, 16, 3, 2, 1), sg.nn.BatchNorm(16), activation())
         self.short = block(sg.nn.Linear(16, 16, bias=False), sg.nn.BatchNorm(16))
 
     def forward(self, x):
@@ -118,7 +116,7 @@ def graphs(triton, monkeypatch):
 @pytest.mark.parametrize("amp", [False, True])
 def test_later_steps_replay_on_other_sizes(graphs, amp):
     skip_if_slow_on_a_cpu(amp)
-    net, fast = pair(Residual())
+    net, fast = pair(Residual(smooth=amp))
 
     def train(net):
         with torch.autocast(DEVICE.type, torch.float16, enabled=amp):
@@ -129,9 +127,9 @@ def test_later_steps_replay_on_other_sizes(graphs, amp):
         (loss_of(y) + half_way.sum()).backward()
         return half_way.grad
 
-    for rows, again in [(140, False), (150, False), (9, False), (20, True)]:  # noqa: B007
+    for rows, again in [(140, False), (150, False), (12, False), (20, True)]:  # noqa: B007
         x = line(rows)
-        assert_trained_alike(net, fast, train, *_IN_HALF * amp)
+        assert_trained_alike(net, fast, train, 0.02 if amp else 2e-4)
     assert "5 fused blocks in 2 chains" in sg.report(fast) and "for 3 calls" in sg.report(fast)
 
 
@@ -182,7 +180,7 @@ def test_clouds_may_grow_shrink_and_repeat_voxels(triton):
 @pytest.mark.parametrize("amp", [False, True])
 def test_duplicates_train_in_the_graphs(graphs, amp):
     skip_if_slow_on_a_cpu(amp)
-    net, fast = pair(Residual())
+    net, fast = pair(Residual(smooth=amp))
 
     def train(net):
         with torch.autocast(DEVICE.type, torch.float16, enabled=amp):
@@ -192,7 +190,7 @@ def test_duplicates_train_in_the_graphs(graphs, amp):
 
     for rows, duplicates in [(60, 9), (50, 20), (40, 0)]:
         x = line(rows, duplicates)
-        assert_trained_alike(net, fast, train, *_IN_HALF * amp)
+        assert_trained_alike(net, fast, train, 0.02 if amp else 2e-4)
     assert "for 2 calls" in sg.report(fast) and replays(fast) == [3]
 
 

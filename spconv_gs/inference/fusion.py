@@ -29,20 +29,13 @@ def fused(steps: list[Step], results: Iterable[Value], trains: bool) -> tuple[li
                     break
                 counts[kind] += 1
                 step.out, order[end] = following.writes[0], step
-                readers.update(
-                    {
-                        value: [step if each is following else each for each in readers[value]]
-                        for value in following.reads
-                    }
-                )
                 del order[start]
     return order, counts
 
 
 def _absorb(step: Scale, following: Step, trains: bool) -> str | None:
     if isinstance(following, Call):
-        plain = following.name in ("clone", "detach") and not following.kwargs and following.reason is None
-        return "copies" if plain and not trains else None
+        return "copies" if following.name in ("clone", "detach") and not trains else None
     if step.activation is not None or (getattr(step, "is_left_to_torch", False) and not isinstance(following, Scale)):
         return None
     if isinstance(following, Activation):

@@ -118,6 +118,13 @@ def test_a_frozen_model_passes_gradients_to_what_a_batch_holds():
         sg.optimize(net)(Dotted(x=x))
 
 
+def test_whether_an_argument_needs_gradients_counts():
+    net, fast = optimized(lambda self, x, gain: self.features(x) * (2 if gain.requires_grad else 3), trains=True)
+    for needs in (False, True):
+        given = scene("native", 30), torch.ones(1, requires_grad=needs)
+        assert_same(fast(*given), net(*given))
+
+
 def test_the_keys_of_a_dict_count_once_they_are_listed():
     net, fast = optimized(lambda self, batch: self.features(batch["x"]) * len(batch))
     for others in ({}, {"a": 1}, {"a": 2}):

@@ -18,6 +18,7 @@ from helpers import DEVICE
 from networks import NativeUNet, scene, settled
 from optimizing import Small, assert_same, check, is_traced
 from spconv_gs import _torch
+from spconv_gs.inference.tracing import Refused, Trace
 
 
 def pair(forward, **attributes):
@@ -35,6 +36,7 @@ def module_of(source, monkeypatch, name="settings"):
 SETTINGS = """
 GAIN = gain_0 = 1.0
 def gain(): return GAIN * len("a")
+def numbered(number): return globals()[f"gain_{number}"]
 """
 
 
@@ -55,6 +57,7 @@ def after_vars(self):
         (after_vars, "GAIN"),
         (lambda self: self.read() and (lambda: self.settings.GAIN)(), "GAIN"),
         (lambda self: getattr(self.settings, f"gain_{self.training:d}"), "gain_0"),
+        (lambda self: self.settings.numbered(0), "gain_0"),
         (lambda self: self.weak().GAIN, "GAIN"),
         (lambda self: self.entries.held.GAIN, "GAIN"),
         (lambda self: self.static(), "GAIN"),
@@ -69,6 +72,33 @@ def test_state_is_followed_through(read, key, monkeypatch):
     setattr(settings, key, 3.0)
     assert_same(fast(x), first * 3)
     assert is_traced(fast) and "len" not in vars(settings)
+
+
+def test_all_attributes_are_followed_once_they_are_listed():
+    _, fast = pair(lambda self, x: self.features(x) * sum(vars(self.gains).values()), gains=types.SimpleNamespace(a1=1))
+    first = fast(x := scene("native", 30))
+    fast.gains.a1 = 3
+    assert_same(fast(x), first * 3)
+
+
+def test_a_computed_name_is_set_once_in_each_call():
+    _, fast = pair(lambda self, x: setattr(self, f"calls_{self.training:d}", len(x.features)), calls_0=0)
+    for rows in (30, 20, 25):
+        fast(scene("native", rows))
+        assert type(fast.calls_0) is int and fast.calls_0 == rows
+
+
+def test_a_recording_sends_nothing_to_other_ranks():
+    net, _ = pair(lambda self, x: torch.distributed.all_reduce(self.features(x)))
+    with pytest.raises(Refused, match="all_reduce"):
+        Trace(net, net.forward, ((scene("native", 30),), ()))
+
+
+def test_a_write_that_no_name_shows_is_refused():
+    _, fast = pair(lambda self, x: self.table(x.coords[:, 0]))
+    fast.table = nn.Embedding(2, 8, max_norm=0.1, device=DEVICE)
+    fast(scene("native", 30))
+    assert "one of its own tensors in place" in sg.report(fast)
 
 
 def test_a_computed_name_brings_no_other_state_along():
@@ -119,6 +149,7 @@ def needs_a_true_int(y):
         (lambda: torch.autograd.Variable, "it wraps a tensor anew"),
         (lambda: lambda y: dlpack.from_dlpack(dlpack.to_dlpack(y.detach())), "_to_dlpack"),
         (lambda: torch.vmap(torch.sin), "torch.func"),
+        (lambda: lambda y: y.tolist(), "values of a tensor into Python"),
         (lambda: tagged, "a tensor that has attributes"),
         (lambda: in_a_thread, "_thread"),
         (lambda: needs_a_true_int, f"{needs_a_true_int.__code__.co_firstlineno + 1}: its trace raised"),
@@ -142,7 +173,7 @@ def test_work_that_a_trace_would_miss_runs_eagerly(make, cause, caplog):
         lambda y, x: (y, len(y) * 2, len(y) * 2.0),
         lambda y, x: y * (2 if type(len(y)) is int and isinstance(int, type) else 3),
         lambda y, x: (y, y[y[:, 0] < -1].tolist()),
-        lambda y, x: (y, (z := sg.nn.MaxPool2d(2)(x).features.double().type_as(y)) * 2, len(z)),
+        lambda y, x: (y, (z := sg.nn.MaxPool2d(2)(x).features.double().type_as(y)) * 2, len(z), len(y)),
     ],
 )
 def test_numbers_are_right_in_training_where_no_first_result_is_checked(tail):

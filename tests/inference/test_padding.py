@@ -67,6 +67,8 @@ MIX_ROWS = [
     lambda self, y: (y > 0).sum(0),
     lambda self, y: y.sum(0) / len(y),
     lambda self, y: y.sum().item(),
+    lambda self, y: y @ torch.ones(SIZE, SIZE, device=DEVICE),
+    lambda self, y: y[:, self.vector > 0],
 ]
 
 
@@ -97,6 +99,15 @@ def test_an_edit_in_place_keeps_its_turn(triton, tail):
 
 def test_an_operand_whose_size_was_taken_as_fixed_may_change(triton):
     fast = sg.optimize(net := Square(lambda self, y, gains: y[:, :1] * gains))
-    for shape in [(3,), (5,), (1, 2), (6, 2)]:
+    for shape in [(3,), (5,), (6, 2), (1, 2)]:
         check(net, fast, scene("native", 6), torch.randn(shape, device=DEVICE))
     assert is_traced(fast)
+    with pytest.raises(RuntimeError, match="must match"):
+        fast(scene("native", 6), torch.randn(5, 2, device=DEVICE))
+
+
+def test_one_channel_does_not_pass_for_all(triton):
+    fast, x = sg.optimize(Square(lambda self, y: y)), scene("native", 6)
+    fast(x)
+    with pytest.raises(ValueError, match="takes 4 channels"):
+        fast(x.with_features(x.features[:, :1]))

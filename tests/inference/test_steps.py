@@ -1,5 +1,7 @@
 """The list of steps: what fusion may fold into a convolution, and that an export can run it."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -7,8 +9,9 @@ from torch import nn
 import spconv_gs as sg
 from helpers import DEVICE, assert_close, cloud
 from networks import SHAPE, NativeUNet, scene, settled
-from optimizing import TOLERANCE, check, is_traced
+from optimizing import TOLERANCE, assert_same, check, is_traced
 from spconv_gs.inference import steps
+from spconv_gs.inference.calls import Call
 from spconv_gs.inference.tracing import Trace
 
 
@@ -51,6 +54,9 @@ def read_again(self, y, x):
         (lambda self, y, x: y + x.double(), 0, 0, 0),
         (lambda self, y, x: y * x[:, :1], 0, 0, 0),
         (lambda self, y, x: nn.functional.gelu(y, approximate="tanh"), 0, 0, 0),
+        (lambda self, y, x: y * x.sum(0), 0, 0, 0),
+        (lambda self, y, x: y * self.gain.long(), 0, 0, 0),
+        (lambda self, y, x: nn.functional.linear(y, self.gain.expand(4, 4)).relu(), 0, 0, 0),
         (edited_between, 0, 1, 0),
         (read_again, 0, 0, 0),
     ],
@@ -62,6 +68,50 @@ def test_what_is_folded(tail, norms, residuals, activations):
         check(net, fast, scene("native", rows))
     assert is_traced(fast)
     assert f"{norms} norms or scales, {residuals} residuals, {activations} activations" in fast.report()
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda self, y, x: y.long() * 3,
+        lambda self, y, x: torch.cat([y.view(-1, 2, 2)] * 2, 2),
+        lambda self, y, x: torch.cat([y, y.double()], 1),
+        lambda self, y, x: nn.functional.linear(y, self.gain.expand(4, 4), self.gain[:1]),
+        lambda self, y, x: (y[:, None] * x).sum(1) + x,
+    ],
+)
+def test_what_only_resembles_a_step_stays_a_call(tail):
+    net = settled(Tail(tail))
+    with torch.no_grad():
+        assert type(Trace(net, net.forward, ((scene("native", 9),), ())).steps[-1]) is Call
+
+
+def without_gradients(self, y, x):
+    with torch.no_grad():
+        y = y.relu()
+    return y * self.gain
+
+
+@pytest.mark.parametrize(
+    ("tail", "norms", "activations"),
+    [
+        (lambda self, y, x: self.norm(y) * self.gain, 1, 0),
+        (lambda self, y, x: self.norm(y.relu()).relu(), 0, 2),
+        (lambda self, y, x: y.detach() * self.gain, 0, 0),
+        (without_gradients, 0, 0),
+        (lambda self, y, x: (self.norm(y), y)[1], 0, 0),
+        (lambda self, y, x: [nn.functional.dropout(y) for _ in range(2)][1], 0, 0),
+    ],
+)
+def test_what_is_folded_and_kept_in_training(tail, norms, activations):
+    net, x = settled(Tail(tail)).train(), scene("native", 30)
+    fast, seen = sg.optimize(copy.deepcopy(net), inplace=True), []
+    for each in (fast, net):
+        torch.manual_seed(1)
+        (y := each(x)).sum().backward()
+        seen.append([y, *each.buffers(), *(parameter.grad is None for parameter in each.parameters())])
+    assert_same(*seen)
+    assert is_traced(fast) and f"{norms} norms or scales, 0 residuals, {activations} activations" in sg.report(fast)
 
 
 class Whole(NativeUNet):

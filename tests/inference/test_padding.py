@@ -107,7 +107,6 @@ def test_an_operand_whose_size_was_taken_as_fixed_may_change(triton):
 
 
 def test_one_channel_does_not_pass_for_all(triton):
-    fast, x = sg.optimize(Square(lambda self, y: y)), scene("native", 6)
-    fast(x)
-    with pytest.raises(ValueError, match="takes 4 channels"):
-        fast(x.with_features(x.features[:, :1]))
+    fast = sg.optimize(net := Square(lambda self, y, gains: y[:, :1] * gains))
+    for channels in (2, 1):
+        check(net, fast, scene("native", 6), torch.randn(6, channels, device=DEVICE))

@@ -87,6 +87,8 @@ class Arguments:
     def _take_object(self, given: Any, in_bulk: bool) -> tuple[Any, Value, Matcher]:
         kind = type(given)
         if kind in _TENSORS or (isinstance(given, Tensor) and kind.__module__.startswith("spconv_gs.")):
+            if has_attributes(given):
+                raise Untraceable("it gets a tensor that has attributes: pass those beside it")
             stand_in, value = self._recorder.argument(given)
             count = None if value.rows is None else value.rows.count
             return stand_in, value, functools.partial(_match_tensor, _kind_of(given), count)
@@ -215,11 +217,15 @@ def _match_sizes(sizes: list[Value], other: Any, values: Values) -> bool:
 
 
 def _match_tensor(kind: tuple[Any, ...], count: Value | None, other: Tensor, values: Values) -> bool:
-    if _kind_of(other) != kind:
+    if _kind_of(other) != kind or has_attributes(other):
         return False
     if count is not None:
         values[count] = other.shape[0]
     return True
+
+
+def has_attributes(tensor: Tensor) -> bool:
+    return bool(names := vars(tensor)) and not all(name.startswith("spconv_gs") for name in names)
 
 
 def _kind_of(tensor: Tensor) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Runs a list of steps: in inference as graphs with eager steps between them, and in training after a graph of maps."""
+"""Runs a list of steps as graphs, with eager steps between them."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ from spconv_gs.inference.calls import Call
 from spconv_gs.inference.graphs import Graph
 from spconv_gs.inference.groups import Group, grouped
 from spconv_gs.inference.layout import Layout
+from spconv_gs.inference.lowering import updates_statistics
 from spconv_gs.inference.segments import segments_of, why_no_graph
 from spconv_gs.inference.steps import Convolution, Dense, Step, StepList
 from spconv_gs.inference.training import MapsAhead, with_maps_ahead
@@ -13,17 +14,33 @@ from spconv_gs.inference.values import Value, Values
 
 
 class Executor:
-    def __init__(self, steps: list[Step], results: list[Value], weights: Values, trains: bool) -> None:
+    def __init__(self, steps: list[Step], results: list[Value], weights: Values, trains: bool, draws: bool) -> None:
         self._no_graph = why_no_graph(steps)
-        self._parts: list[tuple[StepList, Graph | None]] = []
-        if self._no_graph or trains:
-            steps = steps if self._no_graph else grouped(with_maps_ahead(steps, results, weights), results, weights)
+        self._parts: list[tuple[StepList, Graph | MapsAhead | None]] = []
+        if self._no_graph:
             self._parts.append((StepList(steps, results), None))
+        elif trains:
+            steps = grouped(with_maps_ahead(steps, results, weights), results, weights)
+            self._cut_at_first_maps(steps, results, draws)
         else:
             self._cut(steps, results, weights)
-        self._graphs = [graph for _, graph in self._parts if graph is not None]
-        self._of_maps = [step.graph for step in steps if isinstance(step, MapsAhead)]
-        self._groups = [step for step in steps if isinstance(step, Group)]
+        self._first_graph = next((graph for _, graph in self._parts if graph is not None), None)
+        self._reporting = [
+            *(graph for _, graph in self._parts if isinstance(graph, Graph)),
+            *(step.graph for step in steps if isinstance(step, MapsAhead)),
+            *(step for step in steps if isinstance(step, Group)),
+        ]
+
+    def _cut_at_first_maps(self, steps: list[Step], results: list[Value], draws: bool) -> None:
+        """The steps before them run before the model's state is verified, so they must change nothing."""
+        for at, step in enumerate(steps):
+            if draws or isinstance(step, Group) or updates_statistics(step):
+                break
+            if isinstance(step, MapsAhead):
+                self._parts.append((StepList(steps[:at], {*results, *_reads(steps[at:])}), step))
+                steps = steps[at + 1 :]
+                break
+        self._parts.append((StepList(steps, results), None))
 
     def _cut(self, steps: list[Step], results: list[Value], weights: Values) -> None:
         wanted = set(results)
@@ -38,22 +55,20 @@ class Executor:
 
     def run(self, values: Values, verify: Callable[[], None]) -> None:
         """`verify` raises if the steps are not the model's. The first graph hides the time that it takes."""
-        if not self._graphs:
+        if self._first_graph is None:
             verify()
         for before, graph in self._parts:
             before.run(values)
             if graph is not None:
-                graph.run(values, verify if graph is self._graphs[0] else None)
+                graph.run(values, verify if graph is self._first_graph else None)
 
     def report(self) -> list[str]:
         if self._no_graph:
             return [f"no graph: {self._no_graph}"]
-        lines = [line for graph in self._graphs + self._of_maps for line in graph.report()]
-        lines += [line for group in self._groups for line in group.report()]
-        return lines + self.eager_steps()
+        return [line for part in self._reporting for line in part.report()] + self.eager_steps()
 
     def eager_steps(self, between_graphs: bool = False) -> list[str]:
-        lines, with_graph = [], [at for at, (_, graph) in enumerate(self._parts) if graph is not None]
+        lines, with_graph = [], [at for at, (_, graph) in enumerate(self._parts) if isinstance(graph, Graph)]
         for at, (before, _) in enumerate(self._parts if with_graph else []):
             between = with_graph[0] < at <= with_graph[-1]
             for step in before.steps if between or not between_graphs else []:

@@ -21,11 +21,11 @@ def lowered(recorded: list[Step]) -> list[Step]:
     return lowering.steps
 
 
-def needed(all_steps: list[Step], results: Iterable[Value], trains: bool) -> list[Step]:
-    """Those that lead to a result or a check, or that change something."""
+def needed(all_steps: list[Step], results: Iterable[Value], draws: bool) -> list[Step]:
+    """Those that lead to a result or a check, or that change something. If any `draws`, each might."""
     wanted, kept = set(results), []
     for step in reversed(all_steps):
-        has_effect = isinstance(step, Call) and (step.mutates or (trains and any(out.is_tensor for out in step.outs)))
+        has_effect = isinstance(step, Call) and (step.mutates or (draws and any(out.is_tensor for out in step.outs)))
         if has_effect or isinstance(step, Check) or updates_statistics(step) or not wanted.isdisjoint(step.writes):
             wanted.update(step.reads)
             kept.append(step)

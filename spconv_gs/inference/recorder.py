@@ -45,6 +45,7 @@ class Recorder(TorchFunctionMode):
         # The model's own tensors, and views of them. Steps read them as they are at each call.
         self.weights: Values = {}
         self.refusal: Untraceable | None = None
+        self.asked_for_flags = False
         self._is_models = is_models
         # Weak, so that recording takes no more memory than a call. The last two go by a tensor's memory.
         self._values, self._sharing, self._protected = (WeakIdKeyDictionary() for _ in range(3))
@@ -178,6 +179,7 @@ class Recorder(TorchFunctionMode):
         real_args, real_kwargs = mapped(_actual, (args, kwargs))
         if name in _CONSTANT or (name == "type" and len(args) + len(kwargs) == 1):
             self._traced(args[0])
+            self.asked_for_flags |= name == "requires_grad"
             return function(*real_args, **real_kwargs)
         if name in _REFUSED or name == "set":
             raise Untraceable(f"it uses a tensor's `{name}`, which a trace cannot follow: move that out of it")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spconv_gs.inference.adapters import TYPES, adapter_for
-from spconv_gs.inference.arguments import Arguments
+from spconv_gs.inference.arguments import Arguments, has_attributes
 from spconv_gs.inference.recorder import Recorder
 from spconv_gs.inference.sizes import is_number
 from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves, mapped, resolved, values_in
@@ -27,7 +27,7 @@ class OutputSpec:
                 return leaf
             if id(leaf) not in known:
                 alive.append(leaf)
-                if isinstance(leaf, Tensor) and not all(name.startswith("spconv_gs") for name in vars(leaf)):
+                if isinstance(leaf, Tensor) and has_attributes(leaf):
                     raise Untraceable("it returns a tensor that has attributes: return those beside it")
                 known[id(leaf)] = recorder.value_of(leaf) if isinstance(leaf, Tensor) else made(leaf)
             return known[id(leaf)]

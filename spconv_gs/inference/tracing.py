@@ -97,12 +97,13 @@ class Trace:
 
     def _prepare(self, recorder: Recorder) -> None:
         self.weights = recorder.weights
-        steps = needed(lowered(recorder.steps), self.outputs.reads, self.trains)
+        steps = needed(lowered(recorder.steps), self.outputs.reads, self._draws)
         self.steps, self._folded = fused(steps, self.outputs.reads, self.trains)
-        self.executor = Executor(self.steps, self.outputs.reads, self.weights, self.trains)
+        self.executor = Executor(self.steps, self.outputs.reads, self.weights, self.trains, self._draws)
         self.dtypes = {value.dtype for step in self.steps for value in step.writes}
         self._tensors = list(self.weights.values())
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._flags = [tensor.requires_grad for tensor in self._tensors] if recorder.asked_for_flags else None
         # So that no other tensor can come to lie at one of those addresses.
         self._memory = [tensor.detach() for tensor in self._tensors]
         # A check that fails must leave no trace of the steps before it.
@@ -118,6 +119,8 @@ class Trace:
         """From the values of the arguments to those of the result."""
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             raise Changed("its tensors keep moving to other memory: update them in place")
+        if self._flags is not None and [tensor.requires_grad for tensor in self._tensors] != self._flags:
+            raise Changed("it asks which tensors need gradients, and that keeps changing")
         values.update(self.weights)
         generators = _generators() if self._draws else None
         if self._statistics:

@@ -3,6 +3,7 @@
 The layers come after the host has checked its counts, as they change the running statistics.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernel_maps.geometry import Geometry
@@ -29,9 +30,9 @@ class MapsAhead(Step):
     def writes(self) -> list[Value]:
         return [value for step in self.steps for value in step.writes]
 
-    def run(self, values: Values) -> None:
+    def run(self, values: Values, meanwhile: Callable[[], None] | None = None) -> None:
         try:
-            self.graph.run(values, None)
+            self.graph.run(values, meanwhile)
         except ValueError as error:
             if self.before_checks:
                 raise Stale(f"{self.place}{error}") from None

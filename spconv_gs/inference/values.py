@@ -12,6 +12,7 @@ from torch import Tensor
 from kernel_maps.geometry import Geometry
 
 CONSTANTS = (type(None), int, float, str, bytes, range, enum.Enum, np.generic, torch.dtype, torch.device, Geometry)
+_PLAIN = frozenset((type(None), bool, int, float, str, Geometry))
 
 log = logging.getLogger("spconv_gs")
 
@@ -91,4 +92,12 @@ def values_in(tree: Any) -> list[Value]:
 
 
 def resolved(tree: Any, values: Values) -> Any:
+    """With each value's content in its place. Every call needs this often, so the usual trees are spelt out."""
+    kind = type(tree)
+    if kind is Value:
+        return values[tree]
+    if kind is tuple or kind is list:
+        return kind([values[part] if type(part) is Value else resolved(part, values) for part in tree])
+    if kind in _PLAIN:
+        return tree
     return mapped(lambda leaf: values[leaf] if type(leaf) is Value else leaf, tree)

@@ -305,3 +305,19 @@ def test_two_threads_may_make_first_calls_at_once():
         list(map(act, threads))
     assert_same([results[number] for number in range(3)], [net(x).detach() for x in xs])
     assert is_traced(shared) and torch.backends.cudnn.enabled and not torch.compiler.is_compiling()
+
+
+def test_an_attribute_of_a_plain_tensor_is_seen():
+    net = model(lambda self, x, gain: self.features(x) * gain * getattr(gain, "scale", 1))
+    fast, x, gain = in_place(net), scene("native", 30), torch.ones(1, device=DEVICE)
+    first = fast(x, gain)
+    gain.scale = 3
+    assert_same(fast(x, gain), first * 3)
+
+
+def test_a_branch_on_a_frozen_weight_is_followed():
+    fast = in_place(model(lambda self, x: self.features(x) * (2 if self.stem.weight.requires_grad else 1)))
+    first = fast(x := scene("native", 30))
+    fast.stem.requires_grad_(False)
+    assert_same(fast(x), first / 2)
+    assert is_traced(fast)

@@ -271,6 +271,13 @@ def test_a_branch_after_the_norms_moves_their_statistics_and_the_generator_once(
     assert is_traced(fast) and sg.report(fast).count("3 convolutions") == 2
 
 
+def test_a_change_of_the_model_moves_no_statistic_twice(triton):
+    net, fast = pair(Small())
+    for momentum in (0.1, 0.5):
+        net.block.second_norm.momentum = fast.block.second_norm.momentum = momentum
+        assert_trained_alike(net, fast, step_on(scene("native", 20)))
+
+
 def test_hooks_see_all_that_a_chain_saves(triton):
     fast, sizes = pair(Small())[1], []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.shape) or each, lambda each: each):

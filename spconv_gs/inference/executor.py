@@ -25,7 +25,7 @@ class Executor:
         else:
             self._cut(steps, results, weights)
         self._first_graph = next((graph for _, graph in self._parts if graph is not None), None)
-        self._reporting = [
+        self._reporting: list[Graph | Group] = [
             *(graph for _, graph in self._parts if isinstance(graph, Graph)),
             *(step.graph for step in steps if isinstance(step, MapsAhead)),
             *(step for step in steps if isinstance(step, Group)),

@@ -54,8 +54,6 @@ no_subclasses = _C.DisableTorchFunctionSubclass
 not_compiled = torch._disable_dynamo
 assert_on_device = torch._assert_async
 foreach_copy_ = torch._foreach_copy_
-flattened = _C._nn.flatten_dense_tensors
-unflattened = _C._nn.unflatten_dense_tensors
 
 graph_is_kept = _C._autograd._get_current_graph_task_keep_graph
 tangents_enabled = forward_ad._set_fwd_grad_enabled

@@ -1,7 +1,7 @@
 """The steps outside the closed set: any other function of torch or of numbers, and checks of what the model assumed."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,11 +92,10 @@ class Call(Step):
         if self.autocast is None and self.grad is None:
             result = self.function(*args, **kwargs)
         else:
-            with contextlib.ExitStack() as modes:
-                if self.autocast is not None:
-                    modes.enter_context(torch.autocast(*self.autocast, cache_enabled=False))
-                if self.grad is not None:
-                    modes.enter_context(torch.set_grad_enabled(self.grad))
+            with (
+                _autocast(*self.autocast) if self.autocast else contextlib.nullcontext(),
+                contextlib.nullcontext() if self.grad is None else torch.set_grad_enabled(self.grad),
+            ):
                 result = self.function(*args, **kwargs)
         results = [result] if self.whole or isinstance(result, Tensor | int) else leaves(result)
         if len(results) != len(self.outs):
@@ -121,3 +120,19 @@ class Check(Step):
     def run(self, values: Values) -> None:
         if values[self.value] != self.expected:
             raise Stale(f"{self.place}it takes a size or a value that varies for a constant: keep that in tensors")
+
+
+@contextlib.contextmanager
+def _autocast(device_type: str, dtype: torch.dtype) -> Iterator[None]:
+    """At a fraction of the cost of torch's own. It has no cache, whose casts a graph would keep."""
+    outer, cached = torch.get_autocast_dtype(device_type), torch.is_autocast_cache_enabled()
+    enabled = torch.is_autocast_enabled(device_type)
+    torch.set_autocast_dtype(device_type, dtype)
+    torch.set_autocast_cache_enabled(False)
+    torch.set_autocast_enabled(device_type, True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device_type, enabled)
+        torch.set_autocast_cache_enabled(cached)
+        torch.set_autocast_dtype(device_type, outer)

@@ -5,7 +5,6 @@ same steps run in a loop.
 """
 
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +19,22 @@ from spconv_gs.inference.padding import rows_of
 from spconv_gs.inference.values import Rows, Value, Values, log
 
 
-class _Backward(NamedTuple):
-    run: Callable[[], Any]
-    # The gradient of the chain's result, and then those of its inputs.
-    buffers: list[Any]
+class _Backward:
+    """Where a backward pass takes the gradient of a chain's result, and leaves those of its inputs."""
+
+    def __init__(self, gradient: Tensor, found: list[Any], with_rows: list[bool]) -> None:
+        self.gradient = gradient
+        self.with_rows = {place: each for place, each in enumerate(found) if each is not None and with_rows[place]}
+        fixed = {place: each for place, each in enumerate(found) if each is not None and not with_rows[place]}
+        self._shapes = [(place, each.shape if each.ndim != 1 else None) for place, each in fixed.items()]
+        self._flat, self._sizes = [each.view(-1) for each in fixed.values()], [each.numel() for each in fixed.values()]
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def copy_parameters(self, found: list[Any]) -> None:
+        """With one allocation and one launch."""
+        copies = torch.cat(self._flat).split_with_sizes(self._sizes) if self._flat else ()
+        for (place, shape), copy in zip(self._shapes, copies, strict=True):
+            found[place] = copy if shape is None else copy.view(shape)
 
 
 class GroupReplay:
@@ -78,37 +89,44 @@ class GroupReplay:
             self.tensors[chain] = chain.forward(inputs, statistics, padded, True)
             static[chain.out] = self.tensors[chain][chain.last]
 
-    def backward(self, chain: Chain, inputs: list[Tensor], maps: list[Any], needs: Any) -> _Backward | None:
-        """None if a weight has moved since the forward pass, as a sharded one may."""
+    def backward(self, chain: Chain, inputs: list[Tensor], gradient: Tensor, maps: Any, needs: Any) -> _Backward | None:
+        """Runs it, unless a weight has moved since the forward pass, as a sharded one may."""
         if any(inputs[at].data_ptr() != address for at, address in self._addresses[chain]) or _torch.dispatch_modes():
             return None
         if self._graph is None:
-            buffers = [torch.full_like(self.tensors[chain][chain.last], torch.nan)]
-            return _Backward(lambda: buffers.extend(self._gradients(chain, buffers[0], maps, needs, None)), buffers)
+            padded = torch.full_like(self.tensors[chain][chain.last], torch.nan)
+            padded[: gradient.shape[0]] = gradient
+            return self._backward_on(chain, padded, maps, needs, None)
         if (chain, needs) not in self._backward:
             self._backward[chain, needs] = self._captured(chain, maps, needs)
-        return self._backward[chain, needs]
+        if (backward := self._backward[chain, needs]) and backward.graph:
+            backward.gradient[: gradient.shape[0]].copy_(gradient)
+            backward.graph.replay()
+        return backward
 
-    def _gradients(self, chain: Chain, gradient: Tensor, maps: list[Any], needs: Any, aside: Any) -> list[Any]:
+    def _backward_on(self, chain: Chain, gradient: Tensor, maps: list[Any], needs: Any, aside: Any) -> _Backward:
         on = Pass(list(self.tensors[chain]), [each.padded() for each in maps], True, aside=aside)
-        return chain.backward(on, gradient, needs)
+        buffers = [gradient, *chain.backward(on, gradient, needs)]
+        if aside is not None:  # They are read before another graph runs, so the next may take their memory.
+            buffers = [None if each is None else _unowned(each) for each in buffers]
+        return _Backward(buffers[0], buffers[1:], [value in self.sides for value in chain.inputs])
 
     def _captured(self, chain: Chain, maps: list[Any], needs: Any) -> _Backward | None:
-        buffers: list[Any] = []
+        made: list[_Backward] = []
 
         def run(streams: Streams) -> None:
             gradient, aside = torch.empty_like(self.tensors[chain][chain.last]), streams.tables[0]
             aside.wait_stream(torch.cuda.current_stream())
-            # They are read before another graph runs, so the next may take their memory.
-            found = gradient, *self._gradients(chain, gradient, maps, needs, aside)
-            buffers.extend(None if each is None else _unowned(each) for each in found)
+            made.append(self._backward_on(chain, gradient, maps, needs, aside))
 
         try:
-            return _Backward(captured(run, self._device, self._graph)[0].replay, buffers)
+            graph, _ = captured(run, self._device, self._graph)
         except (CaptureFailed, torch.OutOfMemoryError) as error:
             cause = str(error).partition(". ")[0]
             log.warning("optimize runs a backward pass without a CUDA graph, as its capture failed (%s)", cause)
             return None
+        made[0].graph = graph
+        return made[0]
 
 
 class Replayed(NamedTuple):
@@ -125,20 +143,12 @@ class Replayed(NamedTuple):
         return [None if each is None else self._real(chain.values.get(place), each) for place, each in held]
 
     def gradients(self, chain: Chain, inputs: list[Tensor], gradient: Tensor, needs: Any) -> list[Any] | None:
-        if (backward := self.replay.backward(chain, inputs, self.maps, needs)) is None:
+        if (backward := self.replay.backward(chain, inputs, gradient, self.maps, needs)) is None:
             return None
-        backward.buffers[0][: gradient.shape[0]].copy_(gradient)
-        backward.run()
-        found, fixed = backward.buffers[1:], []
-        for place, value in enumerate(chain.inputs):
-            if found[place] is not None and value in self.replay.sides:
-                found[place] = self._real(value, found[place]).clone()
-            elif found[place] is not None:
-                fixed.append(place)
-        if sources := [found[place] for place in fixed]:
-            # One allocation and one launch for all parameters.
-            for place, copy in zip(fixed, _torch.unflattened(_torch.flattened(sources), sources), strict=True):
-                found[place] = copy.clone() if len(sources) == 1 else copy
+        found: list[Any] = [None] * len(inputs)
+        for place, padded in backward.with_rows.items():
+            found[place] = self._real(chain.inputs[place], padded).clone()
+        backward.copy_parameters(found)
         return found
 
     def _real(self, value: Value | None, tensor: Tensor) -> Tensor:

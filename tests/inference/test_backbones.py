@@ -15,7 +15,7 @@ from helpers import DEVICE, cloud
 from networks import SHAPE, CompatBlock, settled
 from optimizing import check, is_traced, replays
 from spconv_gs._torch import IS_REPLICA
-from spconv_gs.compat.spconv.backbones import optimize_backbones
+from spconv_gs.compat.spconv.adapters import optimize_backbones
 from spconv_gs.compat.spconv.pytorch.conv import SparseConvolution
 
 

@@ -4,10 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
+from spconv_gs.compat.backbones import watch_layers
 from spconv_gs.compat.spconv.pytorch.conv import SparseConvolution
 from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
 from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, IndiceDict, Voxels, sizes_of
 from spconv_gs.inference.adapters import CONVOLUTIONS, TYPES, Adapter, Sizes
+
+
+def optimize_backbones() -> None:
+    watch_layers([SparseConvolution], (SparseConvTensor,))
 
 
 def _parts(x: SparseConvTensor) -> tuple[Any, ...]:

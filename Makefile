@@ -10,8 +10,8 @@ ENGINE_TESTS = $(foreach name,conv layers fused maps errors,tests/engine/test_$(
 .PHONY: demo test test-gpu test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-oldest report lint wheel
 
 demo: $(VENV)/examples.installed
-	$(RUN) examples/segmentation.py train --out runs/demo.pt --overwrite
-	$(RUN) examples/segmentation.py predict runs/demo.pt runs/demo_synthetic/val.laz runs/demo_predicted.laz --overwrite
+	$(RUN) -m spconv_gs segmentation train --out runs/demo.pt --overwrite
+	$(RUN) -m spconv_gs segmentation predict runs/demo.pt runs/demo_synthetic/val.laz runs/demo_predicted.laz --overwrite
 
 test: $(VENV)/dev.installed
 	$(RUN) $(SUITE)

@@ -1,53 +1,6 @@
-"""Train a sparse U-Net to label point clouds, and label new ones with it.
+"""`spconv-gs segmentation`, as a script. Its source is in spconv_gs/segmentation."""
 
-python examples/segmentation.py train --train PATH... --val PATH... --classes asprs --out MODEL
-python examples/segmentation.py predict MODEL IN OUT
-python examples/segmentation.py score MODEL PATH...
-
-Clouds may be LAS, LAZ, PLY, PCD, KITTI or nuScenes .bin, NPY, NPZ or text. For several GPUs, put
-`torchrun --standalone --nproc-per-node gpu` in place of `python`.
-"""
-
-import re
-import sys
-import warnings
-
-from tqdm import tqdm
-
-from segmenter import arguments, viewer
-from segmenter.commands import predict, score, shared, train
-from segmenter.ranks import Ranks
-
-_COMMANDS = {"train": train.run, "predict": predict.run, "score": score.run}
-
-
-def _with_flags(message: object) -> str:
-    """`read_points` and `write_points` name their options as Python does."""
-    option = rf"`({'|'.join(shared.READ_OPTIONS)}|lossy)(?:=True|=\"(\w+)\")?`"
-    return re.sub(option, lambda found: f"--{found[1].replace('_', '-')} {found[2] or ''}".strip(), str(message))
-
-
-def main(argv: list[str] | None = None) -> None:
-    args, said = arguments.parser(__doc__).parse_args(argv), set()
-
-    def say_once(message: Warning | str, *_: object, **__: object) -> None:
-        if str(message) not in said:
-            said.add(str(message))
-            tqdm.write(f"warning: {_with_flags(message)}", sys.stderr)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = say_once
-        # `read_points` advises reprojecting such a cloud. Here it is projected, or refused for its density.
-        warnings.filterwarnings("ignore", ".* in degrees")
-        try:
-            if args.show:
-                viewer.check()
-            _COMMANDS[args.command](args, Ranks.of_this_process(args.device))
-        except (ValueError, OSError, ImportError) as error:
-            sys.exit(f"error: {_with_flags(error)}")
-        except KeyboardInterrupt:
-            sys.exit("Interrupted." + " The same command goes on from the last saved step." * (args.command == "train"))
-
+from spconv_gs.segmentation.cli import main
 
 if __name__ == "__main__":
     main()

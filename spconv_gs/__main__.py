@@ -1,6 +1,7 @@
-"""Print the devices, each back end's state on them, and the result of a numeric self-check."""
+"""Without a command: print the devices, each back end's state on them, and the result of a numeric self-check."""
 
 import argparse
+import importlib
 import os
 import sys
 
@@ -10,6 +11,15 @@ from spconv_gs import __version__, backends, prebuild, selfcheck
 from spconv_gs.backends import registry
 from spconv_gs.backends.jit import cache
 from spconv_gs.backends.jit.build import BuildError
+
+_BENCHMARKS = {
+    "network": "layers and MinkUNet on a scan, beside spconv if it is installed",
+    "dense": "a sparse layer beside torch.nn.Conv3d, as a grid fills",
+    "sweep": "every pass, precision, width and window, on a GPU",
+    "backends": "Triton against CUTLASS, on Hopper",
+    "baseline": "the tiled kernels against a naive GEMM, on an AMD or NVIDIA GPU",
+    "predict": "`segmentation predict` on ever larger clouds",
+}
 
 
 def _devices() -> dict[torch.device, str]:
@@ -59,12 +69,28 @@ def _build(architectures: list[str] | None, dtypes: list[str]) -> int:
     return 0
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m spconv_gs", description=__doc__)
-    build = parser.add_subparsers(dest="command").add_parser("build", help="fill the cache of CUTLASS libraries")
-    dtypes = ["float16", "bfloat16", "float32"]
+def _parser() -> argparse.ArgumentParser:
+    """A command that names a `module` has its own parser there, which is imported only when it runs."""
+    parser = argparse.ArgumentParser("spconv-gs", description=__doc__)
+    parser.set_defaults(module=None)
+    add = parser.add_subparsers(dest="command").add_parser
+    segmentation = add("segmentation", add_help=False, help="train a network that labels point clouds, and use it")
+    segmentation.set_defaults(module="segmentation.cli")
+    benchmarks = add("benchmark", help="time the engine on this machine").add_subparsers(dest="name", required=True)
+    for name, purpose in _BENCHMARKS.items():
+        benchmarks.add_parser(name, add_help=False, help=purpose).set_defaults(module=f"benchmarks.{name}")
+    build, dtypes = add("build", help="fill the cache of CUTLASS libraries"), ["float16", "bfloat16", "float32"]
     build.add_argument("--arch", nargs="+", help="such as sm_80 or 9.0; by default this machine's GPUs, or else sm_90")
     build.add_argument("--dtype", nargs="+", choices=dtypes, default=dtypes, help="by default all three")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv, parser = sys.argv[1:] if argv is None else argv, _parser()
+    words = 2 if argv[:1] == ["benchmark"] else 1
+    if module := parser.parse_args(argv[:words]).module:
+        importlib.import_module(f"spconv_gs.{module}").main(argv[words:])
+        return 0
     arguments = parser.parse_args(argv)
     return _build(arguments.arch, arguments.dtype) if arguments.command else _report()
 

@@ -5,7 +5,6 @@ from itertools import pairwise
 import pytest
 import torch
 
-import benchmark_backends
 import spconv_gs as sg
 from clouds import library
 from helpers import DEVICE, TOLERANCE, assert_close, cloud, has_cutlass, has_hopper, make_layer, sparse
@@ -14,6 +13,7 @@ from spconv_gs import backends
 from spconv_gs.backends.base import Activation, Epilogue, Pass, Plan, Problem
 from spconv_gs.backends.cutlass import shapes
 from spconv_gs.backends.reference import Reference
+from spconv_gs.benchmarks import backends as benchmark_backends
 
 pytestmark = pytest.mark.skipif(not has_cutlass, reason="needs an NVIDIA GPU and the extra `cutlass`")
 needs_hopper = pytest.mark.skipif(not has_hopper, reason="needs Hopper")

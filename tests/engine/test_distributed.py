@@ -14,7 +14,7 @@ from processes import ROOT, started
     ids=["frozen", "stand-in", "gpu"],
 )
 def test_two_ranks_give_the_gradients_of_the_joined_batch(tmp_path, device, norms):
-    pytest.importorskip("tqdm", reason="the example needs the extra `examples`")
+    pytest.importorskip("tqdm", reason="segmentation needs tqdm")
     logs, script = [tmp_path / f"{rank}.log" for rank in range(2)], ROOT / "tests/support/two_ranks.py"
     with (
         started(script, 0, tmp_path, device, norms, log=logs[0]) as first,

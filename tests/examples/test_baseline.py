@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-import benchmark_baseline
 import kernel_maps
 import oracle
-from benchmarks import naive
 from helpers import DEVICE, UNSPLIT_TOLERANCE, assert_close, cloud, needs_gpu
+from spconv_gs.benchmarks import baseline as benchmark_baseline
+from spconv_gs.benchmarks import naive
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "npu", reason="HIP does not run on an NPU")
 

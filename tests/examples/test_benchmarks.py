@@ -1,22 +1,40 @@
 """The benchmarks run, count the right work, and refuse to time unequal results."""
 
+import runpy
+
 import numpy as np
 import pytest
 import torch
 
-import benchmark_dense
-import benchmark_network
-import benchmark_sweep
 import spconv_gs as sg
-from benchmarks import measure, peer
 from helpers import DEVICE, needs_gpu
+from processes import ROOT
+from spconv_gs.__main__ import main
+from spconv_gs.benchmarks import dense as benchmark_dense
+from spconv_gs.benchmarks import measure, peer
+from spconv_gs.benchmarks import network as benchmark_network
+from spconv_gs.benchmarks import sweep as benchmark_sweep
 
 
 def test_the_dense_benchmark(tmp_path, capsys):
-    benchmark_dense.main(["--size", "8", "--channels", "16", "--runs", "1", "--out", str(tmp_path / "plot.png")])
+    main(["benchmark", "dense", "--size", "8", "--channels", "16", "--runs", "1", "--out", str(tmp_path / "plot.png")])
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if " ms " in line]
     assert (rows[0][:2], rows[-1][:2]) == (["0.1%", "1"], ["100%", "512"])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "name", ["segmentation", *(path.stem for path in sorted(ROOT.glob("examples/benchmark_*.py")))]
+)
+def test_each_script_is_a_command(name, monkeypatch, capsys):
+    words = name.split("_")
+    monkeypatch.setattr("sys.argv", [name, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+    of_script = capsys.readouterr().out
+    with pytest.raises(SystemExit, match="0"):
+        main([*words, "--help"])
+    assert of_script == capsys.readouterr().out and of_script.startswith(f"usage: spconv-gs {' '.join(words)} [-h]")
 
 
 def test_unequal_results_are_not_timed(monkeypatch):

@@ -13,11 +13,11 @@ from clouds import WKT, library
 from segmenting import laspy, run, small_scene, stored_model, training
 
 # isort: split
-import benchmark_predict
-from segmenter import checkpoint
-from segmenter.classes import SCHEMES
-from segmenter.report import Scores
+from spconv_gs.benchmarks import predict as benchmark_predict
 from spconv_gs.io.atomic import replacing
+from spconv_gs.segmentation import checkpoint
+from spconv_gs.segmentation.classes import SCHEMES
+from spconv_gs.segmentation.report import Scores
 
 
 def train(data, out, *options, steps=2):

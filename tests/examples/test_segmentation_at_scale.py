@@ -8,19 +8,18 @@ import numpy as np
 import pytest
 import torch
 
-pytest.importorskip("tqdm", reason="the example needs the extra `examples`")
+pytest.importorskip("tqdm", reason="segmentation needs tqdm")
 
-import segmentation
 import spconv_gs as sg
 from helpers import DEVICE, needs_gpu
 from processes import ROOT, finish, started
-from segmenter import checkpoint, crops, files, prediction
-from segmenter.blocks import COLUMN, Columns
-from segmenter.classes import SCHEMES
-from segmenter.features import describe
-from segmenter.network import REACH, Segmenter
-from segmenter.survey import Surveyed
-from segmenter.units import Units
+from spconv_gs.segmentation import checkpoint, cli, crops, files, prediction
+from spconv_gs.segmentation.blocks import COLUMN, Columns
+from spconv_gs.segmentation.classes import SCHEMES
+from spconv_gs.segmentation.features import describe
+from spconv_gs.segmentation.network import REACH, Segmenter
+from spconv_gs.segmentation.survey import Surveyed
+from spconv_gs.segmentation.units import Units
 
 SCRIPT = ROOT / "examples/segmentation.py"
 
@@ -115,14 +114,14 @@ def test_a_killed_run_resumes_to_the_same_model(tmp_path, capsys):
         process.kill()
     assert not (tmp_path / "m.pt").exists() and checkpoint.load(saved).voxel_size == 0.5
     with pytest.raises(SystemExit, match=r"unfinished run with other --seed and --voxel-size\. Pass --restart"):
-        segmentation.main([*arguments, "--seed", "1", "--voxel-size", "0.4"])
+        cli.main([*arguments, "--seed", "1", "--voxel-size", "0.4"])
     (tmp_path / "n_unfinished.pt").write_bytes(b"damaged")
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        segmentation.main(arguments)
+        cli.main(arguments)
         assert "Resuming after step" in capsys.readouterr().out and not saved.exists()
-        segmentation.main([*training(tmp_path, "n.pt"), "--restart"])
+        cli.main([*training(tmp_path, "n.pt"), "--restart"])
     finally:
         torch.set_num_threads(threads)
     resumed, unbroken = (checkpoint.load(tmp_path / name).state_dict().values() for name in ("m.pt", "n.pt"))
@@ -144,7 +143,8 @@ def test_training_under_torchrun(tmp_path, device, ranks):
     arguments = *training(tmp_path, "m.pt", device, steps=25), "--val", tmp_path / "b.npz"
     # The kernels have tests of their own, and this network's would take a minute to compile.
     variables = {"SPCONV_GS_BACKEND": "reference", "NCCL_SOCKET_IFNAME": "lo"} if device == "cuda" else {}
-    printed = finish(*launch, "--master-port", port, SCRIPT, *arguments, log=tmp_path / "log", **variables)
+    command = "-m", "spconv_gs", "segmentation"
+    printed = finish(*launch, "--master-port", port, *command, *arguments, log=tmp_path / "log", **variables)
     assert printed.count("Training on 1 file(s)") == printed.count("Saved the model") == 1
     assert (f"on 2 ranks on {device}" if ranks == 2 else "on cuda:0") in printed
     assert all(float(re.search(rf"{name} +\d+ +(\S+)", printed)[1]) > 0.9 for name in ("ground", "vegetation"))

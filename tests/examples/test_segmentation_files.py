@@ -18,7 +18,7 @@ def model(tmp_path):
 
 def refused_with_no_trace(folder, message, *arguments):
     before = contents(folder)
-    with mock.patch("segmenter.features.describe", side_effect=AssertionError("the work has started")):
+    with mock.patch("spconv_gs.segmentation.features.describe", side_effect=AssertionError("the work has started")):
         refused(message, *arguments)
     assert contents(folder) == before
 
@@ -77,16 +77,16 @@ def test_train_replaces_a_file_only_when_told(tmp_path, in_the_way):
 
 
 def test_a_model_that_appears_during_training_stays(tmp_path):
-    with mock.patch("segmenter.training.fit", lambda *_, **__: (tmp_path / "m.pt").write_text("mine")):
+    with mock.patch("spconv_gs.segmentation.training.fit", lambda *_, **__: (tmp_path / "m.pt").write_text("mine")):
         refused("m.pt exists", *training(SCENE, tmp_path / "m.pt"))
     assert (tmp_path / "m.pt").read_text() == "mine"
 
 
 def test_generated_scenes_do_not_stop_a_resumed_run(tmp_path, capsys):
     command = "train", "--out", tmp_path / "m.pt", "--steps", 2, "--points", 400, "--save-every", 1
-    with mock.patch("segmenter.training._rate", side_effect=[1, KeyboardInterrupt]):
+    with mock.patch("spconv_gs.segmentation.training._rate", side_effect=[1, KeyboardInterrupt]):
         refused("Interrupted", *command)
-    with mock.patch("segmenter.report.present"):
+    with mock.patch("spconv_gs.segmentation.report.present"):
         run(*command)
     assert "Resuming after step 1" in capsys.readouterr().out and (tmp_path / "m.pt").exists()
 
@@ -144,7 +144,7 @@ def test_validation_files_and_their_copies_are_not_trained_on(tmp_path, capsys):
     small_scene(tiles / "a.las", seed=1)
     small_scene(tiles / "val/b.las", 600).write(tiles / "copy.laz")
     (tiles / "again").symlink_to(tiles)
-    with mock.patch("segmenter.training.fit") as fit, mock.patch("segmenter.report._draw"):
+    with mock.patch("spconv_gs.segmentation.training.fit") as fit, mock.patch("spconv_gs.segmentation.report._draw"):
         run(*training(tiles, tmp_path / "m.pt", "--val", tiles / "val", tiles / "val/b.las"))
     assert [each.path.name for each in fit.call_args.args[1].sources] == ["a.las"]
     printed = capsys.readouterr().out

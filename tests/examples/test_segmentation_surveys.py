@@ -11,10 +11,10 @@ from segmenting import SCENE, STORED, laspy, predicted, refused, run, scores, sm
 
 pyproj = pytest.importorskip("pyproj")
 
-from segmenter import checkpoint, features, files, fine_tuning, floor, prediction  # noqa: E402
-from segmenter.classes import parse  # noqa: E402
-from segmenter.network import Segmenter  # noqa: E402
-from segmenter.report import Scores  # noqa: E402
+from spconv_gs.segmentation import checkpoint, features, files, fine_tuning, floor, prediction  # noqa: E402
+from spconv_gs.segmentation.classes import parse  # noqa: E402
+from spconv_gs.segmentation.network import Segmenter  # noqa: E402
+from spconv_gs.segmentation.report import Scores  # noqa: E402
 
 US_FOOT = 1200 / 3937
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from benchmarks import naive
+from spconv_gs.benchmarks import naive
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 

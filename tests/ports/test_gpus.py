@@ -7,12 +7,12 @@ import torch
 import workloads
 
 import spconv_gs as sg
-from benchmarks.measure import computing_in
 from compile_ahead import compile_for, recording, target_named
 from hardware import pretending
 from helpers import check_layer, cloud, make_layer, sparse
 from oracle import cube
 from spconv_gs.backends import vendors
+from spconv_gs.benchmarks.measure import computing_in
 
 KB = 1024
 # The shared memory that one program may have, the threads in a warp, and how a matrix instruction starts.

@@ -10,6 +10,7 @@ import torch
 import spconv_gs as sg
 from clouds import library
 from helpers import DEVICE, cloud
+from spconv_gs.__main__ import main
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,6 +20,11 @@ def pages_with(text):
     return pytest.mark.parametrize("page", [page for page in PAGES if text in page.read_text()], ids=lambda p: p.name)
 
 
+def commands_in(page):
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", "")
+    return re.findall(r"(?:examples/segmentation.py|spconv[-_]gs segmentation) (.*)", blocks)
+
+
 @pytest.fixture
 def scans(tmp_path, monkeypatch):
     """Writes the files that the samples name into a new working folder."""
@@ -26,7 +32,7 @@ def scans(tmp_path, monkeypatch):
 
     def write():
         library("laspy")
-        from segmenter import synthetic
+        from spconv_gs.segmentation import synthetic
 
         for seed, name in enumerate(("tile.laz", "tiles/train/a.laz", "tiles/val/b.laz")):
             scene = synthetic.scene(seed)
@@ -56,16 +62,13 @@ def test_python_samples(page, scans, monkeypatch):
         assert names["logits"].shape == (5000, 20) and "eagerly" not in names["fast"].report()
 
 
-@pages_with("examples/segmentation.py ")
-def test_commands_of_the_segmentation_example(page, scans, capsys):
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_in(page)], ids=lambda page: page.name)
+def test_commands_of_segmentation(page, scans, capsys):
     """In this process and for two steps. A command that starts with torchrun runs as one rank."""
     scans()
-    import segmentation
-
-    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", "")
-    for command in re.findall(r"examples/segmentation.py (.*)", blocks):
+    for command in commands_in(page):
         arguments = shlex.split(command, comments=True)
-        segmentation.main(arguments + ["--steps", "2", "--points", "2000"] * (arguments[0] == "train"))
+        main(["segmentation", *arguments, *["--steps", "2", "--points", "2000"] * (arguments[0] == "train")])
         assert re.search(r"Saved the model|Wrote 1 labelled|mIoU", capsys.readouterr().out), command
 
 

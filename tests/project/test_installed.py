@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from processes import ROOT
+from segmenting import SCENE, scores, stored_model
 
 pytest.importorskip("hatchling", reason="building needs the extra `dev`")
 
@@ -36,6 +37,7 @@ def python(*arguments, cwd, first=(), **variables):
     env = os.environ | {"PYTHONPATH": os.pathsep.join([*first, *others])} | variables
     done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def install(source, folder):
@@ -45,17 +47,21 @@ def install(source, folder):
 
 def files_in(folder):
     found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return {path.as_posix() for path in found if "__pycache__" not in path.parts and "dist-info" not in path.parts[0]}
+    found = (path for path in found if "__pycache__" not in path.parts and path.parts[0] != "bin")
+    return {path.as_posix() for path in found if "dist-info" not in path.parts[0]}
 
 
-def test_a_wheel_built_from_the_sdist_runs_a_network_natively(tmp_path):
+def test_a_wheel_built_from_the_sdist_runs_a_network_natively_and_has_the_commands(tmp_path):
     python("-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=ROOT)
     site, (wheel,) = tmp_path / "site", tmp_path.glob("*-py3-none-any.whl")
     places = {"kernel_maps": "kernel_maps", "spconv_gs": "spconv_gs", "csrc": "spconv_gs/csrc"}
     sources = {f"{place}/{name}" for folder, place in places.items() for name in files_in(ROOT / folder)}
     assert install(wheel, site) == sources > {"spconv_gs/py.typed", "kernel_maps/py.typed"}
-    python("-c", CHECK, site, cwd=tmp_path, first=[str(site)], SPCONV_GS_CACHE=str(tmp_path / "cache"))
+    installed = {"cwd": tmp_path, "first": [str(site)], "SPCONV_GS_CACHE": str(tmp_path / "cache")}
+    python("-c", CHECK, site, **installed)
     assert list((tmp_path / "cache").rglob("*.so"))
+    released = stored_model(tmp_path / "released.pt")
+    assert scores(python(site / "bin/spconv-gs", "segmentation", "score", released, SCENE, **installed)).size
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")

@@ -15,7 +15,7 @@ from processes import ROOT
 
 # From the top down. A part may use those on its own line and below.
 LAYERS = [
-    "__init__ __main__ migration stored_classes selfcheck prebuild",
+    "__init__ __main__ migration stored_classes selfcheck prebuild segmentation benchmarks",
     "compat",
     "inference",
     "models convert",

@@ -30,9 +30,10 @@ def steps():
     found = {
         "Self-check": [__file__, "--self-check"],
         "Suite": ["-m", "pytest", "--quiet", "--tb=short", *(NPU_TESTS if DEVICE.type == "npu" else [])],
-        "Layers and MinkUNet": ["examples/benchmark_network.py"],
+        "Layers and MinkUNet": ["-m", "spconv_gs", "benchmark", "network"],
     }
-    return found | ({"Against the naive GEMM": ["examples/benchmark_baseline.py"]} if DEVICE.type == "cuda" else {})
+    baseline = {"Against the naive GEMM": ["-m", "spconv_gs", "benchmark", "baseline"]}
+    return found | (baseline if DEVICE.type == "cuda" else {})
 
 
 def self_check():

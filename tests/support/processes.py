@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 @contextlib.contextmanager
 def started(*arguments, log, **variables):
     """It is stopped on leaving, if it has not ended by then."""
-    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "examples"), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | variables
     with log.open("w") as file:
         process = subprocess.Popen([sys.executable, *map(str, arguments)], env=env, stdout=file, stderr=file)

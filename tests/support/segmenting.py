@@ -9,16 +9,15 @@ import pytest
 
 laspy = pytest.importorskip("laspy", reason="the example needs laspy")
 
-import segmentation  # noqa: E402
 import spconv_gs as sg  # noqa: E402
-from segmenter import synthetic  # noqa: E402
+from spconv_gs.segmentation import cli, synthetic  # noqa: E402
 
 STORED = Path(__file__).parents[1] / "stored/segmentation"
 SCENE = STORED / "scene.laz"
 
 
 def run(*arguments):
-    segmentation.main([str(argument) for argument in arguments])
+    cli.main([str(argument) for argument in arguments])
 
 
 def refused(message, *arguments):

@@ -19,11 +19,11 @@ from torch import nn
 
 import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
-from segmenter import training
-from segmenter.classes import SCHEMES
-from segmenter.crops import Crop
-from segmenter.network import Segmenter
-from segmenter.ranks import Ranks
+from spconv_gs.segmentation import training
+from spconv_gs.segmentation.classes import SCHEMES
+from spconv_gs.segmentation.crops import Crop
+from spconv_gs.segmentation.network import Segmenter
+from spconv_gs.segmentation.ranks import Ranks
 
 WIDTH, SHAPE = 16, (8, 8, 4)
 # Voxels on each rank.

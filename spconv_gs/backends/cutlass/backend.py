@@ -33,7 +33,7 @@ class Cutlass(Composite):
         return None
 
     def _declines(self, padded: Problem, which: Pass) -> str | None:
-        """Which is faster is what examples/benchmark_backends.py shows."""
+        """Which is faster is what `spconv-gs benchmark backends` shows."""
         fp32, (inputs, outputs) = padded.input_dtype is torch.float32, padded.seen_by(which).channels
         if self.dataflow != "fused":
             return None

@@ -15,9 +15,9 @@ from unittest import mock
 import laspy
 import numpy as np
 import torch
+from segmenter import checkpoint, features, files
 
 import segmentation
-from segmenter import checkpoint, features, files
 
 HERE = Path(__file__).parent
 

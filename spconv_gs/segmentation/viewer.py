@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from segmenter.classes import IGNORED, Scheme
 from spconv_gs.io import extras
+from spconv_gs.segmentation.classes import IGNORED, Scheme
 
 _MOST_POINTS = 3_000_000
 

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 import spconv_gs as sg
-from segmenter import features
-from segmenter.blocks import Columns, with_progress
-from segmenter.classes import IGNORED
-from segmenter.files import Cloud
-from segmenter.network import REACH, Segmenter
+from spconv_gs.segmentation import features
+from spconv_gs.segmentation.blocks import Columns, with_progress
+from spconv_gs.segmentation.classes import IGNORED
+from spconv_gs.segmentation.files import Cloud
+from spconv_gs.segmentation.network import REACH, Segmenter
 
 BLOCK_VOXELS = 500_000
 # The steps before and after the network take about half as much memory for a point as it does for a voxel.

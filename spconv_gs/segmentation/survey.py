@@ -11,13 +11,13 @@ import numpy as np
 from tqdm import tqdm
 
 import spconv_gs as sg
-from segmenter import folders, overwriting
-from segmenter.classes import Scheme
-from segmenter.files import Reader
-from segmenter.folders import Found
-from segmenter.ranks import Ranks
-from segmenter.units import Units
-from segmenter.voxel_size import VoxelSize
+from spconv_gs.segmentation import folders, overwriting
+from spconv_gs.segmentation.classes import Scheme
+from spconv_gs.segmentation.files import Reader
+from spconv_gs.segmentation.folders import Found
+from spconv_gs.segmentation.ranks import Ranks
+from spconv_gs.segmentation.units import Units
+from spconv_gs.segmentation.voxel_size import VoxelSize
 
 
 class Surveyed(NamedTuple):

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from segmenter import overwriting, report, survey
-from segmenter.commands import shared
-from segmenter.ranks import Ranks
+from spconv_gs.segmentation import overwriting, report, survey
+from spconv_gs.segmentation.commands import shared
+from spconv_gs.segmentation.ranks import Ranks
 
 
 def run(args: Namespace, ranks: Ranks) -> None:

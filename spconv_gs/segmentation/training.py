@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from segmenter import checkpoint, crops
-from segmenter.classes import IGNORED
-from segmenter.files import Reader
-from segmenter.network import Segmenter
-from segmenter.ranks import Ranks
-from segmenter.survey import Surveyed
+from spconv_gs.segmentation import checkpoint, crops
+from spconv_gs.segmentation.classes import IGNORED
+from spconv_gs.segmentation.files import Reader
+from spconv_gs.segmentation.network import Segmenter
+from spconv_gs.segmentation.ranks import Ranks
+from spconv_gs.segmentation.survey import Surveyed
 
 _LEARNING_RATE, _FINE_TUNING_RATE = 0.01, 0.002
 

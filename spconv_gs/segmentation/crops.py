@@ -10,10 +10,10 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from segmenter import features, files
-from segmenter.classes import IGNORED
-from segmenter.network import Segmenter
-from segmenter.survey import Surveyed
+from spconv_gs.segmentation import features, files
+from spconv_gs.segmentation.classes import IGNORED
+from spconv_gs.segmentation.network import Segmenter
+from spconv_gs.segmentation.survey import Surveyed
 
 _CROPS_PER_STEP = 4
 # Crops are planned this far ahead, and a file is read once for all of its crops among them.

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 import spconv_gs as sg
-from segmenter import folders, overwriting
-from segmenter.files import Reader
-from segmenter.folders import Found
-from segmenter.units import LAS
 from spconv_gs.io.fields import COLOURS
 from spconv_gs.io.formats import KEPT_AS
+from spconv_gs.segmentation import folders, overwriting
+from spconv_gs.segmentation.files import Reader
+from spconv_gs.segmentation.folders import Found
+from spconv_gs.segmentation.units import LAS
 
 SUFFIXES = (*(suffix for suffix in sg.io.SUFFIXES if suffix != ".bin"), ".label")
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segmenter import floor
-from segmenter.blocks import Columns, with_progress
-from segmenter.files import COLOURS, Cloud
+from spconv_gs.segmentation import floor
+from spconv_gs.segmentation.blocks import Columns, with_progress
+from spconv_gs.segmentation.files import COLOURS, Cloud
 
 # A file may lack these two. Their channels come first in every model, and are zero if they are not chosen.
 USUAL = ("intensity", "returns")

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from segmenter import classes, features
-from segmenter.network import Segmenter
 from spconv_gs.io.atomic import replacing
+from spconv_gs.segmentation import classes, features
+from spconv_gs.segmentation.network import Segmenter
 
 FORMAT = "spconv_gs segmentation model"
 # A version fixes the features and the network as well as the keys. A change to any needs a new one and a migration.
@@ -63,7 +63,7 @@ def _read(path: Path) -> tuple[Segmenter, dict[str, Any]]:
                 f"({type(error).__name__})"
             ) from error
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-        raise ValueError(f"{path} was not written by `segmentation.py train`")
+        raise ValueError(f"{path} was not written by `spconv-gs segmentation train`")
     if stored.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"{path} has format version {stored.get('format_version')}, and this release reads up to "

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from segmenter import units
-from segmenter.files import Cloud
-from segmenter.network import Segmenter
+from spconv_gs.segmentation import units
+from spconv_gs.segmentation.files import Cloud
+from spconv_gs.segmentation.network import Segmenter
 
 _SAMPLE_POINTS = 4000
 _FEWEST_POINTS = 20

@@ -11,12 +11,12 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from tqdm import tqdm
 
-from segmenter import files, prediction, viewer
-from segmenter.classes import IGNORED, Scheme
-from segmenter.network import Segmenter
-from segmenter.survey import Surveyed
 from spconv_gs.io.atomic import replacing
 from spconv_gs.io.extras import explained
+from spconv_gs.segmentation import files, prediction, viewer
+from spconv_gs.segmentation.classes import IGNORED, Scheme
+from spconv_gs.segmentation.network import Segmenter
+from spconv_gs.segmentation.survey import Surveyed
 
 _DRAWN_POINTS = 400_000
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import spconv_gs as sg
-from segmenter import units
-from segmenter.classes import NOISE, Scheme
-from segmenter.units import Units
 from spconv_gs.io.extras import explained
 from spconv_gs.io.fields import COLOURS
+from spconv_gs.segmentation import units
+from spconv_gs.segmentation.classes import NOISE, Scheme
+from spconv_gs.segmentation.units import Units
 
 _COLOUR_ARRAYS = ("rgb", "rgba", "color", "colors", "colour", "colours")
 

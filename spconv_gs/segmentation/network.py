@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 import spconv_gs as sg
-from segmenter import features
-from segmenter.classes import Scheme
+from spconv_gs.segmentation import features
+from spconv_gs.segmentation.classes import Scheme
 
 _WIDTHS = (16, 24, 32, 48, 64)
 # How far the network sees beyond a column, in columns: 47 voxels, of which the deepest level gives 32.

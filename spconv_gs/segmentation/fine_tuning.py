@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from segmenter import features
-from segmenter.network import Segmenter
+from spconv_gs.segmentation import features
+from spconv_gs.segmentation.network import Segmenter
 
 
 def start_from(base: Segmenter, model: Segmenter) -> None:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
-from segmenter import features, outputs, prediction, units
+from spconv_gs.segmentation import features, outputs, prediction, units
 
 
 def parser(description: str) -> argparse.ArgumentParser:
-    main = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    as_written = argparse.RawDescriptionHelpFormatter
+    main = argparse.ArgumentParser("spconv-gs segmentation", description=description, formatter_class=as_written)
     commands = main.add_subparsers(dest="command", required=True)
     train = commands.add_parser("train", help="train on labelled clouds, or on generated scenes if none are given")
     predict = commands.add_parser("predict", help="label a cloud, or a folder of them")

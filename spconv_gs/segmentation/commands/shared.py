@@ -4,13 +4,13 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from segmenter import checkpoint, features, folders
-from segmenter.classes import Scheme
-from segmenter.files import Reader
-from segmenter.folders import Found
-from segmenter.network import Segmenter
-from segmenter.units import Units
-from segmenter.voxel_size import VoxelSize
+from spconv_gs.segmentation import checkpoint, features, folders
+from spconv_gs.segmentation.classes import Scheme
+from spconv_gs.segmentation.files import Reader
+from spconv_gs.segmentation.folders import Found
+from spconv_gs.segmentation.network import Segmenter
+from spconv_gs.segmentation.units import Units
+from spconv_gs.segmentation.voxel_size import VoxelSize
 
 READ_OPTIONS = ("columns", "delimiter", "decimal", "encoding", "ambiguous_rows", "label_field")
 

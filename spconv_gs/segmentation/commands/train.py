@@ -6,13 +6,23 @@ from pathlib import Path
 
 import torch
 
-from segmenter import checkpoint, classes, features, fine_tuning, overwriting, report, survey, synthetic, training
-from segmenter.classes import Scheme
-from segmenter.commands import shared
-from segmenter.folders import Found
-from segmenter.network import Segmenter
-from segmenter.ranks import Ranks
-from segmenter.voxel_size import VoxelSize
+from spconv_gs.segmentation import (
+    checkpoint,
+    classes,
+    features,
+    fine_tuning,
+    overwriting,
+    report,
+    survey,
+    synthetic,
+    training,
+)
+from spconv_gs.segmentation.classes import Scheme
+from spconv_gs.segmentation.commands import shared
+from spconv_gs.segmentation.folders import Found
+from spconv_gs.segmentation.network import Segmenter
+from spconv_gs.segmentation.ranks import Ranks
+from spconv_gs.segmentation.voxel_size import VoxelSize
 
 
 def run(args: Namespace, ranks: Ranks) -> None:

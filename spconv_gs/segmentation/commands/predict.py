@@ -8,14 +8,14 @@ import numpy as np
 from tqdm import tqdm
 
 import spconv_gs as sg
-from segmenter import files, folders, outputs, overwriting, prediction, viewer
-from segmenter.commands import shared
-from segmenter.files import Cloud, Reader
-from segmenter.folders import Found
-from segmenter.network import Segmenter
-from segmenter.ranks import Ranks
-from segmenter.units import LAS, Units
 from spconv_gs.io.extras import explained
+from spconv_gs.segmentation import files, folders, outputs, overwriting, prediction, viewer
+from spconv_gs.segmentation.commands import shared
+from spconv_gs.segmentation.files import Cloud, Reader
+from spconv_gs.segmentation.folders import Found
+from spconv_gs.segmentation.network import Segmenter
+from spconv_gs.segmentation.ranks import Ranks
+from spconv_gs.segmentation.units import LAS, Units
 
 
 def run(args: Namespace, ranks: Ranks) -> None:

@@ -1,0 +1,1 @@
+"""`spconv-gs benchmark`: a module for each benchmark, and the parts that they share."""

@@ -125,7 +125,7 @@ def untried(monkeypatch, tmp_path):
     monkeypatch.setattr("spconv_gs.backends.cutlass.toolchain.is_wanted", lambda: False)
     monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
     levels._searcher.cache_clear()
-    with pretending(vendors.target_of(DEVICE)._replace(architecture="untried"), proven=False):
+    with pretending(vendors.target_of(DEVICE), proven=False):
         yield tmp_path / "verdicts"
     levels._searcher.cache_clear()
 
@@ -190,7 +190,8 @@ def test_right_kernels_pass_once_and_for_all(untried, monkeypatch):
 def test_a_broken_kernel_gives_way_to_the_reference(untried, sabotage, monkeypatch, family, fault, cause):
     only(monkeypatch, family)
     sabotage(*fault)
-    with pytest.warns(UserWarning, match=f"slow reference .*untried.* its {family} kernels failed .*{cause}") as caught:
+    place = f"slow reference on .*{vendors.target_of(DEVICE).architecture}"
+    with pytest.warns(UserWarning, match=f"{place}.* its {family} kernels failed .*{cause}") as caught:
         found = [train_step(), train_step()]
     assert sum("spconv_gs" in str(warning.message) for warning in caught) == 1
     assert_right(found[1])

@@ -27,9 +27,9 @@ class Signature(NamedTuple):
     # Those that held different objects, and would answer `x is y` otherwise if they held one.
     distinct: list[Value]
 
-    def bind(self, given: Any) -> Values | None:
+    def bind(self, given: Any, weights: Values | None = None) -> Values | None:
         """The values that a trace starts from, if it was made for such arguments."""
-        values: Values = {}
+        values = {} if weights is None else weights.copy()
         if not self.matches(given, values):
             return None
         return values if len({id(values[value]) for value in self.distinct}) == len(self.distinct) else None

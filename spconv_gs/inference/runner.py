@@ -130,7 +130,7 @@ class Runner:
     def _traced(self, given: Any, settings: Hashable, autocast: Any, frozen: bool) -> Any:
         traces, missed = self._traces.setdefault(settings, []), None
         for trace in traces[::-1]:
-            if (values := trace.signature.bind(given)) is not None:
+            if (values := trace.signature.bind(given, trace.weights)) is not None:
                 try:
                     _run(trace, values, autocast)
                 except Stale as stale:
@@ -161,7 +161,7 @@ class Runner:
             trace = Trace(module, self.own_forward or functools.partial(type(module).forward, module), given)
             if trace.trains and trace.checks_late and _torch.saves_through_hooks():
                 raise Refused("it branches on what its layers give, inside a checkpoint", trace.signature)
-            values = trace.signature.bind(given)
+            values = trace.signature.bind(given, trace.weights)
             assert values is not None
             _run(trace, values, autocast)
             if not trace.trains:

@@ -116,12 +116,11 @@ class Trace:
         self.reused = False
 
     def run(self, values: Values) -> None:
-        """From the values of the arguments to those of the result."""
+        """From the values of the arguments and the weights to those of the result."""
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             raise Changed("its tensors keep moving to other memory: update them in place")
         if self._flags is not None and [tensor.requires_grad for tensor in self._tensors] != self._flags:
             raise Changed("it asks which tensors need gradients, and that keeps changing")
-        values.update(self.weights)
         generators = _generators() if self._draws else None
         if self._statistics:
             _torch.foreach_copy_(self._saved, self._statistics)

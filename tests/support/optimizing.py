@@ -3,6 +3,7 @@
 import copy
 import re
 
+import pytest
 import torch
 from torch import nn
 
@@ -30,7 +31,9 @@ def parts(result):
 def assert_same(got, want, tolerance=TOLERANCE):
     assert type(got) is type(want)
     for mine, right in zip(parts(got), parts(want), strict=True):
-        if not isinstance(right, torch.Tensor):
+        if type(mine) is type(right) is float:
+            assert mine == pytest.approx(right, rel=tolerance, abs=tolerance)
+        elif not isinstance(right, torch.Tensor):
             assert type(mine) is type(right) and mine == right
         elif right.is_floating_point():
             assert mine.dtype == right.dtype

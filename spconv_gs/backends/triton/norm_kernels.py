@@ -14,8 +14,8 @@ from spconv_gs.backends.triton.conv_kernels import below, place_of
 
 @triton.jit
 def _rows(counted: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """A graph gives -1, and has its rows counted on the device."""
-    if rows < 0:
+    """A graph has its rows counted on the device."""
+    if counted is not None:
         rows = tl.load(counted).to(tl.int32)
     return rows
 

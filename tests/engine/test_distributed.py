@@ -24,5 +24,5 @@ def test_two_ranks_give_the_gradients_of_the_joined_batch(tmp_path, device, norm
     for rank in range(2):
         errors = json.loads((tmp_path / f"{rank}.json").read_text())
         print(f"rank {rank}: {errors}")
-        assert len(errors) == 12 + 3 * (norms == "synced") + (device == "cuda" or norms == "frozen")
+        assert len(errors) == 16 + 4 * (norms == "synced") + (device == "cuda" or norms == "frozen")
         assert not {case: error for case, error in errors.items() if not error < (0.05 if "autocast" in case else 2e-5)}

@@ -74,7 +74,7 @@ def compat():
     return spconv.SparseSequential(*itertools.chain(*zip(layers, norms, [nn.SiLU()] * 3, strict=True)))
 
 
-MODELS = {"native": native, "fused": Fused, "compat": compat}
+MODELS = {"native": native, "fused": Fused, "compat": compat, "optimized": compat}
 
 
 class Loss(nn.Module):
@@ -83,7 +83,7 @@ class Loss(nn.Module):
         self.name, self.net = name, MODELS[name]()
 
     def forward(self, coords, features, weights):
-        kind = spconv.SparseConvTensor if self.name == "compat" else sg.SparseTensor
+        kind = spconv.SparseConvTensor if MODELS[self.name] is compat else sg.SparseTensor
         return (self.net(kind(features, coords, SHAPE, 2)).features * weights).sum()
 
 
@@ -93,15 +93,15 @@ def sample(index, rows):
 
 
 def worst_error(rank, device, name, rows, synced, autocast):
-    """Over gradients and running statistics, in two steps: DDP regroups its buckets after the first."""
+    """Over gradients and running statistics. DDP regroups its buckets after one step, and `optimize` settles in two."""
     torch.manual_seed(0)
     model = Loss(name).train(synced)
     alone = copy.deepcopy(model).double()
     model = (nn.SyncBatchNorm.convert_sync_batchnorm(model) if synced else model).to(device)
     assert sum(type(module) is nn.SyncBatchNorm for module in model.modules()) == 3 * synced
-    shared = nn.parallel.DistributedDataParallel(model)
+    shared = nn.parallel.DistributedDataParallel(sg.optimize(model, inplace=True) if name == "optimized" else model)
     errors = []
-    for _ in range(2):
+    for _ in range(2 + (name == "optimized")):
         samples = [sample(index, count) for index, count in enumerate(rows)]
         model.zero_grad(), alone.zero_grad()
         # The rounding is beside the point there, so no more kernels are compiled for it.
@@ -113,6 +113,8 @@ def worst_error(rank, device, name, rows, synced, autocast):
         coords, features, weights = map(torch.cat, zip(*samples, strict=True))
         alone(coords, features.double(), weights.double()).backward()
         errors += differences(model, alone)
+    if name == "optimized" and min(rows) > 1:
+        assert ("SyncBatchNorm" if synced else "3 norms") in sg.report(model), sg.report(model)
     return float(torch.stack(errors).max())
 
 

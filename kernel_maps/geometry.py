@@ -1,5 +1,6 @@
 """The window of a convolution, and the shapes that follow from it."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ MAX_STEP = 2**31 - 1
 Kind = Literal["submanifold", "regular", "transposed"]
 PerAxis = int | Sequence[int]
 Shape = tuple[int, ...]
+# Some of a window's taps: "cross", or each one's position in the window.
+Taps = str | Sequence[Sequence[int]] | None
 
 
 def per_axis(name: str, value: Any, ndim: int, least: int, most: int = MAX_STEP) -> Shape:
@@ -29,6 +32,31 @@ def per_axis(name: str, value: Any, ndim: int, least: int, most: int = MAX_STEP)
     return numbers
 
 
+def cross(size: Shape) -> list[Shape]:
+    """The positions on the lines through a window's centre, in ascending order."""
+    if not all(k % 2 for k in size):
+        raise ValueError(f"a cross runs through the window's centre, so kernel_size must be odd, got {size}")
+    positions = itertools.product(*map(range, size))
+    return [tap for tap in positions if sum(at != k // 2 for at, k in zip(tap, size, strict=True)) <= 1]
+
+
+def _offsets_of(taps: Any, size: Shape) -> Shape:
+    if isinstance(taps, str) and taps != "cross":
+        raise ValueError(f"taps must be 'cross' or positions in the window, got {taps!r}")
+    listed = cross(size) if isinstance(taps, str) else taps.tolist() if hasattr(taps, "tolist") else taps
+    if not isinstance(listed, Sequence) or not all(isinstance(tap, Sequence) for tap in listed):
+        raise TypeError(f"taps must be 'cross' or [taps, {len(size)}] positions in the window, got {taps!r}")
+    offsets = []
+    for tap in listed:
+        position = per_axis("a tap", tap, len(size), -MAX_STEP)
+        if not all(0 <= at < k for at, k in zip(position, size, strict=True)):
+            raise ValueError(f"tap {position} lies outside kernel_size {size}: count from the window's first corner")
+        offsets.append(sum(at * math.prod(size[axis + 1 :]) for axis, at in enumerate(position)))
+    if not offsets or len(set(offsets)) < len(offsets):
+        raise ValueError(f"taps must list at least one position, and none twice, got {listed}")
+    return tuple(offsets)
+
+
 class Geometry(NamedTuple):
     """Ties a coarse site to the fine sites `coarse * stride - padding + tap * dilation`.
 
@@ -44,6 +72,8 @@ class Geometry(NamedTuple):
     output_padding: Shape
     # Outputs lie at `floor(input / stride)` alone, instead of wherever a window holds an input.
     floor: bool = False
+    # The offsets of the box that the kernel has, in the order of its weight. None is all of them.
+    taps: Shape | None = None
 
     @classmethod
     def of(
@@ -56,6 +86,7 @@ class Geometry(NamedTuple):
         dilation: PerAxis = 1,
         output_padding: PerAxis = 0,
         floor: bool = False,
+        taps: Taps = None,
     ) -> "Geometry":
         size = per_axis("kernel_size", kernel_size, ndim, 1)
         stride = per_axis("stride", stride, ndim, 1)
@@ -79,15 +110,33 @@ class Geometry(NamedTuple):
             padding = centred
         if floor and kind != "regular":
             raise ValueError(f"floor chooses the sites of a regular convolution or pool, not of a {kind} one")
-        return cls(kind, size, stride, padding, dilation, output_padding, bool(floor))
+        offsets = None if taps is None else _offsets_of(taps, size)
+        return cls(kind, size, stride, padding, dilation, output_padding, bool(floor), offsets)
+
+    @property
+    def kernel_shape(self) -> Shape:
+        """The axes of a weight between its channels."""
+        return self.size if self.taps is None else (len(self.taps),)
 
     @property
     def offsets(self) -> int:
-        return math.prod(self.size)
+        return math.prod(self.kernel_shape)
+
+    @property
+    def positions(self) -> list[Shape]:
+        """Where each offset lies in the window."""
+        box = list(itertools.product(*map(range, self.size)))
+        return box if self.taps is None else [box[tap] for tap in self.taps]
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the window has a centre, about which offset k mirrors offset K - 1 - k."""
+        taps, last = self.taps or (), math.prod(self.size) - 1
+        return last % 2 == 0 and all(tap + other == last for tap, other in zip(taps, taps[::-1], strict=True))
 
     @property
     def centre(self) -> int:
-        """The offset that joins a site to itself in a submanifold convolution."""
+        """The offset of the box that joins a site to itself in a submanifold convolution."""
         offset = 0
         for size in self.size:
             offset = offset * size + (size - 1) // 2
@@ -131,4 +180,7 @@ class Geometry(NamedTuple):
     def __str__(self) -> str:
         text = f"kernel_size={self.size}, stride={self.stride}, padding={self.padding}, dilation={self.dilation}"
         extra = "output_padding" if self.kind == "transposed" else "end_padding"
+        if self.taps is not None:
+            is_cross = self.is_symmetric and self.positions == cross(self.size)
+            text += ", taps='cross'" if is_cross else f", {len(self.taps)} taps"
         return text + ", floor=True" * self.floor + f", {extra}={self.output_padding}" * any(self.output_padding)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernel_maps.box import MAX_COORDINATE
-from kernel_maps.geometry import Geometry, Kind, PerAxis, per_axis
+from kernel_maps.geometry import Geometry, Kind, PerAxis, Taps, per_axis
 from kernel_maps.map_tables import MapTables
 from kernel_maps.sites import owned_coords
 from kernel_maps.sorted_sites import SortedSites
@@ -35,7 +35,7 @@ class KernelMap:
     def pairs(self, k: int) -> tuple[Tensor, Tensor]:
         """The int64 input rows and output rows of offset `k`, by ascending output and then input.
 
-        Offsets are counted with the last axis fastest. A row repeats only where coordinates do.
+        A box's offsets are counted with the last axis fastest. A row repeats only where coordinates do.
         """
         if not 0 <= k < self.num_offsets:
             raise IndexError(f"offset {k} is outside this map's {self.num_offsets} offsets")
@@ -77,19 +77,21 @@ def build(
     submanifold: bool = False,
     transposed: bool = False,
     shape: PerAxis | None = None,
+    taps: Taps = None,
 ) -> KernelMap:
     """The map of one convolution over `coords` ([rows, 1 + D], the sample first), on their device.
 
     Output `o` exists where some input equals `o * stride - padding + tap * dilation`; `transposed` swaps
     the two roles, and `submanifold` centres the window on each input row. `shape` bounds the inputs, and
-    through the rule of dense convolution the outputs.
+    through the rule of dense convolution the outputs. `taps` keeps some of the window's offsets: "cross", or the
+    position of each.
     """
     if submanifold and transposed:
         raise ValueError("a map is submanifold or transposed, not both")
     coords = owned_coords(coords)
     ndim = coords.shape[1] - 1
     kind: Kind = "submanifold" if submanifold else "transposed" if transposed else "regular"
-    geometry = Geometry.of(kind, ndim, kernel_size, stride, padding, dilation)
+    geometry = Geometry.of(kind, ndim, kernel_size, stride, padding, dilation, taps=taps)
     bounds = None if shape is None else per_axis("shape", shape, ndim, 1, MAX_COORDINATE)
     return KernelMap(
         MapTables.generate(SortedSites.index(coords, bounds, None), geometry, geometry.output_shape(bounds))

@@ -37,8 +37,7 @@ class MapTables:
         """The map onto the outputs that the geometry itself gives."""
         if geometry.kind == "submanifold":
             return cls(inputs, inputs, geometry)
-        inputs.streams.join()
-        return cls(inputs, inputs.generate(geometry.reach, output_shape), geometry)
+        return cls(inputs, inputs.reached(geometry, output_shape), geometry)
 
     @classmethod
     def between(cls, inputs: Sites, outputs: Sites, geometry: Geometry) -> "MapTables":
@@ -55,7 +54,10 @@ class MapTables:
         found = self._gathers.get(reverse)
         if found is None:
             build = self._submanifold if self.geometry.kind == "submanifold" else self._resampling
-            found = self._gathers[reverse] = build(reverse)
+            found, taps = build(reverse), self.geometry.taps
+            if taps is not None and not found.mirrored:
+                found = found._replace(table=found.table.select(taps))
+            self._gathers[reverse] = found
         return found
 
     def windows(self, reverse: bool) -> Gather:
@@ -79,7 +81,7 @@ class MapTables:
 
     def _mostly_empty(self) -> bool:
         geometry, outputs = self.geometry, self.outputs
-        if geometry.kind != "regular" or geometry.offsets < _MOSTLY_EMPTY or outputs.lists_pairs:
+        if geometry.kind != "regular" or geometry.taps or geometry.offsets < _MOSTLY_EMPTY or outputs.lists_pairs:
             return False
         few = geometry.offsets >= _MOSTLY_EMPTY * math.prod(geometry.windows_per_site)
         return few and outputs.rows > 0 and not outputs.has_duplicates
@@ -109,8 +111,7 @@ class MapTables:
 
     def _submanifold(self, reverse: bool) -> Gather:
         sites = self.inputs
-        symmetric = not sites.has_duplicates and all(size % 2 for size in self.geometry.size)
-        if reverse and (symmetric or self.geometry.offsets == 1):
+        if reverse and self.geometry.is_symmetric and (not sites.has_duplicates or self.geometry.offsets == 1):
             return Gather(self.gather(False).table, mirrored=True)
         table = sites.search(sites, self.geometry, toward_fine=not reverse)
         if not sites.has_duplicates:

@@ -9,6 +9,7 @@ from torch import Tensor
 from kernel_maps.box import Box
 from kernel_maps.duplicates import Duplicates
 from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
+from kernel_maps.segments import group_by_first_appearance
 from kernel_maps.streams import StreamOrder
 from kernel_maps.table import ROW_ALIGNMENT, Table
 
@@ -67,7 +68,7 @@ class Sites(ABC):
 
     @abstractmethod
     def search(self, queries: "Sites", geometry: Geometry, toward_fine: bool) -> Table:
-        """For each offset and query, the first of these rows in the query's window."""
+        """For each offset of the whole box and each query, the first of these rows in the query's window."""
 
     def windows_around(self, queries: "Sites", geometry: Geometry) -> Table:
         """For each query, the rows whose windows hold it. The table's lines need not stand for offsets."""
@@ -75,7 +76,33 @@ class Sites(ABC):
 
     @abstractmethod
     def generate(self, geometry: Geometry, output_shape: Shape | None) -> "Sites":
-        """The output sites within `output_shape`, ordered by the first (row, offset) that reaches each."""
+        """The output sites of a box within `output_shape`, ordered by the first (row, offset) that reaches each."""
+
+    def reached(self, geometry: Geometry, output_shape: Shape | None) -> "Sites":
+        """As `generate`, for any kernel and either rule for its sites."""
+        self.streams.join()
+        if geometry.reach.taps is None:
+            return self.generate(geometry.reach, output_shape)
+        box, coords = self.box.reached_by(geometry, output_shape).check(), self.coords.long()[:, None]
+        stride, padding, dilation = (coords.new_tensor((0, *values)) for values in geometry[2:5])
+        stride[0] = 1
+        shifts = coords.new_tensor([(0, *position) for position in geometry.positions]) * dilation - padding
+        if geometry.kind == "transposed":
+            found = (coords * stride + shifts).flatten(0, 1)
+        else:
+            corners = (coords - shifts).flatten(0, 1)
+            found = corners[(corners % stride == 0).all(1)] // stride
+        found = found[((found >= found.new_tensor(box.low)) & (found <= found.new_tensor(box.high))).all(1)]
+        first, _ = group_by_first_appearance(box.keys(found))
+        check_rows(len(first))
+        return self.index(found[first].to(box.dtype(self.coords.dtype)), output_shape, None)
+
+    def rows_around(self, queries: "Sites", size: int) -> Tensor:
+        """[size^D, queries]: the first of these rows at each site of the cube that starts at a query, or -1."""
+        self.streams.join()
+        queries.streams.join()
+        cube = Geometry.of("submanifold" if size == 1 else "regular", self.coords.shape[1] - 1, size)
+        return self.search(queries, cube, True).entries[:, : queries.rows].long()
 
     @cached_property
     def duplicates(self) -> Duplicates:
@@ -83,5 +110,4 @@ class Sites(ABC):
 
     def first_rows(self) -> Tensor:
         """For each row, the first of its site."""
-        itself = Geometry.of("submanifold", self.coords.shape[1] - 1, 1)
-        return self.search(self, itself, True).entries[0, : self.rows].long()
+        return self.rows_around(self, 1)[0]

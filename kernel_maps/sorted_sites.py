@@ -1,6 +1,7 @@
 """Neighbour search in plain torch, by binary search over sorted keys."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -57,7 +58,7 @@ class SortedSites(Sites):
     def search(self, queries: Sites, geometry: Geometry, toward_fine: bool) -> Table:
         if not (self.rows and queries.rows):
             nothing = self._keys[:0]
-            return ListedTable([(nothing, nothing)] * geometry.offsets, queries.rows, geometry.size)
+            return ListedTable([(nothing, nothing)] * math.prod(geometry.size), queries.rows, geometry.size)
         pairs: list[tuple[Tensor, Tensor]] = []
         for rows, keys in _window_keys(queries.coords, geometry, toward_fine, self.box):
             at = torch.searchsorted(self._keys, keys).clamp_(max=self.rows - 1)

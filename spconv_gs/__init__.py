@@ -3,12 +3,14 @@
 from spconv_gs import convert, io, migration, models, nn, stored_classes
 from spconv_gs.backends import use_backend
 from spconv_gs.batching import collate
+from spconv_gs.functional.lookup import coarsen, isin, lookup, take
 from spconv_gs.functional.pool import broadcast
 from spconv_gs.gemm import gs_gemm
 from spconv_gs.indices import row_indices
 from spconv_gs.inference import optimize, report, unoptimize
 from spconv_gs.prefetch import build_maps
 from spconv_gs.tensor import SparseTensor, cat
+from spconv_gs.tensor import united as union
 from spconv_gs.voxelization import devoxelize, voxelize
 
 stored_classes.register()
@@ -20,16 +22,21 @@ __all__ = [
     "broadcast",
     "build_maps",
     "cat",
+    "coarsen",
     "collate",
     "convert",
     "devoxelize",
     "gs_gemm",
     "io",
+    "isin",
+    "lookup",
     "models",
     "nn",
     "optimize",
     "report",
     "row_indices",
+    "take",
+    "union",
     "unoptimize",
     "use_backend",
     "voxelize",

@@ -8,13 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_maps.geometry import Geometry
+from kernel_maps.geometry import Geometry, Shape
 from spconv_gs.compiling import is_compiling
 from spconv_gs.custom_ops import grids as operators
 from spconv_gs.grid import Grid, Origin
 
 # Joining parents costs read-backs, so it waits for an inverse layer. But a running sum must not keep them all alive.
 _MOST_ORIGINS = 4
+
+
+def undoes(geometry: Geometry, origin: Origin) -> bool:
+    """Whether an inverse layer has the kind and the window of the layer that made a grid. Their taps may differ."""
+    return tuple(origin.geometry)[:5] == tuple(geometry)[:5]  # Torch 2.7 cannot trace a named slice.
 
 
 def undone_by(grid: Grid, geometry: Geometry) -> Origin:
@@ -28,8 +33,7 @@ def undone_by(grid: Grid, geometry: Geometry) -> Origin:
             f"an inverse layer undoes a regular convolution or pool, but this tensor's grid comes from {source}. "
             "Use ConvTranspose to generate new sites"
         )
-    window = tuple(geometry)[:5]  # Torch 2.7 cannot trace a named slice.
-    undone = [origin for origin in regular if tuple(origin.geometry)[:5] == window]
+    undone = [origin for origin in regular if undoes(geometry, origin)]
     if not undone:
         made_by = " or ".join(str(origin.geometry) for origin in regular)
         raise ValueError(f"the inverse layer has {geometry}, but the layer that it would undo had {made_by}")
@@ -60,21 +64,22 @@ def with_ancestry_of(grids: Sequence[Grid]) -> Grid:
     return _with_origins(grids[0], _merged(grids))
 
 
-def shared(first: Grid, second: Grid) -> Grid:
-    """The grid of a sum on the same voxels, with the wider of their bounds."""
+def shared(first: Grid, second: Grid, same_order: bool = True) -> Grid:
+    """The grid of a sum on the same voxels, with the wider of their bounds. The rows are in the first's order."""
     if is_compiling() or (first.shape, first.given_batch_size) == (second.shape, second.given_batch_size):
         return with_ancestry_of((first, second))
     wider = max(first, second, key=lambda grid: grid.shape or ())
-    return Grid(wider.level, _batch_size((first, second)), _merged((first, second)))
+    batch_size, origins = _batch_size((first, second)), _merged((first, second))
+    if same_order or wider is first:
+        return Grid(wider.level, batch_size, origins)
+    return Grid.from_coords(first.coords, wider.shape, batch_size, *origins)
 
 
 def union(first: Grid, second: Grid) -> tuple[Grid, Tensor]:
     """The sites of both grids, and the row there of each of their rows."""
     if first.shape != second.shape:
         raise ValueError(f"a union needs grids of one shape, got {first.shape} and {second.shape}")
-    for one in first.origins or (None,):
-        for other in second.origins or (None,):
-            _check_voxel_sizes(_descent(first, one), _descent(second, other))
+    check_voxel_sizes(first, second, "a union", (1,) * first.ndim)
     coords, row_of = operators.united(first.coords, second.coords)
     return Grid.from_coords(coords, first.shape, _batch_size((first, second)), *_merged((first, second))), row_of
 
@@ -120,9 +125,20 @@ def _descent(grid: Grid, origin: Origin | None) -> _Descent:
     return grid, products["transposed"], products["regular"]
 
 
-def _check_voxel_sizes(first: _Descent, second: _Descent) -> None:
-    (first_root, first_finer, first_coarser), (second_root, second_finer, second_coarser) = first, second
-    axes = list(zip(first_coarser, first_finer, second_coarser, second_finer, strict=True))
-    if first_root.shares_level(second_root) and any(a * d != b * c for a, b, c, d in axes):
-        sizes = " and ".join(" x ".join(str(Fraction(*axis[at : at + 2])) for axis in axes) for at in (0, 2))
-        raise ValueError(f"a union needs voxels of one size, but strides have made them {sizes}")
+def stride_of(grid: Grid) -> tuple[Any, ...]:
+    """The size of its voxels, in those of the grid that it leads back to: integers, or else fractions."""
+    _, finer, coarser = _descent(grid, grid.origins[0] if grid.origins else None)
+    return tuple(Fraction(a, b) if a % b else a // b for a, b in zip(coarser, finer, strict=True))
+
+
+def check_voxel_sizes(first: Grid, second: Grid, user: str, factors: Shape) -> None:
+    """Raises if both lead back to one grid, and the first's voxels are not `factors` times the second's."""
+    for one in first.origins or (None,):
+        for other in second.origins or (None,):
+            first_root, first_finer, first_coarser = _descent(first, one)
+            second_root, second_finer, second_coarser = _descent(second, other)
+            axes = list(zip(first_coarser, first_finer, second_coarser, second_finer, factors, strict=True))
+            if first_root.shares_level(second_root) and any(a * d != b * c * n for a, b, c, d, n in axes):
+                sizes = " and ".join(" x ".join(str(Fraction(*axis[at : at + 2])) for axis in axes) for at in (0, 2))
+                wanted = "of one size" if max(factors) == 1 else f"whose sizes differ by the factor {factors}"
+                raise ValueError(f"{user} needs voxels {wanted}, but strides have made them {sizes}")

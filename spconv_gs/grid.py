@@ -1,10 +1,12 @@
 """A grid owns coordinates, knows the grid that it came from, and leads to its maps."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from kernel_maps.box import MAX_COORDINATE, Box
 from kernel_maps.geometry import Geometry, PerAxis, Shape, per_axis
@@ -111,6 +113,24 @@ class Grid:
         """Some of the rows, with this grid's ancestry."""
         return Grid.from_coords(self.coords[rows], self.shape, self.batch_size, *self.origins)
 
+    def rows_by_sample(self, samples: int) -> tuple[Tensor, ...]:
+        """The rows of each of the first `samples` samples, ascending."""
+        self.checked_box(self.shape)
+        sample = self.coords[:, 0]
+        return sample.argsort(stable=True).split(sample.bincount(minlength=samples).tolist())[:samples]
+
+    def split(self, rows: Sequence[Tensor], done: dict["Grid", list["Grid"]]) -> list["Grid"]:
+        """Each sample, from its `rows`, as sample 0 of a grid with its part of the ancestry. `done` starts empty."""
+        for parent, _ in self.origins:
+            if parent not in done:
+                done[parent] = parent.split(parent.rows_by_sample(len(rows)), done)
+        coords, grids = self.coords.clone(), []
+        coords[:, 0] = 0
+        for sample, its_rows in enumerate(rows):
+            origins = [Origin(done[parent][sample], geometry) for parent, geometry in self.origins]
+            grids.append(Grid.from_coords(coords[its_rows], self.shape, 1, *origins))
+        return grids
+
     def check_alike(self, other: "Grid", operation: str) -> None:
         if other.device != self.device:
             raise ValueError(f"{operation} needs one device, got {self.device} and {other.device}")
@@ -152,6 +172,33 @@ def _stored_grid(coords: Tensor, shape: Shape | None, batch_size: int | None, or
 
 
 serialization.READERS["grid"] = _stored_grid
+
+
+def traced_coords(grid: Grid) -> Tensor:
+    """What stands for a grid in the operators."""
+    if isinstance(grid.level, TracedLevel):
+        return grid.level.coords
+    return operators.grid(grid.level.coords, _sizes(grid), grid.given_batch_size, True)
+
+
+def _sizes(grid: Grid) -> list[int] | None:
+    return None if grid.shape is None else list(grid.shape)
+
+
+def traced_outputs(grid: Grid, coords: Tensor, geometry: Geometry, dtype: torch.dtype) -> Grid:
+    """In a graph, the grid of a layer's output. `coords` stands for `grid`, and `dtype` chooses the back end."""
+    # Branches with one geometry share a level, so that the graph knows their rows to be the same.
+    children = grid.level.children if isinstance(grid.level, TracedLevel) and not is_dynamo_compiling() else {}
+    level = children.get(key := tuple(encode(geometry)))
+    if level is None:
+        shape = geometry.output_shape(grid.shape, False)
+        if geometry.taps is None or geometry.floor:
+            outputs = operators.generate(coords, list(key), _sizes(grid), dtype)
+        else:
+            outputs = operators.generate_by_taps(coords, list(key), _sizes(grid), dtype)
+            outputs = operators.grid(outputs, None if shape is None else list(shape), None, True)
+        level = children[key] = TracedLevel(outputs, shape, None)
+    return Grid(level, grid.given_batch_size, (Origin(grid, geometry),))
 
 
 def traced_sizes(shape: Any) -> list[Any]:

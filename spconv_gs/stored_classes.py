@@ -39,6 +39,7 @@ def register() -> None:
         _by_state(f"nn.{name}", getattr(nn, name))
     _by_state("models.MinkUNet", minkunet.MinkUNet)
     _by_state("block of MinkUNet", minkunet._Block)
+    _by_state("bottleneck of MinkUNet", minkunet._Bottleneck)
     _by_state("optimized model", Optimized)
     _by_parts("optimized forward", Runner, _own_arguments)
     _by_parts("geometry", Geometry, lambda geometry: [encode(geometry)], serialization.stored_geometry)

@@ -1,7 +1,9 @@
 """Features on a grid of voxels."""
 
+import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, SupportsIndex
 
 import torch
@@ -11,15 +13,17 @@ from torch.compiler import is_dynamo_compiling
 from kernel_maps.box import MAX_COORDINATE
 from kernel_maps.geometry import MAX_DIMENSIONS, PerAxis, Shape, per_axis
 from kernel_maps.segments import sum_rows
-from spconv_gs import _torch, ancestry, pytree, serialization
+from spconv_gs import _torch, ancestry, matching, pytree, serialization
+from spconv_gs.arithmetic import Arithmetic
 from spconv_gs.autograd.dense import densified
 from spconv_gs.compiling import is_compiling
 from spconv_gs.conversions import Conversions
 from spconv_gs.custom_ops import grids as operators
 from spconv_gs.grid import Grid, traced_sizes
+from spconv_gs.indices import plain
 
 
-class SparseTensor(Conversions):
+class SparseTensor(Conversions, Arithmetic):
     """`features` [rows, channels] at `coords` [rows, 1 + D], whose column 0 is the sample.
 
     Without `shape` the grid is unbounded and coordinates may be negative. `batch_size` defaults to the
@@ -80,6 +84,11 @@ class SparseTensor(Conversions):
         return self._grid.batch_size
 
     @property
+    def stride(self) -> tuple[Any, ...]:
+        """The size of a voxel on each axis, in those of the coordinates that it came from. It may be a `Fraction`."""
+        return ancestry.stride_of(self._grid)
+
+    @property
     def device(self) -> torch.device:
         return self._grid.device
 
@@ -109,23 +118,67 @@ class SparseTensor(Conversions):
         """The hook behind `DataLoader(pin_memory=True)`."""
         return on_grid(self._features.pin_memory(), self._grid.pinned())
 
-    def __add__(self, other: "SparseTensor") -> "SparseTensor":
-        """Row by row on the same voxels. Otherwise on their union, this tensor's sites first.
+    def _combined(self, function: Callable[[Any, Any], Any], other: "SparseTensor") -> "SparseTensor":
+        """A sum or difference lies on the union of the voxels, this tensor's sites first. The rest need the same ones.
 
         An inverse layer leads back to the inputs of both.
         """
-        if not isinstance(other, SparseTensor):
-            return NotImplemented
         grid = self._grid
+        if function is operator.matmul:
+            return NotImplemented
+        if function is not operator.add and function is not operator.sub:
+            features = other._rows_on(grid, "a product, quotient or power")
+            if features.shape[1] != 1 and self._features.shape[1] != 1:
+                check_channels(other, "a product, quotient or power with this tensor", self._features.shape[1])
+            return on_grid(function(self._features, features), ancestry.with_ancestry_of((grid, other._grid)))
         grid.check_alike(other._grid, "adding")
         check_channels(other, "adding to this tensor", self._features.shape[1])
         if grid is other._grid:
-            return on_grid(self._features + other._features, grid)
+            return on_grid(function(self._features, other._features), grid)
         if grid.has_voxels_of(other._grid):
-            return on_grid(self._features + other._features, ancestry.shared(grid, other._grid))
+            return on_grid(function(self._features, other._features), ancestry.shared(grid, other._grid))
         grid, row_of = ancestry.union(grid, other._grid)
-        features = torch.cat([self._features, other._features])
+        features = torch.cat([self._features, other._features if function is operator.add else -other._features])
         return on_grid(sum_rows(features, row_of, grid.rows).to(features.dtype), grid)
+
+    def __len__(self) -> int:
+        return self._features.shape[0]
+
+    def __bool__(self) -> bool:
+        """True even without voxels, so that `if residual:` asks only whether there is one."""
+        return True
+
+    # Python would otherwise iterate by `__getitem__`.
+    __iter__ = None
+
+    def __getitem__(self, index: Any) -> "SparseTensor":
+        """`x[rows]` or `x[rows, channels]`, each a mask, indices or a slice. It keeps the ancestry, as `prune` does."""
+        rows, *channels = index if isinstance(index, tuple) and index else (index,)
+        if len(channels) > 1 or any(
+            isinstance(part, Integral) or getattr(part, "ndim", 1) != 1 for part in (rows, *channels)
+        ):
+            raise IndexError(
+                "a sparse tensor takes x[rows] or x[rows, channels], each a slice or a one-dimensional mask or list "
+                "of indices. x.unbind() gives its samples, and x.features[...] single rows or channels"
+            )
+        x = self.with_features(self._features[:, channels[0]]) if channels else self
+        if rows is ... or (isinstance(rows, slice) and rows == slice(None)):
+            return x
+        if isinstance(rows, Tensor) and rows.dtype == torch.bool:
+            return x.prune(rows)
+        rows = torch.arange(x._features.shape[0], device=x.device)[rows if is_compiling() else plain(rows)]
+        return on_grid(matching.selected(x._features, rows), x._grid.select(rows))
+
+    def rows_by_sample(self) -> tuple[Tensor, ...]:
+        """For each sample, the numbers of its rows, ascending."""
+        return self._grid.rows_by_sample(self.batch_size)
+
+    def unbind(self) -> tuple["SparseTensor", ...]:
+        """Each sample as a batch of one, with its row order and its ancestry. `collate` joins them again."""
+        if not (rows := self.rows_by_sample()):
+            return ()
+        parts = self._features.index_select(0, torch.cat(rows)).split([len(part) for part in rows])
+        return tuple(map(on_grid, parts, self._grid.split(rows, {})))
 
     def prune(self, keep: Tensor) -> "SparseTensor":
         """The rows where the mask `keep` is true. An inverse layer still leads from them to the finer grid."""
@@ -143,11 +196,10 @@ class SparseTensor(Conversions):
         return self
 
     def _rows_on(self, grid: Grid, user: str) -> Tensor:
-        """The features, once their voxels are known to be those of `grid`."""
+        """The features, in the row order of `grid`, which must have the same voxels."""
         if grid.level is self._grid.level:
             return self._features
-        grid.check_alike(self._grid, user)
-        return operators.on_same_voxels(self._features, self._grid.coords, grid.coords, user)
+        return matching.in_order_of(self._features, self._grid, grid, user)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if type(self) is not SparseTensor:
@@ -166,6 +218,11 @@ def on_grid(features: Tensor, grid: Grid) -> SparseTensor:
     return tensor
 
 
+def voxels_of(chosen: Any) -> Any:
+    """The grid of a sparse tensor. Coordinates and None stay as they are."""
+    return chosen._grid if isinstance(chosen, SparseTensor) else chosen
+
+
 def check_sparse(x: object, user: str) -> None:
     if not isinstance(x, SparseTensor):
         raise TypeError(f"{user} takes a SparseTensor, got {type(x).__name__}")
@@ -177,18 +234,38 @@ def check_channels(x: SparseTensor, user: str, channels: int) -> None:
         raise ValueError(f"{user} takes {channels} channels but the features have {x._features.shape[1]}")
 
 
-def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
-    """Join the channels of tensors that have the same voxels in the same order."""
-    if not tensors:
-        raise ValueError("cat needs at least one tensor")
-    check_sparse(tensors[0], "cat")
+def cat(tensors: Sequence[SparseTensor], *, union: bool = False) -> SparseTensor:
+    """Join the channels of tensors that have the same voxels, in the first one's row order.
+
+    With `union` they may have any voxels, and each gives zeros where it has none.
+    """
+    _check_all(tensors, "cat")
+    tensors = united(tensors) if union else tensors
     grids, parts = [grid := tensors[0]._grid], [tensors[0]._features]
     for tensor in tensors[1:]:
-        check_sparse(tensor, "cat")
-        parts.append(tensor._rows_on(grid, "cat"))
+        parts.append(tensor._rows_on(grid, "cat without union=True"))
         if tensor._grid is not grid:
             grids.append(tensor._grid)
     return on_grid(torch.cat(parts, 1), ancestry.with_ancestry_of(grids) if len(grids) > 1 else grid)
+
+
+def united(tensors: Sequence[SparseTensor]) -> list[SparseTensor]:
+    """Each tensor on the voxels that their sum would have, with zeros where it had none."""
+    _check_all(tensors, "union")
+    if all(x._grid is tensors[0]._grid for x in tensors):
+        return list(tensors)
+    grid, rows = matching.union([x._grid for x in tensors])
+    placed = zip(tensors, rows, strict=True)
+    return [on_grid(sum_rows(x._features, row_of, grid.rows).to(x.dtype), grid) for x, row_of in placed]
+
+
+def _check_all(tensors: Sequence[SparseTensor], user: str) -> None:
+    if isinstance(tensors, SparseTensor):
+        raise TypeError(f"{user} takes a list of SparseTensors, got one alone")
+    if not tensors:
+        raise ValueError(f"{user} needs at least one tensor")
+    for tensor in tensors:
+        check_sparse(tensor, user)
 
 
 def checked_features(features: Tensor, grid: Grid) -> Tensor:

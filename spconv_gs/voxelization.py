@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from kernel_maps.segments import accumulator_dtype, group_by_first_appearance, s
 from spconv_gs import backends
 from spconv_gs.autograd.function import untransformed, unwrapped_coords
 from spconv_gs.grid import Grid
-from spconv_gs.indices import indices_into
+from spconv_gs.indices import NOT_INDICES, indices_into, marked_in_place
+from spconv_gs.matching import rows_around
+from spconv_gs.reductions import Reduce, majority, reduce_rows
 from spconv_gs.tensor import SparseTensor, check_sparse
 
 # With so many floats to a voxel's side, rounding to them moves at most 1 point in 32 into the next voxel.
@@ -27,33 +29,42 @@ def voxelize(
     voxel_size: float | Sequence[float],
     batch: Tensor | None = None,
     *,
-    reduce: Literal["mean", "max", "first"] = "mean",
-) -> tuple[SparseTensor, Tensor]:
+    reduce: Reduce = "mean",
+    labels: Tensor | None = None,
+    ignore_label: int | None = None,
+    return_counts: bool = False,
+) -> tuple[Any, ...]:
     """Put `points` [n, D] into the voxels `floor(points / voxel_size)`, in order of first appearance.
 
-    `batch` [n] gives each point's sample. Returns the tensor and each point's row in it. The division
-    has the precision of `points`, and at least float32. Points whose dtype is too coarse for the voxels are refused.
+    `batch` [n] gives each point's sample. Returns the tensor and each point's row in it. With `labels`, [n] or [n, k],
+    each voxel's most frequent one follows: the smallest of those that tie, and `ignore_label` only where it has no
+    other. With `return_counts`, the number of its points comes last.
+
+    The division has the precision of `points`, and at least float32. Points whose dtype is too coarse for the voxels
+    are refused.
     """
     _check_rows(points, batch, features=(features, 2))
+    if labels is not None:
+        _check_rows(points, None, labels=(labels, 2 if getattr(labels, "ndim", 1) > 1 else 1))
+    elif ignore_label is not None:
+        raise ValueError("ignore_label applies to labels, and none were given")
     with untransformed():
         coords = _coords(_in_voxels(unwrapped_coords(points).detach(), voxel_size), batch)
         box = Box.around(coords).check()
         first, inverse = group_by_first_appearance(box.keys(coords))
-    if reduce == "mean":
-        if not features.is_floating_point():
-            raise TypeError(f"cannot average {features.dtype} features: convert them, or pass reduce='first'")
-        counts = inverse.bincount(minlength=len(first))
-        pooled = (sum_rows(features, inverse, len(first)) / counts[:, None]).to(features.dtype)
-    elif reduce == "max":
-        # Torch's gradient counts the start value among the ties, so start from one that cannot tie.
-        start = features.new_full((len(first), features.shape[1]), torch.nan if features.is_floating_point() else 0)
-        pooled = start.scatter_reduce(0, inverse[:, None].expand_as(features), features, "amax", include_self=False)
-    elif reduce == "first":
-        pooled = features[first]
-    else:
-        raise ValueError(f"reduce must be 'mean', 'max' or 'first', got {reduce!r}")
-    x = SparseTensor(pooled, coords[first].to(box.dtype(torch.int32)))
-    return x, indices_into(x._grid.coords, inverse)
+    pooled = features[first] if reduce == "first" else reduce_rows(features, inverse, len(first), reduce)
+    x, extras = SparseTensor(pooled, coords[first].to(box.dtype(torch.int32))), []
+    if labels is not None:
+        winners = majority(labels if labels.ndim == 2 else labels[:, None], inverse, len(first), ignore_label)
+        extras.append(winners.view(len(first), *labels.shape[1:]))
+    if return_counts:
+        extras.append(inverse.bincount(minlength=len(first)))
+    return x, indices_into(x._grid.coords, inverse), *(marked_in_place(values, NOT_INDICES) for values in extras)
+
+
+def corner_rows(grid: Grid, corners: Tensor) -> Tensor:
+    """The first rows at `corners + {0, 1}^D`, as [2^D, n] with the last axis fastest, and -1 where there is none."""
+    return rows_around(grid, Grid.from_coords(corners, None, None), 2)
 
 
 def devoxelize(

@@ -53,11 +53,19 @@ def _(coords: Tensor, shape: list[int] | None, batch_size: int | None, owned: bo
 @operator
 def generate(coords: Tensor, geometry: list[int], shape: list[int] | None, dtype: torch.dtype) -> Tensor:
     """The output sites of a layer over a grid of `shape`. `dtype` is the features', and chooses the back end."""
+    return _generated(coords, geometry, shape, dtype)
+
+
+@operator
+def generate_by_taps(coords: Tensor, geometry: list[int], shape: list[int] | None, dtype: torch.dtype) -> Tensor:
+    """The same where chosen taps decide the sites, which no back end can find without a read-back."""
+    return _generated(coords, geometry, shape, dtype)
+
+
+def _generated(coords: Tensor, geometry: list[int], shape: list[int] | None, dtype: torch.dtype) -> Tensor:
     window = decode(tuple(geometry))
     output_shape = window.output_shape(None if shape is None else tuple(shape))
-    inputs = level_of(coords).sites(backends.choose(coords.device, dtype))
-    inputs.streams.join()
-    sites = inputs.generate(window.reach, output_shape)
+    sites = level_of(coords).sites(backends.choose(coords.device, dtype)).reached(window, output_shape)
     _check_level(sites.rows)
     if sites.coords.dtype != coords.dtype:
         raise ValueError(f"coordinates grow to {sites.box.high[1:]}, beyond int32: give a compiled model int64 coords")
@@ -65,6 +73,7 @@ def generate(coords: Tensor, geometry: list[int], shape: list[int] | None, dtype
 
 
 @generate.register_fake
+@generate_by_taps.register_fake
 def _(coords: Tensor, geometry: list[int], shape: list[int] | None, dtype: torch.dtype) -> Tensor:
     return coords.new_empty(_unknown_rows(), coords.shape[1])
 
@@ -162,30 +171,6 @@ def _widest(parts: list[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, [part.dtype for part in parts])
 
 
-def _on_same_voxels(features: Tensor, coords: Tensor, onto: Tensor, user: str) -> Tensor:
-    """`features`, once their `coords` are known to equal `onto`."""
-    if coords.shape != onto.shape or not bool((coords == onto).all()):
-        rows = f"{len(onto)} and {len(coords)} rows"
-        raise ValueError(f"{user} needs the same voxels in the same order, but the coordinates differ ({rows})")
-    return features
-
-
-@operator
-def same_rows(features: Tensor, coords: Tensor, onto: Tensor, user: str) -> Tensor:
-    return _on_same_voxels(features, coords, onto, user).clone(memory_format=torch.contiguous_format)
-
-
-@same_rows.register_fake
-def _(features: Tensor, coords: Tensor, onto: Tensor, user: str) -> Tensor:
-    return features.new_empty(onto.shape[0], features.shape[1])
-
-
-same_rows.register_autograd(
-    lambda ctx, gradient: (same_rows(gradient, *ctx.saved_tensors, "a gradient"), None, None, None),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[2], inputs[1]),
-)
-
-
 @operator
 def dense(features: Tensor, coords: Tensor, batch_size: int, shape: list[int]) -> Tensor:
     with torch.no_grad():
@@ -205,4 +190,3 @@ dense.register_autograd(
 kept_rows = eager_or_traced(_kept_rows, select)
 united = eager_or_traced(_united, union)
 enclosing = eager_or_traced(_enclosing, enclose)
-on_same_voxels = eager_or_traced(_on_same_voxels, same_rows)

@@ -28,7 +28,7 @@ def conv(
     inverse: bool = False,
     onto: Onto = None,
 ) -> tuple[Tensor, Grid]:
-    """Convolve with `weight` [out, *kernel, in / groups]."""
+    """Convolve with `weight` [out, *kernel, in / groups], whose kernel is one axis if the geometry has taps."""
     if is_compiling():
         features = _checked_and_cast(features, grid, weight, bias, geometry, groups)
         inputs, outputs, grid = traced_map(grid, geometry, features.dtype, inverse, onto)
@@ -59,6 +59,7 @@ def prepare(
         (autocast or dtype) is torch.float32 and planning.fp32_precision(),
         autocast,
         geometry.size,
+        geometry.taps,
         groups,
         grid.ndim,
         device,
@@ -101,9 +102,9 @@ def _checked_and_cast(
     checked_features(features, grid)
     check_axes(geometry, grid.ndim)
     size, dtype = weight.shape, features.dtype
-    if size[1:-1] != geometry.size or size[0] % groups:
+    if size[1:-1] != geometry.kernel_shape or size[0] % groups:
         raise ValueError(
-            f"weight must be [out, *kernel, in / groups] with kernel {geometry.size} and {groups} group(s), "
+            f"weight must be [out, *kernel, in / groups] with kernel {geometry.kernel_shape} and {groups} group(s), "
             f"got shape {tuple(size)}"
         )
     _check_channels(features, size[-1] * groups)

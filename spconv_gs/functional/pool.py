@@ -11,26 +11,32 @@ from spconv_gs.autograd.samples import Samples
 from spconv_gs.compiling import is_compiling
 from spconv_gs.custom_ops import pool as operators
 from spconv_gs.custom_ops.cache import encode
-from spconv_gs.functional.maps import check_axes, eager_map, traced_coords, traced_map
+from spconv_gs.functional.maps import Onto, check_axes, eager_map, traced_map
+from spconv_gs.grid import traced_coords
 from spconv_gs.tensor import SparseTensor, check_sparse, on_grid
 
 Reduction = Literal["max", "mean", "sum"]
 
 
 def pool(
-    x: SparseTensor, geometry: Geometry, reduction: Reduction, every_tie: bool = False, inverse: bool = False
+    x: SparseTensor,
+    geometry: Geometry,
+    reduction: Reduction,
+    every_tie: bool = False,
+    inverse: bool = False,
+    onto: Onto = None,
 ) -> SparseTensor:
-    """An `inverse` mean or sum undoes the layer that made `x`."""
+    """An `inverse` mean or sum runs from the windows to their sites: those of `onto`, or those that `x` came from."""
     _check_features(x, "unpooling" if inverse else "pooling")
     check_axes(geometry, x._grid.ndim)
     if is_compiling():
-        inputs, outputs, grid = traced_map(x._grid, geometry, x.dtype, inverse, None)
+        inputs, outputs, grid = traced_map(x._grid, geometry, x.dtype, inverse, onto)
         operands = (x.features, inputs, outputs, encode(geometry))
         if reduction == "max":
             return on_grid(operators.max_pool(*operands, every_tie), grid)
         return on_grid(operators.sum_pool(*operands, inverse, reduction), grid)
     backend = backends.choose(x.device, x.dtype)
-    tables, grid = eager_map(x._grid, geometry, backend, inverse, None)
+    tables, grid = eager_map(x._grid, geometry, backend, inverse, onto)
     if reduction == "max":
         return on_grid(MaxPool(backend, tables, every_tie)(x.features), grid)
     return on_grid(SumPool(backend, tables, inverse, reduction == "mean")(x.features), grid)

@@ -42,6 +42,7 @@ from spconv_gs.nn.pool import (
     Unpool4d,
 )
 from spconv_gs.nn.rowwise import ELU, GELU, Dropout, LayerNorm, LeakyReLU, Linear, ReLU, Sigmoid, SiLU, Tanh
+from spconv_gs.nn.sequential import Sequential, SparseModule
 
 __all__ = [
     "ELU",
@@ -78,8 +79,10 @@ __all__ = [
     "MaxPool3d",
     "MaxPool4d",
     "ReLU",
+    "Sequential",
     "SiLU",
     "Sigmoid",
+    "SparseModule",
     "SubMConv1d",
     "SubMConv2d",
     "SubMConv3d",

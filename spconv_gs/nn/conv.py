@@ -1,19 +1,19 @@
 """Sparse convolution layers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from kernel_maps.geometry import Geometry, Kind, PerAxis, Shape, per_axis
+from kernel_maps.geometry import Geometry, Kind, PerAxis, Shape, Taps, per_axis
 from spconv_gs._torch import weight_and_bias
 from spconv_gs.functional.conv import conv
 from spconv_gs.functional.maps import Onto
 from spconv_gs.nn.layouts import MarksLayout
-from spconv_gs.nn.window import Windowed, check_numbers, geometry_of
-from spconv_gs.tensor import SparseTensor, check_sparse, on_grid
+from spconv_gs.nn.window import Windowed, check_numbers, geometry_of, with_output_size
+from spconv_gs.tensor import SparseTensor, check_sparse, on_grid, voxels_of
 
 
 def weight_shape(in_channels: int, out_channels: int, geometry: Geometry, groups: int) -> Shape:
@@ -21,7 +21,7 @@ def weight_shape(in_channels: int, out_channels: int, geometry: Geometry, groups
     in_channels, out_channels, groups = (per_axis(name, count, 1, 1)[0] for name, count in counts.items())
     if in_channels % groups or out_channels % groups:
         raise ValueError(f"groups={groups} must divide in_channels={in_channels} and out_channels={out_channels}")
-    return (out_channels, *geometry.size, in_channels // groups)
+    return (out_channels, *geometry.kernel_shape, in_channels // groups)
 
 
 def initialise(weight: torch.Tensor, bias: torch.Tensor | None) -> None:
@@ -33,7 +33,10 @@ def initialise(weight: torch.Tensor, bias: torch.Tensor | None) -> None:
 
 
 class _Convolution(Windowed, MarksLayout):
-    """Takes torch.nn's arguments, and holds `weight` as [out, *kernel, in / groups]."""
+    """Takes torch.nn's arguments, and holds `weight` as [out, *kernel, in / groups].
+
+    `taps` keeps a part of the window: "cross", or the position of each tap. The kernel is then one axis of those.
+    """
 
     _kind: ClassVar[Kind]
     _ndim: ClassVar[int]
@@ -56,6 +59,7 @@ class _Convolution(Windowed, MarksLayout):
         dtype: torch.dtype | None = None,
         *,
         floor: bool = False,
+        taps: Taps = None,
     ) -> None:
         super().__init__()
         if padding_mode != "zeros":
@@ -63,7 +67,8 @@ class _Convolution(Windowed, MarksLayout):
                 f"a sparse grid is empty beyond its voxels, so padding_mode is 'zeros', got {padding_mode!r}"
             )
         check_numbers(groups=groups)
-        self._geometry = geometry_of(self._kind, self._ndim, kernel_size, stride, padding, dilation, floor=floor)
+        window = (kernel_size, stride, padding, dilation)
+        self._geometry = geometry_of(self._kind, self._ndim, *window, floor=floor, taps=taps)
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         size = weight_shape(in_channels, out_channels, self._geometry, groups)
         self.weight = nn.Parameter(torch.empty(size, device=device, dtype=dtype))
@@ -122,19 +127,17 @@ class _SubMConv(_Convolution):
         return self._convolved(x, False, None)
 
 
-class _Resampling(_Convolution):
-    def forward(self, x: SparseTensor, onto: SparseTensor | torch.Tensor | None = None) -> SparseTensor:
-        """`onto` chooses the outputs, in the output grid's units: coordinates, or a tensor whose voxels to share."""
-        return self._convolved(x, False, onto._grid if isinstance(onto, SparseTensor) else onto)
-
-
-class _Conv(_Resampling):
+class _Conv(_Convolution):
     """`y[o] = bias + sum over taps j of W[j] @ x[o * stride - padding + j * dilation]`.
 
     Outputs lie wherever a window holds an input or, with `floor`, at `floor(input / stride)` alone.
     """
 
     _kind = "regular"
+
+    def forward(self, x: SparseTensor, onto: SparseTensor | torch.Tensor | None = None) -> SparseTensor:
+        """`onto` chooses the outputs, in the output grid's units: coordinates, or a tensor whose voxels to share."""
+        return self._convolved(x, False, onto if onto is None else voxels_of(onto))
 
 
 class _InverseConv(_Convolution):
@@ -146,11 +149,12 @@ class _InverseConv(_Convolution):
 
     _kind, transposed = "regular", True
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        return self._convolved(x, True, None)
+    def forward(self, x: SparseTensor, onto: SparseTensor | torch.Tensor | None = None) -> SparseTensor:
+        """`onto` chooses other sites of the finer grid, and then `x` may come from anywhere."""
+        return self._convolved(x, True, onto if onto is None else voxels_of(onto))
 
 
-class _ConvTranspose(_Resampling):
+class _ConvTranspose(_Convolution):
     """`y[i * stride - padding + j * dilation] += W[j] @ x[i]`, generating every site that it reaches."""
 
     _kind, transposed = "transposed", True
@@ -169,10 +173,28 @@ class _ConvTranspose(_Resampling):
         padding_mode: str = "zeros",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        taps: Taps = None,
     ) -> None:
         window = (kernel_size, stride, padding, dilation)
-        super().__init__(in_channels, out_channels, *window, groups, bias, padding_mode, device, dtype)
-        self._geometry = geometry_of(self._kind, self._ndim, *window, output_padding)
+        super().__init__(in_channels, out_channels, *window, groups, bias, padding_mode, device, dtype, taps=taps)
+        self._geometry = geometry_of(self._kind, self._ndim, *window, output_padding, taps=taps)
+
+    def forward(
+        self,
+        x: SparseTensor,
+        onto: SparseTensor | torch.Tensor | None = None,
+        *,
+        output_size: Sequence[int] | None = None,
+    ) -> SparseTensor:
+        """`onto` chooses the outputs, as for `Conv`. `output_size` chooses their shape, as in torch."""
+        if output_size is None:
+            return self._convolved(x, False, onto if onto is None else voxels_of(onto))
+        check_sparse(x, "a sparse convolution")
+        if isinstance(onto, SparseTensor):
+            raise ValueError("the tensor given as onto has a shape of its own: leave output_size out")
+        geometry = with_output_size(self._geometry, x._grid.shape, output_size)
+        return on_grid(*conv(x._features, x._grid, *weight_and_bias(self), geometry, self.groups, False, onto))
 
     def reset_parameters(self) -> None:
         self.init_weight(initialise, self.bias)

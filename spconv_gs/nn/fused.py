@@ -9,12 +9,10 @@ from torch import Tensor, nn
 from kernel_maps.geometry import Geometry
 from spconv_gs import ancestry, backends
 from spconv_gs._torch import (
-    AnyBatchNorm,
     buffers,
     children,
     dispatch_modes,
     global_module_hooks,
-    inner_module,
     is_intercepted,
     transformed,
     weight_and_bias,
@@ -25,8 +23,9 @@ from spconv_gs.backends.base import Activation, Norm, NormProblem, Running
 from spconv_gs.compiling import is_compiling
 from spconv_gs.functional.conv import prepare
 from spconv_gs.nn import conv, rowwise
-from spconv_gs.nn.norm import BatchNorm, batch_norm
-from spconv_gs.tensor import SparseTensor, on_grid
+from spconv_gs.nn.norm import BatchNorm
+from spconv_gs.nn.sequential import applied
+from spconv_gs.tensor import SparseTensor, on_grid, voxels_of
 
 _ACTIVATIONS: dict[Any, Any] = {
     nn.ReLU: "relu",
@@ -61,36 +60,43 @@ class FusedBlock(nn.Sequential):
         if len(self) not in (2, 3):
             raise ValueError(f"FusedBlock takes a layer, a norm and perhaps an activation, got {len(self)} modules")
 
-    def forward(self, x: Any, residual: Any = None) -> Any:
+    def forward(self, x: Any, residual: Any = None, onto: Any = None) -> Any:
+        """`onto` goes to the layer."""
         layer, norm, *rest = children(self).values()
         activation, plain = rest[0] if rest else None, not (is_compiling() or transformed() or any(global_module_hooks))
-        if plain and type(x) is SparseTensor and (fused := _with_convolution(x, residual, layer, norm, activation)):
-            return fused
-        y = layer(x)
+        if plain and type(x) is SparseTensor:
+            fused = _with_convolution(x, residual, onto, layer, norm, activation)
+            if fused is not None:
+                return fused
+        y = layer(x) if onto is None else layer(x, onto=onto)
         features = y.features
         added = None if residual is None else _on_same_voxels(y, residual)
         if type(residual) is SparseTensor and residual._grid is not y._grid:
-            y = on_grid(features, ancestry.shared(y._grid, residual._grid))
+            y = on_grid(features, ancestry.shared(y._grid, residual._grid, same_order=False))
         step = plain and _step(features.shape, features, added, norm, activation, None)
         if step:
             return y._with_features(norm_step(features, None, None, *step))
-        y = _apply(norm, y)
+        y = applied(norm, y)
         if plain and features.is_cpu and _ends_in_place(y.features, added, norm, activation):
             return y
         y = y if added is None else y._with_features(y.features + added)
-        return y if activation is None else _apply(activation, y)
+        return y if activation is None else applied(activation, y)
 
 
 def _with_convolution(
-    x: SparseTensor, residual: Any, layer: Any, norm: nn.Module, activation: nn.Module | None
+    x: SparseTensor, residual: Any, onto: Any, layer: Any, norm: nn.Module, activation: nn.Module | None
 ) -> SparseTensor | None:
     """The whole block as one step, if its layer is a plain native convolution or `Linear`."""
     inverse = _CONVOLUTIONS.get(type(layer))
     if (inverse is None and type(layer) is not rowwise.Linear) or is_intercepted(layer, _FORWARDS):
         return None
+    if onto is not None:
+        if inverse is None or layer._kind == "submanifold":
+            raise TypeError(f"a {type(layer).__name__} keeps its input's voxels, so it takes no onto")
+        onto = voxels_of(onto)
     weight, bias = weight_and_bias(layer)
     if inverse is not None:
-        features, call, grid = prepare(x._features, x._grid, weight, bias, layer._geometry, layer.groups, inverse)
+        features, call, grid = prepare(x._features, x._grid, weight, bias, layer._geometry, layer.groups, inverse, onto)
     elif x._features.shape[1] == layer.in_features and backends.choose(x.device, x.dtype).has_static_maps:
         # As a convolution of size 1, since cuBLAS spends far longer on choosing a kernel for each new row count.
         geometry = _itself(x._grid.ndim)
@@ -120,13 +126,6 @@ def _on_same_voxels(y: Any, residual: Any) -> Tensor:
     return residual._native()._rows_on(y._native()._grid, "a residual")
 
 
-def _apply(module: nn.Module, y: Any) -> Any:
-    inner = inner_module(module)
-    if _takes_sparse(inner):
-        return module(y)
-    return y._with_features(batch_norm(module, y.features) if isinstance(inner, AnyBatchNorm) else module(y.features))
-
-
 def _ends_in_place(normed: Tensor, residual: Tensor | None, norm: nn.Module, activation: nn.Module | None) -> bool:
     """Adds the residual and applies a ReLU, if no one else has seen the norm's result. New tensors slow a CPU."""
     if _plain_norm(norm) is None or _ACTIVATIONS.get(type(activation)) != "relu":
@@ -138,15 +137,6 @@ def _ends_in_place(normed: Tensor, residual: Tensor | None, norm: nn.Module, act
         return False
     (normed if residual is None else normed.add_(residual)).relu_()
     return True
-
-
-def _takes_sparse(module: nn.Module) -> bool:
-    """Whether it is one of this package's layers, a subclass of one, or a `Sequential` that starts with one."""
-    # Not `object`, whose module torch 2.7 cannot trace.
-    for kind in type(module).__mro__[:-1]:
-        if kind.__module__.startswith("spconv_gs."):
-            return True
-    return isinstance(module, nn.Sequential) and len(module) > 0 and _takes_sparse(inner_module(module[0]))
 
 
 def _step(

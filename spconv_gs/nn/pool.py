@@ -1,6 +1,6 @@
 """Pooling layers."""
 
-from typing import ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -8,7 +8,7 @@ from kernel_maps.geometry import PerAxis, per_axis
 from kernel_maps.segments import accumulator_dtype
 from spconv_gs.functional.pool import Reduction, global_pool, pool
 from spconv_gs.nn.window import Windowed, check_flags, geometry_of
-from spconv_gs.tensor import SparseTensor, check_sparse
+from spconv_gs.tensor import SparseTensor, check_sparse, voxels_of
 
 
 class _Windowed(Windowed):
@@ -37,8 +37,9 @@ class _Pool(_Windowed):
 
     _reduction: ClassVar[Reduction]
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        return pool(x, self._geometry, self._reduction)
+    def forward(self, x: SparseTensor, onto: SparseTensor | Tensor | None = None) -> SparseTensor:
+        """`onto` chooses the outputs, as for `Conv`. A window that holds no voxel gives zeros."""
+        return pool(x, self._geometry, self._reduction, onto=voxels_of(onto))
 
 
 class _MaxPool(_Pool):
@@ -88,11 +89,12 @@ class _AvgPool(_Pool):
                 f"To count every cell, pass divisor_override={self._geometry.offsets}"
             )
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
+    def forward(self, x: SparseTensor, onto: SparseTensor | Tensor | None = None) -> SparseTensor:
         if self.divisor_override is None:
-            return pool(x, self._geometry, "mean")
+            return super().forward(x, onto)
         check_sparse(x, "pooling")
-        sums = pool(x.with_features(x.features.to(accumulator_dtype(x.dtype))), self._geometry, "sum")
+        wide = x.with_features(x.features.to(accumulator_dtype(x.dtype)))
+        sums = pool(wide, self._geometry, "sum", onto=voxels_of(onto))
         return sums.with_features((sums.features / self.divisor_override).to(x.dtype))
 
     def extra_repr(self) -> str:
@@ -100,10 +102,22 @@ class _AvgPool(_Pool):
 
 
 class _Unpool(_Windowed):
-    """Undoes the latest regular convolution or pool: each fine voxel gets the mean of the windows that held it."""
+    """Undoes the latest regular convolution or pool: a fine voxel gets the mean or sum of its windows."""
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        return pool(x, self._geometry, "mean", inverse=True)
+    reduce: Literal["mean", "sum"] = "mean"
+
+    def __init__(self, *window: Any, reduce: Literal["mean", "sum"] = "mean", **options: Any) -> None:
+        super().__init__(*window, **options)
+        if reduce not in ("mean", "sum"):
+            raise ValueError(f"reduce must be 'mean' or 'sum', got {reduce!r}")
+        self.reduce = reduce
+
+    def forward(self, x: SparseTensor, onto: SparseTensor | Tensor | None = None) -> SparseTensor:
+        """`onto` chooses other sites of the finer grid, and then `x` may come from anywhere."""
+        return pool(x, self._geometry, self.reduce, inverse=True, onto=voxels_of(onto))
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ", reduce='sum'" * (self.reduce == "sum")
 
 
 class _GlobalPool(nn.Module):

@@ -224,7 +224,7 @@ def test_bad_blocks_and_residuals_are_refused():
     with pytest.raises(ValueError, match="a layer, a norm and perhaps an activation, got 1"):
         sg.nn.FusedBlock(nn.Identity())
     block, x = block_of(8, None), sparse(cloud(30), 8)
-    with pytest.raises(ValueError, match="a residual needs the same voxels in the same order"):
+    with pytest.raises(ValueError, match="a residual needs the same voxels, but"):
         block(x, sparse(cloud(30, seed=1), 8))
     with pytest.raises(ValueError, match="the residual has 1 channels and the layer 8"):
         block(x, x.with_features(x.features[:, :1]))

@@ -52,7 +52,7 @@ def test_add_and_cat_on_the_same_voxels():
     total = x
     total += y
     assert torch.equal(total.features, x.features + y.features)
-    with pytest.raises(ValueError, match="same voxels in the same order"):
+    with pytest.raises(ValueError, match="unless those are in the same order"):
         sg.cat([x, sparse(x.coords.flip(0), 3)])
     with pytest.raises(ValueError, match="takes 3 channels but the features have 1"):
         x + sparse(x.coords, 1)

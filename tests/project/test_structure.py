@@ -21,7 +21,7 @@ LAYERS = [
     "models convert",
     "nn",
     "functional batching voxelization prefetch gemm",
-    "tensor ancestry grid conversions indices pytree serialization",
+    "tensor ancestry arithmetic grid matching reductions conversions indices pytree serialization",
     "custom_ops",
     "map_cache edits",
     "autograd",

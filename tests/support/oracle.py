@@ -72,11 +72,19 @@ def _dense_pass(coords, features, weight, window, groups, transposed):
     return result.movedim(1, -1), F.pad(out_corner, (1, 0))
 
 
-def sites(coords, window, transposed=False, shape=None):
+def boxed(weight, window, taps):
+    """A weight [out, taps, in] as the whole window's, with zeros at the other positions."""
+    whole = weight.new_zeros(len(weight), *window.size, weight.shape[-1])
+    whole[(slice(None), *torch.tensor(taps).T)] = weight
+    return whole
+
+
+def sites(coords, window, transposed=False, shape=None, taps=None):
     """The set of output sites of a regular or transposed convolution."""
     coords = coords.cpu().long()
     ones = torch.ones(len(coords), 1, dtype=torch.float64)
-    hits, corner = _dense_pass(coords, ones, ones.new_ones(1, *window.size, 1), window, 1, transposed)
+    taps = window.taps if taps is None else taps
+    hits, corner = _dense_pass(coords, ones, boxed(ones.new_ones(1, len(taps), 1), window, taps), window, 1, transposed)
     found = (hits[..., 0] > 0).nonzero() + corner
     if shape is not None:
         inside = (found[:, 1:] >= 0) & (found[:, 1:] < torch.tensor(output_shape(shape, window, transposed)))

@@ -90,8 +90,10 @@ class HashedSites(Sites):
         return cls(pyramid, 0, streams, Descent(usage, 0, shape))
 
     def search(self, queries: Sites, geometry: Geometry, toward_fine: bool) -> Table:
+        # A shared table lasts as long as the pyramid, and a kernel with chosen taps keeps only a part of its own.
         if (
-            isinstance(queries, HashedSites)
+            geometry.taps is None
+            and isinstance(queries, HashedSites)
             and queries._usage is self._usage
             and abs(step := self._depth - queries._depth) <= 1
         ):

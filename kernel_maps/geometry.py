@@ -40,6 +40,11 @@ def cross(size: Shape) -> list[Shape]:
     return [tap for tap in positions if sum(at != k // 2 for at, k in zip(tap, size, strict=True)) <= 1]
 
 
+def offset_of(position: Sequence[int], size: Shape) -> int:
+    """In a box, with the last axis fastest."""
+    return sum(at * math.prod(size[axis + 1 :]) for axis, at in enumerate(position))
+
+
 def _offsets_of(taps: Any, size: Shape) -> Shape:
     if isinstance(taps, str) and taps != "cross":
         raise ValueError(f"taps must be 'cross' or positions in the window, got {taps!r}")
@@ -51,7 +56,7 @@ def _offsets_of(taps: Any, size: Shape) -> Shape:
         position = per_axis("a tap", tap, len(size), -MAX_STEP)
         if not all(0 <= at < k for at, k in zip(position, size, strict=True)):
             raise ValueError(f"tap {position} lies outside kernel_size {size}: count from the window's first corner")
-        offsets.append(sum(at * math.prod(size[axis + 1 :]) for axis, at in enumerate(position)))
+        offsets.append(offset_of(position, size))
     if not offsets or len(set(offsets)) < len(offsets):
         raise ValueError(f"taps must list at least one position, and none twice, got {listed}")
     return tuple(offsets)
@@ -135,12 +140,10 @@ class Geometry(NamedTuple):
         return last % 2 == 0 and all(tap + other == last for tap, other in zip(taps, taps[::-1], strict=True))
 
     @property
-    def centre(self) -> int:
-        """The offset of the box that joins a site to itself in a submanifold convolution."""
-        offset = 0
-        for size in self.size:
-            offset = offset * size + (size - 1) // 2
-        return offset
+    def centre(self) -> int | None:
+        """The offset that joins a site to itself in a submanifold convolution, if the kernel has it."""
+        offset = offset_of([(size - 1) // 2 for size in self.size], self.size)
+        return offset if self.taps is None else self.taps.index(offset) if offset in self.taps else None
 
     @property
     def spans(self) -> Shape:

@@ -9,6 +9,7 @@ from kernel_maps.duplicates import Duplicates
 from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.sites import Sites
 from kernel_maps.table import SegmentTable, Table
+from kernel_maps.taps import search
 
 # Where an input can have at most one in so many offsets, a pool lists its pairs.
 _MOSTLY_EMPTY = 128
@@ -54,10 +55,7 @@ class MapTables:
         found = self._gathers.get(reverse)
         if found is None:
             build = self._submanifold if self.geometry.kind == "submanifold" else self._resampling
-            found, taps = build(reverse), self.geometry.taps
-            if taps is not None and not found.mirrored:
-                found = found._replace(table=found.table.select(taps))
-            self._gathers[reverse] = found
+            found = self._gathers[reverse] = build(reverse)
         return found
 
     def windows(self, reverse: bool) -> Gather:
@@ -103,7 +101,7 @@ class MapTables:
 
     def _resampling(self, reverse: bool) -> Gather:
         sources, targets = (self.outputs, self.inputs) if reverse else (self.inputs, self.outputs)
-        table = sources.search(targets, self.geometry, toward_fine=reverse == (self.geometry.kind == "transposed"))
+        table = search(sources, targets, self.geometry, toward_fine=reverse == (self.geometry.kind == "transposed"))
         if not sources.has_duplicates:
             return Gather(table)
         table.rewire(sources.duplicates.stand_ins)
@@ -113,7 +111,7 @@ class MapTables:
         sites = self.inputs
         if reverse and self.geometry.is_symmetric and (not sites.has_duplicates or self.geometry.offsets == 1):
             return Gather(self.gather(False).table, mirrored=True)
-        table = sites.search(sites, self.geometry, toward_fine=not reverse)
+        table = search(sites, sites, self.geometry, toward_fine=not reverse)
         if not sites.has_duplicates:
             return Gather(table)
         if not reverse:

@@ -73,12 +73,6 @@ class Table:
         offsets, targets = (self.entries >= 0).nonzero(as_tuple=True)
         return offsets, self.entries[offsets, targets].long(), targets
 
-    def select(self, offsets: Shape) -> "Table":
-        """A table of these offsets alone."""
-        # Indexing would copy the offsets to the device, which a CUDA graph cannot hold.
-        entries = self.entries
-        return Table(torch.stack([entries[offset] for offset in offsets]), self.rows, (len(offsets),))
-
     def counts(self, dtype: torch.dtype) -> Tensor:
         """How many sources each row reads."""
         # In pieces, as torch widens all that it sums.
@@ -115,9 +109,6 @@ class ListedTable(Table):
         for line, (sources, targets) in zip(entries, self.pairs, strict=True):
             line[targets] = sources.int()
         return entries
-
-    def select(self, offsets: Shape) -> Table:
-        return ListedTable([self.pairs[offset] for offset in offsets], self.rows, (len(offsets),))
 
     def counts(self, dtype: torch.dtype) -> Tensor:
         return torch.cat([targets for _, targets in self.pairs]).bincount(minlength=self.rows).to(dtype)

@@ -6,7 +6,7 @@ from spconv_gs.batching import collate
 from spconv_gs.functional.lookup import coarsen, isin, lookup, take
 from spconv_gs.functional.pool import broadcast
 from spconv_gs.gemm import gs_gemm
-from spconv_gs.indices import row_indices
+from spconv_gs.indices import row_indices, sample_indices
 from spconv_gs.inference import optimize, report, unoptimize
 from spconv_gs.prefetch import build_maps
 from spconv_gs.tensor import SparseTensor, cat
@@ -35,6 +35,7 @@ __all__ = [
     "optimize",
     "report",
     "row_indices",
+    "sample_indices",
     "take",
     "union",
     "unoptimize",

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from kernel_maps.geometry import Geometry, Shape
+from spconv_gs.autograd.function import untransformed
 from spconv_gs.compiling import is_compiling
 from spconv_gs.custom_ops import grids as operators
+from spconv_gs.custom_ops import lookup
 from spconv_gs.grid import Grid, Origin
 
 # Joining parents costs read-backs, so it waits for an inverse layer. But a running sum must not keep them all alive.
@@ -80,7 +82,15 @@ def union(first: Grid, second: Grid) -> tuple[Grid, Tensor]:
     if first.shape != second.shape:
         raise ValueError(f"a union needs grids of one shape, got {first.shape} and {second.shape}")
     check_voxel_sizes(first, second, "a union", (1,) * first.ndim)
-    coords, row_of = operators.united(first.coords, second.coords)
+    if first.has_distinct_sites() and second.has_distinct_sites():
+        with untransformed():
+            rows = lookup.rows_around(first.level, second.level, 1)[0]
+            new = rows < 0
+            coords = torch.cat([first.coords, second.coords[new]])
+            own = torch.arange(first.rows, device=first.device)
+            row_of = torch.cat([own, torch.where(new, new.cumsum(0) + (first.rows - 1), rows)])
+    else:
+        coords, row_of = operators.united(first.coords, second.coords)
     return Grid.from_coords(coords, first.shape, _batch_size((first, second)), *_merged((first, second))), row_of
 
 

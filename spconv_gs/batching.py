@@ -1,59 +1,163 @@
 """Joining samples into a batch."""
 
+import copy
+import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from spconv_gs.indices import COMPUTED, UNMARKED, holds_integers, marked_in_place, plain, rows_of, uses_of
+from spconv_gs.conversions import Conversions
+from spconv_gs.index_checks import REMEDY, check_marks
+from spconv_gs.indices import COMPUTED, marked_in_place, plain, rows_of
 from spconv_gs.tensor import SparseTensor, check_sparse
 
-_REMEDY = "Pass sg.row_indices(field, len(x.features)) if they are its rows, or sg.row_indices(field, None) if not"
+Rule = Literal["join", "stack", "list"]
 
 
-def collate(samples: Sequence[Any]) -> Any:
-    """A `collate_fn` for `DataLoader`, over samples that may be nested in tuples, lists and dicts.
+def collate(samples: Sequence[Any], fields: Mapping[Any, Rule] | None = None) -> Any:
+    """A `collate_fn` for `DataLoader`, over samples that may be nested in tuples, lists, dicts and dataclasses.
 
     SparseTensors become one, their samples numbered in turn. Tensors and arrays are joined along their
     rows, so that labels stay beside their voxels, and the indices of `voxelize` or `row_indices` are shifted
-    to follow their rows. Anything else goes to torch's `default_collate`.
+    to follow their rows. Numbers, images and poses are stacked. What fits none of that is listed by sample,
+    and a sample that is None is left out.
+
+    `fields` sets the rule for a field and all within it, by its key or name, or by its position in the sample.
     """
+    samples = [sample for sample in samples if sample is not None]
     if not samples:
-        raise ValueError("collate needs at least one sample")
-    fields: list[Sequence[Any]] = []
-    batch = _collate(samples, fields)
-    _check_marks(fields)
+        raise ValueError("collate needs at least one sample that is not None")
+    if isinstance(samples[0], list):
+        _check_equal("lengths", list(map(len, samples)))
+    collation = _Collation(samples, fields or {})
+    batch = collation.of(samples, None, "the sample")
+    if collation.unused:
+        raise ValueError(f"fields has rules for {sorted(collation.unused, key=str)}, which the samples do not have")
+    check_marks(collation.joined)
     return batch
 
 
-def _collate(samples: Sequence[Any], fields: list[Sequence[Any]]) -> Any:
-    """Adds each field of tensors, sparse or not, to `fields`."""
-    first = samples[0]
-    if isinstance(first, SparseTensor):
-        fields.append(samples)
-        return _join(samples)
-    if isinstance(first, Mapping):
-        _check_equal("keys", [set(sample) for sample in samples])
-        return {key: _collate([sample[key] for sample in samples], fields) for key in first}
-    if isinstance(first, tuple | list):
-        _check_equal("lengths", [len(sample) for sample in samples])
-        if first and all(type(value) is int for sample in samples for value in sample):
-            fields.append([torch.tensor(sample) for sample in samples])
-        joined = [_collate(field, fields) for field in zip(*samples, strict=True)]
-        return type(first)(*joined) if hasattr(first, "_fields") else type(first)(joined)
-    if any(rows_of(sample) == COMPUTED for sample in samples):
-        raise ValueError(f"a field holds integers that were computed from row indices into a sample. {_REMEDY}")
-    if any(rows_of(sample) >= 0 for sample in samples):
-        fields.append(samples)
-        return _join_indices(samples)
-    if not getattr(first, "ndim", 0):
-        return default_collate(list(samples))
-    parts = [torch.as_tensor(sample) for sample in samples]
-    fields.append(parts)
-    return torch.cat(parts)
+class _Collation:
+    def __init__(self, samples: Sequence[Any], rules: Mapping[Any, Rule]) -> None:
+        for key, rule in rules.items():
+            if rule not in get_args(Rule):
+                raise ValueError(f"the rule for {key!r} must be one of {get_args(Rule)}, got {rule!r}")
+        self._samples, self._rules, self.unused = samples, rules, set(rules)
+        # Each field of tensors, sparse or not, that was joined along its rows.
+        self.joined: list[Sequence[Any]] = []
+
+    def of(self, values: Sequence[Any], rule: Rule | None, name: str) -> Any:
+        first = values[0]
+        if all(value is None for value in values):
+            return None
+        if rule == "list" or any(value is None for value in values):
+            return list(values)
+        if isinstance(first, SparseTensor):
+            if rule == "stack":
+                raise ValueError(f"{name} holds sparse tensors, which cannot be stacked")
+            self.joined.append(values)
+            return _join(values)
+        # A list may have any length in the next batch, unless it is a record of tensors.
+        if isinstance(first, list) and values is not self._samples:
+            if not any(map(_is_tensor, _leaves(values))):
+                return list(values) if rule is None else self._tensors(list(map(torch.tensor, values)), rule, name)
+            if len(set(map(len, values))) > 1:
+                return list(values)
+        if _parts(first) is not None:
+            return self._containers(values, rule, name)
+        return self._tensors(values, rule, name)
+
+    def _containers(self, values: Sequence[Any], rule: Rule | None, name: str) -> Any:
+        first, records = values[0], [_parts(value) or {} for value in values]
+        is_plain = isinstance(first, tuple | list) and not hasattr(first, "_fields")
+        _check_equal(f"{'lengths' if is_plain else 'keys'} in {name}", [(len if is_plain else set)(r) for r in records])
+        if is_plain and first and all(type(item) is int for value in values for item in value):
+            self.joined.append([torch.tensor(value) for value in values])
+        parts = {}
+        for at, key in enumerate(records[0]):
+            names = [key] * (not is_plain) + [at] * (values is self._samples and isinstance(first, tuple | list))
+            self.unused.difference_update(names)
+            its_rule = next((self._rules[each] for each in names if each in self._rules), rule)
+            parts[key] = self.of([record[key] for record in records], its_rule, f"field {key!r}")
+        if isinstance(first, Mapping):
+            return parts
+        if isinstance(first, tuple | list):
+            return type(first)(parts.values()) if is_plain else type(first)(**parts)
+        record = copy.copy(first)
+        for key, part in parts.items():
+            object.__setattr__(record, key, part)
+        return record
+
+    def _tensors(self, values: Sequence[Any], rule: Rule | None, name: str) -> Any:
+        if rule != "stack":
+            if any(rows_of(value) == COMPUTED for value in values):
+                raise ValueError(f"a field holds integers that were computed from row indices into a sample. {REMEDY}")
+            if any(rows_of(value) >= 0 for value in values):
+                self.joined.append(values)
+                return _join_indices(values)
+        if not all(_is_tensor(value) or isinstance(value, int | float | np.number | np.bool_) for value in values):
+            return list(values)
+        if not getattr(values[0], "ndim", 0):
+            return default_collate(list(values))
+        parts = [plain(torch.as_tensor(value)) if rule == "stack" else torch.as_tensor(value) for value in values]
+        shapes = [tuple(part.shape) for part in parts]
+        if rule is None and all(map(_is_image_or_pose, parts)) and not self._follows_rows(parts):
+            if len(set(shapes)) == 1:
+                return torch.stack(parts)
+            if parts[0].ndim == 3:
+                return parts
+        # An empty list has no columns to compare.
+        sizes = shapes if rule == "stack" else [shape[1:] for shape in shapes if shape != (0,)]
+        if len(set(sizes)) > 1:
+            raise ValueError(
+                f"{name} has shapes {shapes}, which collate cannot {rule or 'join'}: give it the rule 'list'"
+            )
+        if rule == "stack":
+            return torch.stack(parts)
+        self.joined.append(parts)
+        return torch.cat(parts)
+
+    def _follows_rows(self, parts: list[Tensor]) -> bool:
+        """Whether each has as many rows as its sample has voxels, or indices of some kind."""
+
+        def counts(sample: Any) -> list[int]:
+            indexed = [leaf for leaf in _leaves(sample) if isinstance(leaf, SparseTensor) or rows_of(leaf) >= 0]
+            return [len(leaf) for leaf in indexed if getattr(leaf, "ndim", 1)]
+
+        return all(len(part) in counts(sample) for part, sample in zip(parts, self._samples, strict=True))
+
+
+def _is_image_or_pose(values: Tensor) -> bool:
+    if values.ndim == 3:
+        return len(values) == 3 or (values.dtype is torch.uint8 and values.shape[2] == 3)
+    return values.is_floating_point() and values.shape in ((3, 3), (3, 4), (4, 4))
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor | SparseTensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
+    """What a container holds, by key, name or position."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | list):
+        return dict(zip(getattr(value, "_fields", itertools.count()), value, strict=False))
+    if dataclasses.is_dataclass(value) and not isinstance(value, Conversions | type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if (parts := _parts(value)) is None:
+        yield value
+    for part in (parts or {}).values():
+        yield from _leaves(part)
 
 
 def _join_indices(samples: Sequence[Tensor]) -> Tensor:
@@ -68,49 +172,6 @@ def _join_indices(samples: Sequence[Tensor]) -> Tensor:
         start += rows
     # Plain, as it goes on to a model.
     return marked_in_place(torch.cat(parts), start)
-
-
-def _check_marks(fields: list[Sequence[Any]]) -> None:
-    clouds = [field for field in fields if isinstance(field[0], SparseTensor)]
-    tensors = [field for field in fields if isinstance(field[0], Tensor)]
-    marked = [field for field in tensors if rows_of(field[0]) >= 0]
-    voxels = [[len(x.features) for x in cloud] for cloud in clouds]
-    lengths = voxels + [list(map(len, field)) for field in tensors if rows_of(field[0]) < 0]
-    for field in marked:
-        if clouds and (rows := list(map(rows_of, field))) not in lengths:
-            raise ValueError(
-                f"row indices point into {rows} rows, but the samples have {voxels[0]} voxels. "
-                "If they still hold after the voxels changed, pass sg.row_indices(indices, len(x.features))"
-            )
-    points = [[part.numel() for part in field] for field in marked]
-    integers = [field for field in tensors if rows_of(field[0]) == UNMARKED and holds_integers(field[0])]
-    if any(_may_be_indices(field, cloud, points) for cloud, field in itertools.product(clouds, integers)):
-        raise ValueError(
-            "a field of integers may be a copy of the indices from voxelize, which lose their mark outside torch, "
-            f"and unshifted they would all read sample 0. {_REMEDY}"
-        )
-
-
-def _may_be_indices(field: Sequence[Tensor], cloud: Sequence[SparseTensor], points: list[list[int]]) -> bool:
-    """`points` has the lengths of each field of marked indices."""
-    parts, rows = [part.flatten().long() for part in field], [len(x.features) for x in cloud]
-    if not any(map(len, parts[1:])):
-        return False
-    uses = {use for x in cloud for use in uses_of(x._grid.coords)}
-    # Labels have a row for each voxel, or for each point beside its index.
-    if list(map(len, field)) in (rows, *points):
-        if "exported" not in uses and (points or "made" not in uses):
-            return False
-    # `torch.tensor` copies without a trace, so a selection that is missing here may be this field.
-    elif "exported" in uses or ("selected" in uses and not points):
-        return all(bool((part < count).all()) for part, count in zip(parts, rows, strict=True))
-    return all(map(_numbers_every_row, parts, rows))
-
-
-def _numbers_every_row(values: Tensor, rows: int) -> bool:
-    """In order of first appearance, as `voxelize` does."""
-    highest = values[values >= 0].cummax(0).values.unique_consecutive()
-    return highest.equal(torch.arange(rows, device=values.device))
 
 
 def _join(tensors: Sequence[SparseTensor]) -> SparseTensor:

@@ -16,9 +16,10 @@ from spconv_gs import edits, serialization
 from spconv_gs._torch import FakeTensor
 from spconv_gs.autograd.function import untransformed, unwrapped_coords
 from spconv_gs.backends.base import Backend
-from spconv_gs.compiling import is_compiling
+from spconv_gs.compiling import is_compiling, is_recording
 from spconv_gs.custom_ops import grids as operators
 from spconv_gs.custom_ops.cache import encode
+from spconv_gs.custom_ops.lookup import searcher
 from spconv_gs.map_cache import Level, TracedLevel, refuse_jit_trace
 
 
@@ -115,7 +116,10 @@ class Grid:
 
     def rows_by_sample(self, samples: int) -> tuple[Tensor, ...]:
         """The rows of each of the first `samples` samples, ascending."""
-        self.checked_box(self.shape)
+        if not is_compiling():
+            self.checked_box(self.shape)
+        elif not is_recording():
+            raise RuntimeError("a compiled or exported graph cannot split a tensor by sample: do that outside it")
         sample = self.coords[:, 0]
         return sample.argsort(stable=True).split(sample.bincount(minlength=samples).tolist())[:samples]
 
@@ -139,6 +143,10 @@ class Grid:
 
     def shares_level(self, other: "Grid") -> bool:
         return other.level is self.level
+
+    def has_distinct_sites(self) -> bool:
+        """Whether it is known to have no duplicates. A graph never knows."""
+        return not is_compiling() and not self.level.sites(searcher(self.device)).has_duplicates
 
     def has_voxels_of(self, other: "Grid") -> bool:
         """Whether the two grids have the same rows in the same order. A graph knows only of identical grids."""

@@ -85,6 +85,11 @@ def row_indices(indices: Any, rows: int | None) -> Tensor:
     return _marked(values, int(rows), uses_of(indices))
 
 
+def sample_indices(rows: int) -> Tensor:
+    """`rows` zeros, which `collate` turns into the sample of each row: the `batch` that `voxelize` takes."""
+    return row_indices(torch.zeros(rows, dtype=torch.int64), 1)
+
+
 def indices_into(coords: Tensor, indices: Tensor) -> Tensor:
     """Marks new `indices` as the rows of a grid's own `coords`."""
     setattr(coords, _USES, uses := ["made"])

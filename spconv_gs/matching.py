@@ -83,6 +83,13 @@ def union(grids: Sequence[Grid]) -> tuple[Grid, list[Tensor]]:
     return whole, rows
 
 
+def placed(features: Tensor, grid: Grid, row_of: Tensor, whole: Grid) -> Tensor:
+    """The features of `grid` at their rows of a union, with zeros elsewhere. Duplicates are summed."""
+    if grid.has_distinct_sites():
+        return features.new_zeros(whole.rows, features.shape[1]).index_copy(0, row_of, features)
+    return sum_rows(features, row_of, whole.rows).to(features.dtype)
+
+
 def coarsened(grid: Grid, factor: PerAxis) -> Grid:
     """The sites `floor(coords / factor)`, in order of first appearance. A shape is rounded up, so that none is lost.
 

@@ -137,6 +137,9 @@ class SparseTensor(Conversions, Arithmetic):
             return on_grid(function(self._features, other._features), grid)
         if grid.has_voxels_of(other._grid):
             return on_grid(function(self._features, other._features), ancestry.shared(grid, other._grid))
+        if grid.has_distinct_sites() and other._grid.has_distinct_sites():
+            first, second = united([self, other])
+            return on_grid(function(first._features, second._features), first._grid)
         grid, row_of = ancestry.union(grid, other._grid)
         features = torch.cat([self._features, other._features if function is operator.add else -other._features])
         return on_grid(sum_rows(features, row_of, grid.rows).to(features.dtype), grid)
@@ -154,9 +157,7 @@ class SparseTensor(Conversions, Arithmetic):
     def __getitem__(self, index: Any) -> "SparseTensor":
         """`x[rows]` or `x[rows, channels]`, each a mask, indices or a slice. It keeps the ancestry, as `prune` does."""
         rows, *channels = index if isinstance(index, tuple) and index else (index,)
-        if len(channels) > 1 or any(
-            isinstance(part, Integral) or getattr(part, "ndim", 1) != 1 for part in (rows, *channels)
-        ):
+        if len(channels) > 1 or not all(map(_selects_along_one_axis, (rows, *channels))):
             raise IndexError(
                 "a sparse tensor takes x[rows] or x[rows, channels], each a slice or a one-dimensional mask or list "
                 "of indices. x.unbind() gives its samples, and x.features[...] single rows or channels"
@@ -211,6 +212,12 @@ class SparseTensor(Conversions, Arithmetic):
         return f"SparseTensor({rows} voxels, {channels} channels, shape={self.shape}, {self.dtype}, {self.device})"
 
 
+def _selects_along_one_axis(index: Any) -> bool:
+    if isinstance(index, list | range):
+        return not index or isinstance(index[0], Integral)
+    return index is ... or isinstance(index, slice) or getattr(index, "ndim", 0) == 1
+
+
 def on_grid(features: Tensor, grid: Grid) -> SparseTensor:
     """Join features to a grid that they are known to fit."""
     tensor = object.__new__(SparseTensor)
@@ -256,7 +263,7 @@ def united(tensors: Sequence[SparseTensor]) -> list[SparseTensor]:
         return list(tensors)
     grid, rows = matching.union([x._grid for x in tensors])
     placed = zip(tensors, rows, strict=True)
-    return [on_grid(sum_rows(x._features, row_of, grid.rows).to(x.dtype), grid) for x, row_of in placed]
+    return [on_grid(matching.placed(x._features, x._grid, row_of, grid), grid) for x, row_of in placed]
 
 
 def _check_all(tensors: Sequence[SparseTensor], user: str) -> None:

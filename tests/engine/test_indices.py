@@ -100,7 +100,7 @@ def test_indices_that_left_torch_are_refused(sizes, leave):
             sg.collate(samples)
 
 
-@pytest.mark.parametrize("treat", [torch.Tensor.tolist, torch.tensor])
+@pytest.mark.parametrize("treat", [lambda indices: tuple(indices.tolist()), torch.tensor])
 @pytest.mark.filterwarnings("ignore:To copy construct")
 def test_the_smallest_copies_are_refused(treat):
     with pytest.raises(ValueError, match=REMEDY):

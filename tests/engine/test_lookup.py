@@ -117,8 +117,9 @@ def test_strides():
         sg.lookup(y, x, 2)
 
 
-def test_a_union_is_the_dense_join():
-    tensors = [doubles(15, channels, (6, 5), duplicates=2, seed=channels) for channels in (1, 2, 3)]
+@pytest.mark.parametrize("duplicates", [0, 2])
+def test_a_union_is_the_dense_join(duplicates):
+    tensors = [doubles(15, channels, (6, 5), duplicates=duplicates, seed=channels) for channels in (1, 2, 3)]
     y = sg.cat(tensors, union=True)
     assert_close(y.dense(), torch.cat([x.dense() for x in tensors], 1), 1e-15)
     assert sites(y.coords) == list(dict.fromkeys(site for x in tensors for site in sites(x.coords)))

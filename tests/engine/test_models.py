@@ -2,7 +2,9 @@
 
 import hashlib
 import itertools
+import zlib
 
+import numpy as np
 import pytest
 import torch
 
@@ -148,3 +150,58 @@ def test_spconv_weights_give_the_same_results_once_converted(tmp_path):
 def test_minkunet_starts_from_the_spread_of_its_fan_out():
     layer = sg.models.MinkUNet(4, 2, "14A").encoder[1][0].first.conv
     assert layer.weight.std().item() == pytest.approx((2 / 27 / 64) ** 0.5, rel=0.02)
+
+
+def stock_checkpoint():
+    """With the names and shapes of MinkowskiEngine's MinkUNet14A(2, 3), and values that depend on the names."""
+    layers, widths = [("conv0p1s1", "bn0", 125, 2, 32)], [32, 32, 64, 128, 256, 128, 128, 96, 96]
+    for n, (before, width) in enumerate(itertools.pairwise(widths)):
+        if n < 4:
+            layers.append((f"conv{n + 1}p{2**n}s2", f"bn{n + 1}", 8, before, before))
+        else:
+            layers.append((f"convtr{n}p{2 ** (8 - n)}s2", f"bntr{n}", 8, before, width))
+        block, inputs = f"block{n + 1}.0.", before if n < 4 else width + widths[7 - n]
+        layers += [(f"{block}conv{k}", f"{block}norm{k}", 27, size, width) for k, size in ((1, inputs), (2, width))]
+        layers += [(f"{block}downsample.0", f"{block}downsample.1", inputs, width)] * (inputs != width)
+    shapes, state = {"final.kernel": (96, 3), "final.bias": (1, 3)}, {}
+    for conv, norm, *shape in layers:
+        shapes[f"{conv}.kernel"], state[f"{norm}.bn.num_batches_tracked"] = shape, torch.tensor(1)
+        shapes |= {f"{norm}.bn.{name}": shape[-1:] for name in ("weight", "bias", "running_mean", "running_var")}
+    for name, shape in shapes.items():
+        values = torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).random_sample(shape)) - 0.5
+        state[name] = values * 2 / shape[-2] ** 0.5 if name.endswith("kernel") else values + name.endswith(("t", "r"))
+    return state
+
+
+def stock_input():
+    cells = torch.arange(0, 24**3, 47)
+    coords = torch.stack([0 * cells, cells % 12 - 5, cells // 24 % 6, cells // 576 - 9], 1).unique(dim=0)
+    return coords[:, 1:3].double().cos(), coords.int()
+
+
+def test_a_stock_checkpoint_gives_what_minkowski_engine_gave():
+    state, x = stock_checkpoint(), sg.SparseTensor(*stock_input()).to(DEVICE)
+    with torch.device("meta"):
+        model, outer = sg.models.MinkUNet(2, 3, "14A"), torch.nn.ModuleDict({"net": sg.models.MinkUNet(2, None, "14A")})
+    model.load_state_dict(sg.convert.from_minkowski(state, model), assign=True)
+    outer.load_state_dict(sg.convert.from_minkowski({f"net.{k}": v for k, v in state.items()}, outer), assign=True)
+    with torch.no_grad():
+        logits, levels = model.to(DEVICE).eval()(x).features, outer.to(DEVICE).eval().net.forward_features(x)
+    assert logits.square().mean(0).tolist() == pytest.approx([8.818571724828, 2.52742318972, 2.236343895983], rel=1e-9)
+    assert [y.stride[0] for y in levels] == [16, 8, 4, 2, 1]
+    assert [y.features.shape[1] for y in levels] == outer.net.feature_channels == [256, 128, 128, 96, 96]
+    assert torch.equal(model.head(levels[-1]).features, logits)
+
+
+def test_a_minkunet_of_bottlenecks_in_four_axes():
+    with torch.device("meta"):
+        model = sg.models.MinkUNet(2, 3, "50", ndim=4, stem_size=3)
+    assert model.feature_channels == [1024, 1024, 512, 384, 384] and model.stem.conv.kernel_size == (3,) * 4
+    assert sum(p.numel() for p in model.parameters()) == 74_729_411
+
+
+def test_depthwise_kernels():
+    layer, kernel = sg.nn.SubMConv3d(2, 2, (3, 1, 5), groups=2), tap_values((3, 1, 5), True)[..., 0]
+    layer.load_state_dict(sg.convert.from_minkowski({"kernel": kernel, "bias": torch.ones(1, 2)}, layer))
+    for channel, x, y, z, _ in itertools.product(*map(range, layer.weight.shape)):
+        assert layer.weight[channel, x, y, z, 0] == int(f"{x}{y}{z}{channel}0")

@@ -93,3 +93,31 @@ def test_under_torch_func(reduce, mode):
     )
     both = torch.func.vmap(there_and_back, (0, None))(torch.stack([inputs[0], inputs[0] * 2]), inputs[1])
     torch.testing.assert_close(both, there_and_back(*inputs) * both.new_tensor([1, 4]))
+
+
+@pytest.mark.parametrize("ignored", [None, -1])
+@pytest.mark.parametrize("points", [0, 1, 150])
+def test_sums_counts_and_labels(points, ignored):
+    xyz, features = torch.rand(points, 2, device=DEVICE) * 6 - 3, torch.randn(points, 2, device=DEVICE)
+    labels = torch.randint(-1, 2, (points, 2), device=DEVICE, dtype=torch.int8)
+    options = dict(reduce="sum", labels=labels, ignore_label=ignored, return_counts=True)
+    x, inverse, winners, counts = sg.voxelize(xyz, features, 1.0, **options)
+    assert winners.shape == (len(x), 2) and winners.dtype == torch.int8
+    for row in range(len(x)):
+        own = inverse == row
+        torch.testing.assert_close(x.features[row], features[own].sum(0))
+        votes = [[label for label in column if label != ignored] or [ignored] for column in labels[own].T.tolist()]
+        assert winners[row].tolist() == [max(sorted(column), key=column.count) for column in votes]
+        assert counts[row] == own.sum()
+    assert torch.equal(sg.voxelize(xyz, features, 1.0, labels=labels[:, 0], ignore_label=ignored)[2], winners[:, 0])
+    assert ignored or torch.equal(sg.voxelize(xyz, labels, 1.0, reduce="majority")[0].features, winners)
+
+
+def test_bad_labels_are_refused():
+    points = torch.rand(4, 2)
+    with pytest.raises(TypeError, match="majority is taken over integers"):
+        sg.voxelize(points, points, 1.0, labels=points[:, 0])
+    with pytest.raises(ValueError, match="labels has 3 rows but points has 4"):
+        sg.voxelize(points, points, 1.0, labels=torch.arange(3))
+    with pytest.raises(ValueError, match="none were given"):
+        sg.voxelize(points, points, 1.0, ignore_label=0)

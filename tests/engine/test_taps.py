@@ -50,6 +50,9 @@ def check(kind, coords, window, taps, shape=None, groups=1, channels=(4, 6)):
 @given(cases(), st.sampled_from(KINDS), st.randoms(), st.sampled_from([1, 2]))
 def test_any_taps_of_any_window(name, case, kind, random, groups):
     taps = random.sample(case.window.taps, random.randint(1, len(case.window.taps)))
+    if random.random() < 0.5:  # Lines and planes through the centre, which are searched one by one.
+        away = [sum(at != (k - 1) // 2 for at, k in zip(tap, case.window.size, strict=True)) for tap in taps]
+        taps = [tap for tap, axes in zip(taps, away, strict=True) if axes <= max(min(away), 1)]
     with sg.use_backend(name):
         check(kind, case.coords, case.window, taps, case.shape, groups)
 

@@ -203,3 +203,65 @@ def test_collate_in_a_data_loader(workers):
     assert batch["id"][0].tolist() == [0, 1, 2, 3] and list(batch["id"][1]) == ["scan"] * 4
     with pytest.raises(ValueError, match="samples 0 and 1 have different channel counts: 2 and 3"):
         sg.collate([clouds[0], sparse(clouds[0].coords, 3, shape=9)])
+
+
+OPERATIONS = {
+    "numbers": lambda x, t: 2 ** (1 - 3 / (abs(-x) * np.float32(2) + 1) / 4) - 0.5,
+    "channels": lambda x, t: (t[0] * x - t[1]) / t[2] + t[3, :1],
+    "rows": lambda x, t: (t[:, :1] + x) ** 2 * t,
+    "itself": lambda x, t: sum([x, x * x[:, :1]]) - x / (x * x + 1),
+    "matrix": lambda x, t: x @ t[:3, :2],
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_arithmetic_is_that_of_the_features(name):
+    x, operand = sparse(cloud(9, duplicates=2), 3), torch.rand(11, 3, device=DEVICE) + 1
+    y = OPERATIONS[name](x, operand)
+    assert y._grid is x._grid and torch.equal(y.features, OPERATIONS[name](x.features, operand))
+
+
+def test_a_difference_lies_on_the_union():
+    x, y = (sparse(cloud(30, seed=seed), 2, shape=7) for seed in range(2))
+    assert torch.equal((x - y).dense(), x.dense() - y.dense())
+    with pytest.raises(ValueError, match="a product, quotient or power needs the same voxels"):
+        x * y
+
+
+@pytest.mark.parametrize(("channels", "size"), [(3, (2, 3)), (3, (9,)), (1, (9,)), (3, (1, 9, 3))])
+def test_an_operand_that_does_not_fit_is_refused(channels, size):
+    with pytest.raises(ValueError, match=r"does not fit features.*sg\.broadcast"):
+        sparse(cloud(9), channels) * torch.ones(size, device=DEVICE)
+
+
+@pytest.mark.parametrize("rows", [slice(1, 7, 2), [4, -1, 4], np.arange(9) > 5, torch.arange(9) < 2, []], ids=str)
+def test_indexing(rows):
+    x = sparse(cloud(9), 3, batch_size=4)
+    y = x[rows, 1:]
+    assert torch.equal(y.coords, x.coords[rows]) and torch.equal(y.features, x.features[rows, 1:])
+    assert len(y) == len(y.features) and y and y.batch_size == 4
+    got, want = (torch.autograd.grad(f.sum(), x.features)[0] for f in (y.features, x.features[rows, 1:]))
+    assert torch.equal(got, want)
+
+
+def test_what_indexing_refuses():
+    x = sparse(cloud(9), 3)
+    for index in (0, (slice(None), 0), x.features > 0, None, (..., ..., ...)):
+        with pytest.raises(IndexError, match=r"x\.unbind\(\) gives its samples"):
+            x[index]
+    with pytest.raises(TypeError, match="not iterable"):
+        list(x)
+
+
+def test_samples_keep_their_rows_and_ancestry():
+    coords = cloud(40, batch=3)
+    x = sparse(coords[coords[:, 0] != 1], 2, shape=8, batch_size=4)
+    y, unpool = sg.nn.AvgPool3d(2)(x), sg.nn.Unpool3d(2)
+    parts, whole = y.unbind(), unpool(y)
+    assert [len(part) > 0 for part in parts] == [True, False, True, False] and parts[0].stride == (2, 2, 2)
+    assert torch.equal(sg.collate(parts).dense(), y.dense())
+    for part, rows in zip(parts, x.rows_by_sample(), strict=True):
+        assert torch.equal(unpool(part).features, whole.features[rows])
+        assert torch.equal(unpool(part).coords[:, 1:], x.coords[rows, 1:])
+    assert torch.autograd.grad(parts[2].features.sum(), x.features)[0].any(1).tolist() == (x.coords[:, 0] == 2).tolist()
+    assert sparse(cloud(0), 2).unbind() == ()

@@ -20,7 +20,7 @@ LAYERS = [
     "inference",
     "models convert",
     "nn",
-    "functional batching voxelization prefetch gemm",
+    "functional batching index_checks voxelization prefetch gemm",
     "tensor ancestry arithmetic grid matching reductions conversions indices pytree serialization",
     "custom_ops",
     "map_cache edits",

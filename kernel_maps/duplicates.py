@@ -37,6 +37,12 @@ class Duplicates:
         extended[: len(features)], extended[len(extended) - len(sums) :] = features, sums
         return extended
 
+    def append_shared(self, values: Tensor) -> Tensor:
+        """For values that the rows of a site have in common: its extra row gets them too."""
+        extended = torch.nn.functional.pad(values, (0, 0, 0, self.rows_with_sums - len(values)))
+        extended[self.stand_ins[: len(values)]] = values
+        return extended
+
     def append_scaled_sums(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
         """For linear operations, whose result may fit fp16 where a sum does not.
 

@@ -82,15 +82,20 @@ class MaxPool:
     def input_gradient(self, gradient: Tensor, marks: Tensor, features: Tensor | None = None) -> Tensor:
         check_allocated(gradient, marks, features)
         with recorded(f"{self._name}_input_gradient"):
-            table = self._tables.windows(True).table
+            table, _, duplicates = self._tables.windows(True)
+            if duplicates is not None:
+                gradient, marks = duplicates.append_sums(gradient), duplicates.append_shared(marks)
             return self._backend.max_pool_gradient(gradient, table, marks, self._site_sums(features))
 
     def at_maxima(self, values: Tensor, marks: Tensor, features: Tensor | None = None) -> Tensor:
         sums, picks, windows = self._site_sums(features), [], []
-        for offset, (outputs, inputs) in enumerate(self._tables.windows(True).table.pairs):
+        (table, _, duplicates), rows = self._tables.windows(True), len(marks)
+        marks = marks if duplicates is None else duplicates.append_shared(marks)
+        for offset, (outputs, inputs) in enumerate(table.pairs):
             picks.append(torch.where(marks[outputs] == (offset if sums is None else sums[inputs]), values[inputs], 0))
             windows.append(outputs)
-        return sum_rows(torch.cat(picks), torch.cat(windows), len(marks)).to(values.dtype)
+        peaks = sum_rows(torch.cat(picks), torch.cat(windows), len(marks)).to(values.dtype)
+        return peaks if duplicates is None else peaks[duplicates.stand_ins[:rows]]
 
     def _site_sums(self, features: Tensor | None) -> Tensor | None:
         duplicates = self._tables.windows(False).duplicates

@@ -29,6 +29,9 @@ def pool(
     """An `inverse` mean or sum runs from the windows to their sites: those of `onto`, or those that `x` came from."""
     _check_features(x, "unpooling" if inverse else "pooling")
     check_axes(geometry, x._grid.ndim)
+    if reduction == "max" and geometry.kind == "submanifold":
+        # That map's reverse is mirrored and treats duplicates apart, so it would not lead back to the maxima.
+        geometry, onto = geometry._replace(kind="regular"), x._grid
     if is_compiling():
         inputs, outputs, grid = traced_map(x._grid, geometry, x.dtype, inverse, onto)
         operands = (x.features, inputs, outputs, encode(geometry))

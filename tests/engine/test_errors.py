@@ -89,7 +89,7 @@ def test_mismatched_layers():
         (lambda: sg.nn.Conv3d(0, 4, 2), "in_channels must lie between 1"),
         (lambda: sg.nn.Conv3d(4, 6, 2, groups=4), "groups=4 must divide in_channels=4 and out_channels=6"),
         (lambda: sg.nn.ConvTranspose3d(4, 4, 2, 2, output_padding=2), "must be smaller than stride"),
-        (lambda: sg.models.MinkUNet(4, 4, "50"), "34C.*got '50'"),
+        (lambda: sg.models.MinkUNet(4, 4, "51"), "34C.*got '51'"),
         (lambda: kernel_maps.build(cloud(3), 3, submanifold=True, transposed=True), "not both"),
         (lambda: kernel_maps.build(cloud(3), 3).pairs(27), "offset 27 is outside this map's 27"),
     ],

@@ -7,6 +7,8 @@ from torch import nn
 import oracle
 import spconv_gs as sg
 from helpers import DEVICE, assert_close, cloud, make_layer, sparse
+from kernel_maps.geometry import Geometry
+from spconv_gs.functional.pool import pool
 
 WINDOW = oracle.cube(3, 2, 1, ndim=2)
 
@@ -36,6 +38,22 @@ def test_a_max_pool_onto_its_own_voxels():
     want = nn.functional.max_pool2d(x.dense(), 3, 1, 1).movedim(1, -1)[x.coords.unbind(1)]
     y = sg.nn.MaxPool2d(3, 1, 1)(x, onto=x)
     assert y._grid is x._grid and torch.equal(y.features, want)
+
+
+@pytest.mark.parametrize("kind", ["submanifold", "regular", "transposed"])
+def test_a_max_pool_between_duplicates_has_right_gradients(backend, kind):
+    x = sparse(cloud(12, (4, 4), duplicates=3), 2)
+    onto = None if kind == "submanifold" else cloud(12, (4, 4), duplicates=5, seed=1)
+    y = pool(x, Geometry.of(kind, 2, 3, padding=1), "max", onto=onto)
+    near = (y.coords[:, None] - x.coords).abs() <= torch.tensor([0, 1, 1], device=DEVICE)
+    sums = (x.coords[:, None] == x.coords).all(2).float() @ x.features
+    want = sums.where(near.all(2, keepdim=True), -torch.inf).amax(1).nan_to_num(neginf=0)
+
+    def derivatives(peaks):
+        (gradient,) = torch.autograd.grad(peaks.pow(3).sum(), x.features, create_graph=True)
+        return torch.cat([peaks, gradient, *torch.autograd.grad(gradient.square().sum(), x.features)])
+
+    assert_close(derivatives(y.features), derivatives(want), 1e-5)
 
 
 def test_chosen_coordinates_keep_the_ancestry_and_the_shape():

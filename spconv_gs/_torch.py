@@ -139,6 +139,11 @@ def buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def parameters(module: nn.Module) -> dict[str, Any]:
+    """Its own, by name."""
+    return module._parameters
+
+
 def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
     """Past the slow `Module.__getattr__`, unless something has made them plain attributes."""
     held = layer._parameters

@@ -64,6 +64,7 @@ def alias_submodules(package: ModuleType, alias: str) -> None:
 def _load(name: str) -> None:
     package = sys.modules[name] = importlib.import_module(DROP_INS[name])
     alias_submodules(package, name)
+    sys.modules.update(vars(package).get("TOP_LEVEL_ALIASES", {}))
     if os.environ.get(OPTIMIZES):
         package.adapters.optimize_backbones()
 

@@ -47,12 +47,14 @@ def register() -> None:
     _by_parts("bounds", Bounds, _own_arguments)
 
     layers = spconv.pytorch
-    for module in (layers.conv, layers.modules, layers.pool, layers.tables, layers.utils, spconv.utils):
+    version_1 = (spconv.conv, spconv.modules)
+    version_2 = (layers.conv, layers.cppcore, layers.modules, layers.pool, layers.spatial, layers.tables, layers.utils)
+    for module in (*version_1, *version_2, spconv.utils):
         for name, cls in vars(module).items():
             if isinstance(cls, type) and cls.__module__ == module.__name__ and not name.startswith("_"):
-                _by_state(f"spconv.{name}", cls)
+                _by_state(f"spconv 1.{name}" if module in version_1 else f"spconv.{name}", cls)
     _by_parts("spconv.ConvAlgo", spconv.ConvAlgo, lambda algorithm: [algorithm.value])
     # What a subclass of spconv's tensor holds.
     _by_parts("spconv's voxels", Voxels, _own_arguments)
-    _by_parts("spconv's key", IndiceData, tuple)
+    _by_parts("spconv's key", IndiceData, _own_arguments)
     _by_state("spconv's keys", IndiceDict)

@@ -80,7 +80,6 @@ def test_a_reused_key_never_gives_a_stale_map(backend, mode):
     with mode():
         layer = subm()
         x = assert_right(layer, tensor())
-        assert_right(subm(5), x)
         order = torch.randperm(60, device=DEVICE)
         assert_right(
             layer, spconv.SparseConvTensor(x.features[order], x.indices[order], SHAPE, 2, indice_dict=x.indice_dict)

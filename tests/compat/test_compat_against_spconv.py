@@ -93,6 +93,50 @@ def test_outputs_gradients_and_checkpoints(name):
         assert not any(target.load_state_dict(source.state_dict()))
 
 
+def listed(data, counts):
+    """Each offset's pairs as coordinates, since rows may come in any order."""
+    ends = data.indices.tolist(), data.out_indices.tolist()
+    pairs = data.indice_pairs.permute(1, 2, 0).tolist()
+    return [sorted((ends[0][i], ends[1][o]) for i, o in rows[:n]) for rows, n in zip(pairs, counts, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "window"),
+    [("SubMConv", (3, 1, [2, 2], 2)), ("SparseConv", ([3, 2], 2, 1)), ("SparseConvTranspose", (3, 2, 1))],
+)
+def test_entries_of_indice_dict_and_layers_over_their_pairs(kind, window):
+    indices, features = cloud(60, (9, 8)).cpu(), torch.randn(60, 3, dtype=torch.float64)
+    found = []
+    for spconv in (theirs, ours):
+        torch.manual_seed(0)
+        layer = getattr(spconv, f"{kind}2d")(3, 4, *window, bias=False, indice_key="key").double()
+        y = layer(spconv.SparseConvTensor(features, indices, [9, 8], 2))
+        data = y.indice_dict["key"]
+        names = ("ksize", "stride", "padding", "dilation", "spatial_shape", "out_spatial_shape", "is_subm")
+        pairs, counts = data.indice_pairs, data.indice_pair_num
+        assert torch.equal(data.out_indices, y.indices) and isinstance(data, spconv.core.IndiceData)
+        found.append(([getattr(data, name) for name in names], pairs.shape, pairs.dtype, counts.tolist(), counts.dtype))
+        found[-1] += (listed(data, (pairs[0] >= 0).sum(1)),)
+
+        window_of_layer = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.output_padding)
+        outputs, *made = spconv.ops.get_indice_pairs(
+            indices, 2, [9, 8], spconv.ConvAlgo.Native, *window_of_layer, layer.subm, layer.transposed
+        )
+        assert torch.equal(outputs, y.indices) and all(map(torch.equal, made, (pairs, counts)))
+        conv = ours.functional.indice_subm_conv if layer.subm else ours.functional.indice_conv
+        assert_close(conv(features, layer.weight, pairs, counts, len(outputs), None), y.features, 1e-12)
+    assert found[0] == found[1]
+
+
+def test_one_key_for_two_kernels_is_refused_in_a_chain_alone():
+    for spconv in (theirs, ours):
+        x = spconv.SparseConvTensor(torch.randn(9, 1), cloud(9, (5, 5)).cpu(), [5, 5], 2)
+        first, second = (spconv.SubMConv2d(1, 1, size, indice_key="key") for size in ((1, 3), (3, 1)))
+        assert [layer(x).indice_dict["key"].ksize for layer in (first, second)] == [[1, 3], [3, 1]]
+        with pytest.raises(ValueError, match="indice_key"):
+            second(first(x))
+
+
 @pytest.mark.parametrize(("most_voxels", "most_points"), [(20_000, 5), (300, 2)])
 @pytest.mark.parametrize("size", [(0.05, 0.05, 0.1), (0.3, 0.3, 4)])
 def test_voxelisers(size, most_voxels, most_points):

@@ -18,6 +18,11 @@ def test_an_attribute_names_the_nearest():
         _ = spconv.pytorch.PointToVoxel
 
 
+def test_what_is_known_to_be_absent_has_advice():
+    with pytest.raises(AttributeError, match=r"not provide spconv.pytorch.ops.implicit_gemm. Use the layers"):
+        _ = spconv.pytorch.ops.implicit_gemm
+
+
 def test_an_import_of_a_name_keeps_the_message():
     with pytest.raises(ImportError, match=r"not provide spconv.pytorch.conv.SubMConv5d. The nearest is .*SubMConv\dd"):
         from spconv_gs.compat.spconv.pytorch.conv import SubMConv5d  # noqa: F401
@@ -37,11 +42,11 @@ def test_a_module_names_the_nearest(monkeypatch):
 
 def test_tools_see_a_plain_absence():
     class Tensor:
-        pairs = Missing("Use maps")
+        maps = Missing("Use keys")
 
     layers = spconv.pytorch
-    assert not any(hasattr(owner, name) for owner in (layers, Tensor, Tensor()) for name in ("pairs", "__wrapped__"))
+    assert not any(hasattr(owner, name) for owner in (layers, Tensor, Tensor()) for name in ("maps", "__wrapped__"))
     assert dict(inspect.getmembers(layers))["SubMConv3d"] is pickle.loads(pickle.dumps(layers.SubMConv3d))
     assert inspect.unwrap(layers) is inspect.getmodule(layers) is layers
-    with pytest.raises(AttributeError, match=r"not provide Tensor.pairs. Use maps"):
-        _ = Tensor().pairs
+    with pytest.raises(AttributeError, match=r"not provide Tensor.maps. Use keys"):
+        _ = Tensor().maps

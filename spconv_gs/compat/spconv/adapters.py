@@ -5,14 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from spconv_gs.compat.backbones import watch_layers
+from spconv_gs.compat.spconv import conv as version_1
 from spconv_gs.compat.spconv.pytorch.conv import SparseConvolution
 from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
-from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, IndiceDict, Voxels, sizes_of
+from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, IndiceDict, Voxels, key_data, keys_on, sizes_of
 from spconv_gs.inference.adapters import CONVOLUTIONS, TYPES, Adapter, Sizes
 
 
 def optimize_backbones() -> None:
-    watch_layers([SparseConvolution], (SparseConvTensor,))
+    watch_layers([SparseConvolution, version_1.SparseConvolution], (SparseConvTensor,))
 
 
 def _parts(x: SparseConvTensor) -> tuple[Any, ...]:
@@ -28,12 +29,6 @@ def _tensor(features: Tensor, voxels: Voxels, shape: Sizes, batch_size: int, *ot
     return x
 
 
-def _keys(voxels: Voxels | None, *entries: Any) -> IndiceDict:
-    keys = IndiceDict(entries)
-    keys.voxels = voxels
-    return keys
-
-
 CONVOLUTIONS.append(SparseConvolution)
 TYPES[SparseConvTensor] = Adapter(_parts, _tensor)
 # Indices that the model holds may have been edited, and count for more than their grid.
@@ -44,7 +39,7 @@ TYPES[Voxels] = Adapter(
     join_argument=Voxels,
     contents=lambda voxels: (voxels.indices,),
 )
-TYPES[IndiceDict] = Adapter(lambda keys: (keys.voxels, *keys.items()), _keys, is_cache=True)
-TYPES[IndiceData] = Adapter(
-    lambda data: (data.grid, data.geometry), lambda grid, geometry: IndiceData(Voxels(None, grid), grid, geometry)
+TYPES[IndiceDict] = Adapter(
+    lambda keys: (keys.voxels, *keys.items()), lambda voxels, *entries: keys_on(voxels, entries), is_cache=True
 )
+TYPES[IndiceData] = Adapter(lambda data: (data.grid, data.geometry), key_data)

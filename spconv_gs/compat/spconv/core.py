@@ -7,3 +7,6 @@ class ConvAlgo(enum.Enum):
     Native = 0
     MaskImplicitGemm = 1
     MaskSplitImplicitGemm = 2
+    # Those of 1.x.
+    Batch = 1
+    BatchGemmGather = 2

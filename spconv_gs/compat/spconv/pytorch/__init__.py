@@ -1,7 +1,20 @@
 """`spconv.pytorch`."""
 
 from spconv_gs.compat.spconv.core import ConvAlgo
-from spconv_gs.compat.spconv.pytorch import conv, core, functional, modules, pool, tables, utils
+from spconv_gs.compat.spconv.pytorch import (
+    constants,
+    conv,
+    core,
+    cppcore,
+    functional,
+    hash,
+    modules,
+    ops,
+    pool,
+    spatial,
+    tables,
+    utils,
+)
 from spconv_gs.compat.spconv.pytorch.conv import (
     SparseConv1d,
     SparseConv2d,
@@ -48,6 +61,7 @@ from spconv_gs.compat.spconv.pytorch.sync_norm import wrap_sync_batch_norm
 from spconv_gs.compat.spconv.pytorch.tables import AddTable, ConcatTable, JoinTable
 
 wrap_sync_batch_norm()
+identity = modules
 
 __all__ = [
     "AddTable",
@@ -90,11 +104,17 @@ __all__ = [
     "SubMConv4d",
     "ToDense",
     "assign_name_for_sparse_modules",
+    "constants",
     "conv",
     "core",
+    "cppcore",
     "functional",
+    "hash",
+    "identity",
     "modules",
+    "ops",
     "pool",
+    "spatial",
     "tables",
     "utils",
 ]

@@ -1,17 +1,19 @@
 """spconv's convolutions, with the quirks that trained weights depend on."""
 
+import inspect
 import warnings
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor, nn
 
-from kernel_maps.geometry import Geometry, PerAxis, per_axis
+from kernel_maps.geometry import PerAxis, per_axis
 from spconv_gs._torch import weight_and_bias
 from spconv_gs.compat.spconv.core import ConvAlgo
+from spconv_gs.compat.spconv.pytorch.checkpoints import axes, layout_of, layouts_that_fit, rearranged
 from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor, check_tensor
-from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, Voxels
+from spconv_gs.compat.spconv.pytorch.modules import SparseModule
+from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, keys_on
 from spconv_gs.compat.spconv.pytorch.windowed import WindowedModule
 from spconv_gs.functional.conv import conv, pointwise
 from spconv_gs.grid import Grid
@@ -20,6 +22,8 @@ from spconv_gs.nn.layouts import MarksLayout
 
 
 class SparseConvolution(MarksLayout, WindowedModule):
+    _weight_layout: ClassVar[str] = "KRSC"
+
     def __init__(
         self,
         ndim: int,
@@ -53,26 +57,18 @@ class SparseConvolution(MarksLayout, WindowedModule):
         if subm and max(self.stride) > 1:
             warnings.warn(f"a submanifold convolution keeps its sites: stride {self.stride} is ignored", stacklevel=3)
         self._place_window()
-        self.weight_shape = list(weight_shape(in_channels, out_channels, self._geometry, groups))
+        shape = weight_shape(in_channels, out_channels, self._geometry, groups)
+        self.weight_shape = [shape[axis] for axis in axes(self._weight_layout, len(shape))]
         self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
         self.bias: nn.Parameter | None
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()
 
     def _place_window(self) -> None:
-        ndim, size, stride, padding, dilation = self.ndim, self.kernel_size, self.stride, self.padding, self.dilation
-        if self.subm:
-            geometry = Geometry.of("submanifold", ndim, size, dilation=dilation)
-        else:
-            geometry = Geometry.of(
-                "transposed" if self.transposed else "regular", ndim, size, stride, padding, dilation
-            )
-        if self.transposed:
-            # spconv's output shape leaves dilation out, which crops a dilated layer.
-            axes = zip(self.output_padding, geometry.size, geometry.spans, strict=True)
-            geometry = geometry._replace(output_padding=tuple(pad + k - 1 - span for pad, k, span in axes))
+        super()._place_window()
+        geometry = self._geometry
         keeps_sites = self.subm or (max(geometry.stride) == 1 and not any(geometry.padding))
-        self._geometry, self.conv1x1 = geometry, geometry.offsets == 1 and keeps_sites and self.groups == 1
+        self.conv1x1 = geometry.offsets == 1 and keeps_sites and self.groups == 1
 
     def reset_parameters(self) -> None:
         initialise(self.weight, self.bias)
@@ -91,21 +87,41 @@ class SparseConvolution(MarksLayout, WindowedModule):
             features = pointwise(input._features, grid, weight.reshape(self.in_channels, -1).T, bias)
             output = input.replace_feature(features)
         elif self.inverse:
-            partner = self._partner(input, grid)
-            features, _ = conv(input._features, grid, weight, bias, partner.geometry, self.groups, True, partner.grid)
-            output = input._moved(features, partner.grid, partner.restored())
+            output = self._undone(input, grid, weight, bias)
         else:
-            features, result = conv(input._features, grid, weight, bias, self._geometry, self.groups)
-            if result is not grid:
+            geometry, key = self._geometry, self.indice_key
+            features, result = conv(input._features, grid, weight, bias, geometry, self.groups)
+            if result is not grid or voxels.kept is not grid:
                 output = self._output(input, grid, features, result)
-            elif voxels.kept is grid:
-                output, key = input.replace_feature(features), self.indice_key
-                # Dynamo would compile again for the same input, once that had the key.
-                if key not in input.indice_dict and key is not None and not is_dynamo_compiling():
-                    input.indice_dict[key] = IndiceData(voxels, grid, self._geometry)
             else:
-                output = input._moved(features, grid, Voxels(None, grid))
+                output, known = input.replace_feature(features), input.indice_dict.get(key)
+                if key is not None and (known is None or known.grid is not grid or known.geometry != geometry):
+                    output.indice_dict = keys_on(voxels, input.indice_dict)
+                    self._keyed(output, voxels, grid)
         return output if add_input is None else output + add_input
+
+    def _undone(self, x: SparseConvTensor, grid: Grid, weight: Tensor, bias: Tensor | None) -> SparseConvTensor:
+        partner = self._partner(x, grid)
+        features, _ = conv(x._features, grid, weight, bias, partner.geometry, self.groups, True, partner.grid)
+        return x._moved(features, partner.grid, partner.restored())
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        stored = state_dict.get(key := f"{prefix}weight")
+        # mmdetection3d puts a conversion of its own in the base class.
+        if isinstance(stored, Tensor) and "_load_from_state_dict" not in vars(SparseModule):
+            state_dict[key] = self._in_own_layout(key, stored, kwargs["error_msgs"] if kwargs else args[-1])
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _in_own_layout(self, key: str, stored: Tensor, errors: list[str]) -> Tensor:
+        shape, own = weight_shape(self.in_channels, self.out_channels, self._geometry, self.groups), self._weight_layout
+        # In every version such a layer reads the flat values. A subclass that reads them itself goes by the shape.
+        code = getattr(inspect.unwrap(type(self).forward), "__code__", None)
+        if self.conv1x1 and "weight" not in getattr(code, "co_names", ()):
+            fits = layouts_that_fit(stored.shape, shape)
+            return stored.reshape([shape[axis] for axis in axes(own, len(shape))]) if fits else stored
+        native = self.algo is ConvAlgo.Native or self._geometry.offsets > 32
+        layout = layout_of(key, stored.shape, shape, own, native, errors)
+        return stored if layout in (None, own) else rearranged(stored, layout, own)
 
     def _partner(self, x: SparseConvTensor, grid: Grid) -> IndiceData:
         partner = x.indice_dict.get(self.indice_key)

@@ -8,18 +8,21 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from kernel_maps.geometry import Geometry
+from kernel_maps.geometry import MAX_STEP, PerAxis, per_axis
 from spconv_gs import pytree, serialization
 from spconv_gs.ancestry import common_parent
+from spconv_gs.compat.missing import Missing
 from spconv_gs.compat.spconv.core import ConvAlgo
-from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, IndiceDict, Voxels, sizes_of
+from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, Voxels, key_data, keys_on, new_voxels, sizes_of
 from spconv_gs.conversions import Conversions
 from spconv_gs.custom_ops.cache import encode
 from spconv_gs.grid import Grid
 from spconv_gs.tensor import SparseTensor, checked_features, on_grid
 
-__all__ = ["SparseConvTensor"]
+__all__ = ["ImplicitGemmIndiceData", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
 
+# An entry has the attributes of both.
+ImplicitGemmIndiceData = IndiceData
 _FIELDS = ("_features", "_voxels", "spatial_shape", "batch_size", "indice_dict", "_carried")
 
 
@@ -58,6 +61,7 @@ class SparseConvTensor(Conversions):
     int8_scale = _Carried()
     _timer = _Carried()
     is_quantized = False
+    q_scale, dequantize = (Missing("There is no int8 path") for _ in range(2))
 
     def __init__(
         self,
@@ -84,13 +88,13 @@ class SparseConvTensor(Conversions):
         self.spatial_shape = sizes_of(spatial_shape)
         self.batch_size: int = batch_size
         known = getattr(indice_dict, "voxels", None)
-        self._voxels: Voxels = known if known is not None and known.holds(indices) else _new_voxels(indices)
+        self._voxels: Voxels = known if known is not None and known.holds(indices) else new_voxels(indices)
         if indices.shape[1] != len(self.spatial_shape) + 1:
             raise ValueError(
                 f"indices of shape {tuple(indices.shape)} do not fit spatial_shape {self.spatial_shape}: "
                 "they need one column for the sample and one for each axis"
             )
-        self.indice_dict = _keys(self._voxels, {}) if indice_dict is None else indice_dict
+        self.indice_dict = keys_on(self._voxels, {}) if indice_dict is None else indice_dict
         self._carried: dict[str, Any] = {
             "benchmark": benchmark,
             "benchmark_record": {},
@@ -120,8 +124,8 @@ class SparseConvTensor(Conversions):
     @indices.setter
     def indices(self, indices: Tensor) -> None:
         if not self._voxels.holds(indices):
-            self._voxels = _new_voxels(indices)
-            self.indice_dict = _keys(self._voxels, self.indice_dict)
+            self._voxels = new_voxels(indices)
+            self.indice_dict = keys_on(self._voxels, self.indice_dict)
 
     @property
     def device(self) -> torch.device:
@@ -133,13 +137,17 @@ class SparseConvTensor(Conversions):
         if (device := other.device) != self.device:
             non_blocking = kwargs.get("non_blocking", False) and device.type != "cpu"
             other.indices = self.indices.to(device, non_blocking=non_blocking)
-            for key, (_, grid, geometry) in self.indice_dict.items():
-                other.indice_dict[key] = _key_data(grid.to(device, non_blocking), geometry)
+            for key, data in self.indice_dict.items():
+                other.indice_dict[key] = key_data(data.grid.to(device, non_blocking), data.geometry)
         return other
 
     @property
     def spatial_size(self) -> int:
         return math.prod(self.spatial_shape)
+
+    @property
+    def sparity(self) -> float:
+        return self._features.shape[0] / self.spatial_size / self.batch_size
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         other, shape = object.__new__(SparseConvTensor), self.spatial_shape
@@ -228,14 +236,14 @@ class SparseConvTensor(Conversions):
         for key, theirs in other.indice_dict.items():
             mine = self.indice_dict.setdefault(key, theirs)
             if mine is not theirs and not mine.is_subm and mine.geometry == theirs.geometry:
-                self.indice_dict[key] = _key_data(common_parent([mine.grid, theirs.grid]), mine.geometry)
+                self.indice_dict[key] = key_data(common_parent([mine.grid, theirs.grid]), mine.geometry)
 
     @classmethod
     def _assembled(
         cls, features: Tensor, grid: Grid, voxels: Voxels, keys: dict[Hashable, IndiceData]
     ) -> "SparseConvTensor":
         x = object.__new__(cls)
-        x._features, x._voxels, x.indice_dict = features, voxels, _keys(voxels, keys)
+        x._features, x._voxels, x.indice_dict = features, voxels, keys_on(voxels, keys)
         x._carried = {"benchmark": False, "benchmark_record": {}}
         x.spatial_shape, x.batch_size = list(grid.shape or ()), grid.batch_size
         return x
@@ -256,7 +264,7 @@ class SparseConvTensor(Conversions):
         other = object.__new__(SparseConvTensor)
         other._features, other._voxels, other._carried = features, voxels, self._carried
         other.spatial_shape, other.batch_size = list(grid.shape or ()), grid.batch_size
-        other.indice_dict = _keys(voxels, self.indice_dict)
+        other.indice_dict = keys_on(voxels, self.indice_dict)
         return other
 
 
@@ -265,24 +273,16 @@ def check_tensor(x: object, layer: object) -> None:
         raise TypeError(f"{type(layer).__name__} takes a SparseConvTensor, got {type(x).__name__}")
 
 
-def _new_voxels(indices: Tensor) -> Voxels:
-    if not isinstance(indices, Tensor):
-        raise TypeError(f"indices must be a torch.Tensor, got {type(indices).__name__}")
-    if indices.is_floating_point():
-        raise TypeError(f"indices must be integers (int32 or int64), got {indices.dtype}")
-    if indices.ndim != 2:
-        raise ValueError(f"indices must be [rows, 1 + D], got shape {tuple(indices.shape)}")
-    return Voxels(indices)
+def expand_nd(ndim: int, val: PerAxis) -> list[int]:
+    return list(per_axis("val", val, ndim, -MAX_STEP))
 
 
-def _keys(voxels: Voxels, entries: dict[Hashable, IndiceData]) -> IndiceDict:
-    keys = IndiceDict(entries)
-    keys.voxels = voxels
-    return keys
-
-
-def _key_data(grid: Grid, geometry: Geometry) -> IndiceData:
-    return IndiceData(Voxels(None, grid), grid, geometry)
+def scatter_nd(indices: Tensor, updates: Tensor, shape: list[int]) -> Tensor:
+    """Zeros of `shape`, with `updates` at `indices` [..., axes]."""
+    places = indices.flatten(0, -2).long()
+    return updates.new_zeros(*shape).index_put(
+        places.unbind(1), updates.reshape(len(places), *shape[places.shape[1] :])
+    )
 
 
 def _stored_tensor(
@@ -296,7 +296,7 @@ def _stored_tensor(
 ) -> SparseConvTensor:
     x = SparseConvTensor(features, indices, shape, batch_size)
     for key, (grid, numbers) in keys.items():
-        x.indice_dict[key] = _key_data(grid, serialization.stored_geometry(numbers))
+        x.indice_dict[key] = key_data(grid, serialization.stored_geometry(numbers))
     algorithm = carried["force_algo"]
     x._carried = carried | {"force_algo": None if algorithm is None else ConvAlgo(algorithm)}
     vars(x).update(added)

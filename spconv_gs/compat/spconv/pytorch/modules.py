@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from spconv_gs._torch import AnyBatchNorm, children, inner_module
 from spconv_gs.autograd.batch_norm import AccurateStatistics, needs_accurate_statistics
@@ -54,10 +54,13 @@ class SparseSequential(SparseModule):
             if takes_sparse or not isinstance(input, SparseConvTensor):
                 input = module(input)
             else:
-                features = input._features
-                accurate = isinstance(module, _MAY_NORMALISE) and needs_accurate_statistics(features)
-                input = input.replace_feature(batch_norm(module, features) if accurate else module(features))
+                input = input.replace_feature(on_features(module, input._features))
         return input
+
+
+def on_features(module: nn.Module, features: Tensor) -> Tensor:
+    accurate = isinstance(module, _MAY_NORMALISE) and needs_accurate_statistics(features)
+    return batch_norm(module, features) if accurate else module(features)
 
 
 class _OnFeatures(nn.Module):

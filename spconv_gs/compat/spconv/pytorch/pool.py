@@ -13,6 +13,29 @@ from spconv_gs.functional.pool import global_pool, pool
 
 
 class _Pool(WindowedModule):
+    def __init__(
+        self,
+        ndim: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis | None = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        indice_key: str | None = None,
+        subm: bool = False,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        window = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
+        super().__init__(ndim, window, indice_key, algo, record_voxel_count and not subm, name)
+        self.subm = subm
+        self._place_window()
+
+    def extra_repr(self) -> str:
+        return f"{self._geometry}, indice_key={self.indice_key!r}"
+
+
+class _OfFixedAxes(_Pool):
     _ndim: ClassVar[int]
 
     def __init__(
@@ -25,13 +48,11 @@ class _Pool(WindowedModule):
         algo: ConvAlgo | None = None,
         record_voxel_count: bool = False,
         name: str | None = None,
+        *,
+        subm: bool = False,
     ) -> None:
-        window = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
-        super().__init__(self._ndim, window, indice_key, algo, record_voxel_count, name)
-        self._place_window()
-
-    def extra_repr(self) -> str:
-        return f"{self._geometry}, indice_key={self.indice_key!r}"
+        window = (kernel_size, stride, padding, dilation)
+        super().__init__(self._ndim, *window, indice_key, subm, algo, record_voxel_count, name)
 
 
 class SparseMaxPool(_Pool):
@@ -64,33 +85,33 @@ class SparseGlobalAvgPool(SparseModule):
         return global_pool(input._native(), "mean")
 
 
-class SparseMaxPool1d(SparseMaxPool):
+class SparseMaxPool1d(_OfFixedAxes, SparseMaxPool):
     _ndim = 1
 
 
-class SparseMaxPool2d(SparseMaxPool):
+class SparseMaxPool2d(_OfFixedAxes, SparseMaxPool):
     _ndim = 2
 
 
-class SparseMaxPool3d(SparseMaxPool):
+class SparseMaxPool3d(_OfFixedAxes, SparseMaxPool):
     _ndim = 3
 
 
-class SparseMaxPool4d(SparseMaxPool):
+class SparseMaxPool4d(_OfFixedAxes, SparseMaxPool):
     _ndim = 4
 
 
-class SparseAvgPool1d(SparseAvgPool):
+class SparseAvgPool1d(_OfFixedAxes, SparseAvgPool):
     _ndim = 1
 
 
-class SparseAvgPool2d(SparseAvgPool):
+class SparseAvgPool2d(_OfFixedAxes, SparseAvgPool):
     _ndim = 2
 
 
-class SparseAvgPool3d(SparseAvgPool):
+class SparseAvgPool3d(_OfFixedAxes, SparseAvgPool):
     _ndim = 3
 
 
-class SparseAvgPool4d(SparseAvgPool):
+class SparseAvgPool4d(_OfFixedAxes, SparseAvgPool):
     _ndim = 4

@@ -1,13 +1,16 @@
 """Ties spconv's mutable indices, shape and batch size to an immutable grid."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from kernel_maps.geometry import Geometry
+from kernel_maps.geometry import Geometry, PerAxis, per_axis
+from spconv_gs.compat.missing import Missing
+from spconv_gs.compat.spconv.core import ConvAlgo
+from spconv_gs.compat.spconv.pytorch.pairs import listed_pairs, output_grid, pair_counts, pair_table, refuse_off_centre
 from spconv_gs.compiling import is_compiling
 from spconv_gs.edits import Watch, copy_for_users
 from spconv_gs.grid import Grid, traced_sizes
@@ -15,6 +18,26 @@ from spconv_gs.grid import Grid, traced_sizes
 
 def sizes_of(shape: Any) -> list[int]:
     return traced_sizes(shape) if is_compiling() else [int(size) for size in shape]
+
+
+def geometry_of(
+    ndim: int,
+    size: PerAxis,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    output_padding: PerAxis = 0,
+    subm: bool = False,
+    transposed: bool = False,
+) -> Geometry:
+    if subm:
+        return Geometry.of("submanifold", ndim, size, dilation=dilation)
+    geometry = Geometry.of("transposed" if transposed else "regular", ndim, size, stride, padding, dilation)
+    if not transposed:
+        return geometry
+    # spconv's output shape leaves dilation out, which crops a dilated layer.
+    axes = zip(per_axis("output_padding", output_padding, ndim, 0), geometry.size, geometry.spans, strict=True)
+    return geometry._replace(output_padding=tuple(pad + k - 1 - span for pad, k, span in axes))
 
 
 class Voxels:
@@ -78,27 +101,91 @@ class Voxels:
         return Voxels, (self.indices,)
 
 
-class IndiceData(NamedTuple):
-    """What an `indice_key` remembers: what an inverse layer undoes. Maps are never looked up by key."""
+class IndiceData:
+    """What an `indice_key` remembers: a layer's input and geometry. Maps are never looked up by key.
 
+    spconv's attributes follow from those whenever they are read, and so do the five items of 1.x's tuple.
+    """
+
+    __slots__ = ("geometry", "grid", "voxels")
     voxels: Voxels
     grid: Grid
     geometry: Geometry
 
-    @property
-    def is_subm(self) -> bool:
-        return self.geometry.kind == "submanifold"
+    algo = ConvAlgo.Native
+    voxel_num = in_voxel_num = out_voxel_num = None
+    masks, pair_mask_fwd_splits, pair_mask_bwd_splits, mask_argsort_fwd_splits, mask_argsort_bwd_splits = (
+        Missing("The nearest are pair_fwd and pair_bwd") for _ in range(5)
+    )
 
-    @property
-    def indices(self) -> torch.Tensor:
-        return self.restored().indices
+    # Stored files call this, and no `__init__`.
+    def __new__(cls, voxels: Voxels, grid: Grid, geometry: Geometry) -> "IndiceData":
+        data = object.__new__(cls)
+        data.voxels, data.grid, data.geometry = voxels, grid, geometry
+        return data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IndiceData, (self.voxels, self.grid, self.geometry)
 
     def restored(self) -> Voxels:
         """The layer's input voxels, even if their indices have been edited since."""
         return self.voxels if self.voxels.describes(self.grid) else Voxels(None, self.grid)
+
+    is_subm = property(lambda self: self.geometry.kind == "submanifold")
+    ksize = property(lambda self: list(self.geometry.size))
+    stride = property(lambda self: list(self.geometry.stride))
+    padding = property(lambda self: list(self.geometry.padding))
+    dilation = property(lambda self: list(self.geometry.dilation))
+    spatial_shape = property(lambda self: list(self.grid.shape))
+    out_spatial_shape = property(lambda self: list(self.geometry.output_shape(self.grid.shape, False)))
+    indices = property(lambda self: self.restored().indices)
+    indice_pairs = property(lambda self: listed_pairs(self.grid, self.geometry))
+    indice_pair_num = property(lambda self: pair_counts(self.indice_pairs, first_half=self.is_subm))
+
+    @property
+    def out_indices(self) -> Tensor:
+        return self.indices if self.is_subm else Voxels(None, output_grid(self.grid, self.geometry)).indices
+
+    @property
+    def pair_fwd(self) -> Tensor:
+        in_rows, out_rows = self.indice_pairs
+        return pair_table(in_rows, out_rows, output_grid(self.grid, self.geometry).rows)
+
+    @property
+    def pair_bwd(self) -> Tensor:
+        in_rows, out_rows = self.indice_pairs
+        return pair_table(out_rows, in_rows, self.grid.rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        refuse_off_centre(self.geometry)
+        pairs = self.indice_pairs
+        return iter((self.out_indices, self.indices, pairs, pair_counts(pairs), self.spatial_shape))
+
+    def __getitem__(self, item: int | slice) -> Any:
+        return tuple(self)[item]
 
 
 class IndiceDict(dict[Hashable, IndiceData]):
     """Also knows its tensor's voxels, so that a tensor rebuilt from its parts keeps its maps."""
 
     voxels: Voxels | None = None
+
+
+def keys_on(voxels: Voxels | None, entries: Any) -> IndiceDict:
+    keys = IndiceDict(entries)
+    keys.voxels = voxels
+    return keys
+
+
+def key_data(grid: Grid, geometry: Geometry) -> IndiceData:
+    return IndiceData(Voxels(None, grid), grid, geometry)
+
+
+def new_voxels(indices: Tensor) -> Voxels:
+    if not isinstance(indices, Tensor):
+        raise TypeError(f"indices must be a torch.Tensor, got {type(indices).__name__}")
+    if indices.is_floating_point():
+        raise TypeError(f"indices must be integers (int32 or int64), got {indices.dtype}")
+    if indices.ndim != 2:
+        raise ValueError(f"indices must be [rows, 1 + D], got shape {tuple(indices.shape)}")
+    return Voxels(indices)

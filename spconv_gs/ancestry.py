@@ -44,6 +44,23 @@ def undone_by(grid: Grid, geometry: Geometry) -> Origin:
     return Origin(common_parent([origin.parent for origin in undone]), undone[0].geometry)
 
 
+def origins_after(grid: Grid, geometry: Geometry) -> tuple[Origin, ...]:
+    """Those of coordinates that a layer over `grid` writes onto.
+
+    Back at an ancestor's voxel size they are that one's, so that a recurrent state keeps no history alive.
+    """
+    products = {"transposed": [1] * grid.ndim, "regular": [1] * grid.ndim}
+    ancestor, layer = grid, geometry
+    while True:
+        side = "transposed" if layer.kind == "transposed" else "regular"
+        products[side] = [a * b for a, b in zip(products[side], layer.stride, strict=True)]
+        if products["transposed"] == products["regular"]:
+            return ancestor.origins
+        if not ancestor.origins:
+            return (Origin(grid, geometry),)
+        ancestor, layer = ancestor.origins[0]
+
+
 def common_parent(parents: Sequence[Grid]) -> Grid:
     """One that has the sites of all the others, or else the sites of all in ascending order."""
     first, origins = parents[0], _merged(parents)

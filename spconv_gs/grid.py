@@ -119,7 +119,7 @@ class Grid:
         if not is_compiling():
             self.checked_box(self.shape)
         elif not is_recording():
-            raise RuntimeError("a compiled or exported graph cannot split a tensor by sample: do that outside it")
+            raise RuntimeError("an exported graph cannot split a tensor by sample: do that outside it")
         sample = self.coords[:, 0]
         return sample.argsort(stable=True).split(sample.bincount(minlength=samples).tolist())[:samples]
 

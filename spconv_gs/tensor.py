@@ -157,6 +157,8 @@ class SparseTensor(Conversions, Arithmetic):
     def __getitem__(self, index: Any) -> "SparseTensor":
         """`x[rows]` or `x[rows, channels]`, each a mask, indices or a slice. It keeps the ancestry, as `prune` does."""
         rows, *channels = index if isinstance(index, tuple) and index else (index,)
+        if isinstance(rows, Tensor) and rows.dtype == torch.bool and rows.shape[1:] == (1,):
+            rows = rows[:, 0]
         if len(channels) > 1 or not all(map(_selects_along_one_axis, (rows, *channels))):
             raise IndexError(
                 "a sparse tensor takes x[rows] or x[rows, channels], each a slice or a one-dimensional mask or list "
@@ -172,10 +174,14 @@ class SparseTensor(Conversions, Arithmetic):
 
     def rows_by_sample(self) -> tuple[Tensor, ...]:
         """For each sample, the numbers of its rows, ascending."""
+        if is_dynamo_compiling():  # The number of results depends on the data, so the graph must break.
+            return torch.compiler.disable(SparseTensor.rows_by_sample)(self)
         return self._grid.rows_by_sample(self.batch_size)
 
     def unbind(self) -> tuple["SparseTensor", ...]:
         """Each sample as a batch of one, with its row order and its ancestry. `collate` joins them again."""
+        if is_dynamo_compiling():
+            return torch.compiler.disable(SparseTensor.unbind)(self)
         if not (rows := self.rows_by_sample()):
             return ()
         parts = self._features.index_select(0, torch.cat(rows)).split([len(part) for part in rows])

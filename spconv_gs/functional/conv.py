@@ -28,7 +28,7 @@ def conv(
     inverse: bool = False,
     onto: Onto = None,
 ) -> tuple[Tensor, Grid]:
-    """Convolve with `weight` [out, *kernel, in / groups], whose kernel is one axis if the geometry has taps."""
+    """Convolve with `weight` [out, *kernel, in / groups], or [out, offsets, in / groups]."""
     if is_compiling():
         features = _checked_and_cast(features, grid, weight, bias, geometry, groups)
         inputs, outputs, grid = traced_map(grid, geometry, features.dtype, inverse, onto)
@@ -102,7 +102,7 @@ def _checked_and_cast(
     checked_features(features, grid)
     check_axes(geometry, grid.ndim)
     size, dtype = weight.shape, features.dtype
-    if size[1:-1] != geometry.kernel_shape or size[0] % groups:
+    if size[1:-1] not in (geometry.kernel_shape, (geometry.offsets,)) or size[0] % groups:
         raise ValueError(
             f"weight must be [out, *kernel, in / groups] with kernel {geometry.kernel_shape} and {groups} group(s), "
             f"got shape {tuple(size)}"

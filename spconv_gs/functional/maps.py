@@ -8,10 +8,10 @@ from torch import Tensor
 
 from kernel_maps.geometry import Geometry
 from kernel_maps.map_tables import MapTables
-from spconv_gs.ancestry import undoes, undone_by
+from spconv_gs.ancestry import origins_after, undoes, undone_by
 from spconv_gs.backends.base import Backend
 from spconv_gs.compiling import is_compiling
-from spconv_gs.grid import Grid, Origin, traced_coords, traced_outputs
+from spconv_gs.grid import Grid, traced_coords, traced_outputs
 
 Onto = Grid | Tensor | None
 _CHOSEN = "a layer onto chosen coordinates"
@@ -55,7 +55,7 @@ def _chosen(grid: Grid, geometry: Geometry, inverse: bool, coords: Tensor) -> Gr
                 return Grid.from_coords(coords, origin.parent.shape, grid.batch_size, *origin.parent.origins)
         geometry = geometry._replace(kind="transposed", floor=False)
     shape = geometry.output_shape(grid.shape, not is_compiling())
-    return Grid.from_coords(coords, shape, grid.batch_size, Origin(grid, geometry))
+    return Grid.from_coords(coords, shape, grid.batch_size, *origins_after(grid, geometry))
 
 
 def check_axes(geometry: Geometry, ndim: int) -> None:

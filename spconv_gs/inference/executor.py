@@ -8,20 +8,21 @@ from spconv_gs.inference.groups import Group, grouped
 from spconv_gs.inference.layout import Layout
 from spconv_gs.inference.lowering import updates_statistics
 from spconv_gs.inference.segments import segments_of, why_no_graph
-from spconv_gs.inference.steps import Convolution, Dense, Step, StepList
+from spconv_gs.inference.steps import Convolution, Dense, Map, Step, StepList
 from spconv_gs.inference.training import MapsAhead, with_maps_ahead
 from spconv_gs.inference.values import Value, Values
 
 
 class Executor:
     def __init__(self, steps: list[Step], results: list[Value], weights: Values, trains: bool, draws: bool) -> None:
-        self._no_graph = why_no_graph(steps)
+        self._no_graph, self._eager_maps = why_no_graph(steps), 0
         self._parts: list[tuple[StepList, Graph | MapsAhead | None]] = []
         if self._no_graph:
             self._parts.append((StepList(steps, results), None))
         elif trains:
             steps = grouped(with_maps_ahead(steps, results, weights), results, weights)
             self._cut_at_first_maps(steps, results, draws)
+            self._eager_maps = sum(isinstance(step, Map) for step in steps)
         else:
             self._cut(steps, results, weights)
         self._first_graph = next((graph for _, graph in self._parts if graph is not None), None)
@@ -65,7 +66,11 @@ class Executor:
     def report(self) -> list[str]:
         if self._no_graph:
             return [f"no graph: {self._no_graph}"]
-        return [line for part in self._reporting for line in part.report()] + self.eager_steps()
+        lines = [line for part in self._reporting for line in part.report()] + self.eager_steps()
+        if self._eager_maps:
+            cause = "a layer joins their grids to chosen or read-back sites, or only pools use them"
+            lines.append(f"{self._eager_maps} maps are built eagerly: {cause}")
+        return lines
 
     def eager_steps(self, between_graphs: bool = False) -> list[str]:
         lines, with_graph = [], [at for at, (_, graph) in enumerate(self._parts) if isinstance(graph, Graph)]

@@ -183,11 +183,13 @@ class _ConvTranspose(_Convolution):
     def forward(
         self,
         x: SparseTensor,
-        onto: SparseTensor | torch.Tensor | None = None,
+        onto: Any = None,
         *,
         output_size: Sequence[int] | None = None,
     ) -> SparseTensor:
         """`onto` chooses the outputs, as for `Conv`. `output_size` chooses their shape, as in torch."""
+        if onto is not None and isinstance(onto, (tuple, list)) and output_size is None:  # Its position in torch.
+            onto, output_size = None, onto
         if output_size is None:
             return self._convolved(x, False, onto if onto is None else voxels_of(onto))
         check_sparse(x, "a sparse convolution")

@@ -72,10 +72,12 @@ def test_it_compiles():
         assert_close(gradients(net, x, run), gradients(net, x), 1e-5)
 
 
-def test_an_export_refuses_to_split_by_sample():
+def test_splitting_by_sample_breaks_a_compiled_graph_and_is_not_exported():
     class First(nn.Module):
         def forward(self, x):
             return x.unbind()[0]
 
+    x = clouds()[0]
+    assert torch.equal(torch.compile(First(), backend="eager")(x).features, First()(x).features)
     with pytest.raises(RuntimeError, match="cannot split a tensor by sample"):
-        torch.export.export(First(), (clouds()[0],), strict=False)
+        torch.export.export(First(), (x,), strict=False)

@@ -1,5 +1,7 @@
 """Layers onto chosen sites and shapes, and plain modules among them."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -68,6 +70,18 @@ def test_chosen_coordinates_keep_the_ancestry_and_the_shape():
     assert_close(some.features, up(y).features[5:], 1e-6)
 
 
+def test_a_recurrent_state_keeps_no_history():
+    state, layers = (
+        sparse(cloud(9, (7, 6)), 2),
+        [sg.nn.MaxPool2d(3, 1, 1), sg.nn.MaxPool2d(4), *[sg.nn.Unpool2d(2)] * 2],
+    )
+    first, strides = weakref.ref(state._grid.level), []
+    for layer in layers:
+        state = layer(state.detach(), onto=cloud(9, (7, 6)))
+        strides.append(state.stride[0])
+    assert strides == [1, 4, 2, 1] and first() is None and state._grid.origins == ()
+
+
 @pytest.mark.parametrize("kind", ["Conv", "ConvTranspose", "InverseConv"])
 def test_a_fused_block_passes_onto_to_its_layer(kind):
     x, skip = (sparse(cloud(20, (7, 6), seed=seed), 8) for seed in range(2))
@@ -88,6 +102,7 @@ def test_output_size_is_torchs(size):
     dense = nn.ConvTranspose2d(2, 3, 3, 2, 1, bias=False).double()
     dense.weight.data = layer.torch_weight.detach().cpu().double()
     assert_close(layer(x, output_size=size).dense(), dense(x.dense().cpu().double(), output_size=size), 1e-5)
+    assert layer(x, size).shape == size[-2:]
 
 
 def test_bad_output_sizes():

@@ -134,9 +134,10 @@ def test_bad_taps_are_refused(size, taps, message):
         sg.nn.SubMConv2d(2, 2, size, taps=taps)
 
 
-def test_the_plan_of_a_box_does_not_admit_its_weight_for_a_cross():
-    x, weight = sparse(cloud(9, (3, 3)), 2), torch.ones(2, 3, 3, 2, device=DEVICE)
-    conv(x.features, x._grid, weight, None, Geometry.of("submanifold", 2, 3), 1)
+def test_a_box_takes_a_flat_weight_and_a_cross_takes_no_box():
+    x, weight = sparse(cloud(9, (3, 3)), 2), torch.randn(2, 3, 3, 2, device=DEVICE)
+    box = Geometry.of("submanifold", 2, 3)
+    assert torch.equal(*(conv(x.features, x._grid, form, None, box, 1)[0] for form in (weight, weight.flatten(1, 2))))
     with pytest.raises(ValueError, match=r"with kernel \(5,\)"):
         conv(x.features, x._grid, weight, None, Geometry.of("submanifold", 2, 3, taps="cross"), 1)
 

@@ -246,6 +246,7 @@ def test_indexing(rows):
 
 def test_what_indexing_refuses():
     x = sparse(cloud(9), 3)
+    assert len(x[x.features[:, :1] > 0]) == (x.features[:, 0] > 0).sum()
     for index in (0, (slice(None), 0), x.features > 0, None, (..., ..., ...)):
         with pytest.raises(IndexError, match=r"x\.unbind\(\) gives its samples"):
             x[index]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernel_maps.geometry import MAX_DIMENSIONS, MAX_STEP, Geometry, Kind, PerAxis, Shape, per_axis
+from kernel_maps.geometry import MAX_DIMENSIONS, MAX_OFFSETS, MAX_STEP, Geometry, Kind, PerAxis, Shape, per_axis
 from spconv_gs.compat.minkowski.coordinates import Voxels
 from spconv_gs.compat.minkowski.modes import RegionType
 from spconv_gs.convert import minkowski_cross
@@ -146,9 +146,22 @@ def _between(
     return unit, geometry_of(kind, window, fine, coarse_unit, unit)
 
 
+@functools.cache
+def cells_of(stride: Shape, unit: Shape) -> Geometry | None:
+    """That whose outputs are the occupied cells of `stride`, unless no window is so large."""
+    factors = quotients(stride, unit)[::-1]
+    return Geometry.of("regular", len(unit), factors, factors) if math.prod(factors) <= MAX_OFFSETS else None
+
+
 def common_unit(*units: Shape) -> Shape:
     return tuple(map(math.gcd, *units))
 
 
+@functools.cache
+def products(first: Shape, second: Shape) -> Shape:
+    return tuple(a * b for a, b in zip(first, second, strict=True))
+
+
+@functools.cache
 def quotients(first: Shape, second: Shape) -> Shape:
     return tuple(a // b for a, b in zip(first, second, strict=True))

@@ -16,9 +16,11 @@ from spconv_gs.compat.minkowski.kernels import (
     KernelGenerator,
     Window,
     between,
+    cells_of,
     check_dimension,
     common_unit,
     geometry_of,
+    products,
     quotients,
 )
 from spconv_gs.compat.minkowski.modes import MinkowskiAlgorithm, RegionType
@@ -85,7 +87,8 @@ class CoordinateManager:
         return _found(self._rows_of(self._field(field_map_key).positions.float(), self._find(sparse_map_key)))
 
     def stride(self, coordinate_map_key: CoordinateMapKey, stride: PerAxis, string_id: str = "") -> CoordinateMapKey:
-        return self._strided(self._find(coordinate_map_key), per_axis("stride", stride, self.D, 1), string_id).key
+        steps = per_axis("stride", stride, self.D, 1)
+        return self._strided(self._find(coordinate_map_key), steps, string_id, torch.float32).key
 
     def stride_map(self, in_key: CoordinateMapKey, stride_key: CoordinateMapKey) -> tuple[Tensor, Tensor]:
         """Rows of the finer voxels, and the coarser voxel that holds each."""
@@ -189,24 +192,25 @@ class CoordinateManager:
         grid, merged = quantization.grid_of(in_units(coordinates, unit), dtype)
         return self._add(stride, string_id, unit, grid), merged
 
-    def _strided(self, source: Voxels, stride: Shape, string_id: str = "") -> Voxels:
-        coarser = _products(source.stride, stride)
-        name = coarser, string_id or source.name[1]
-        return self._voxels.get(name) or self._add(
-            *name, coarser, matching.coarsened(source.grid, quotients(coarser, source.unit)[::-1])
-        )
+    def _strided(self, source: Voxels, stride: Shape, string_id: str, dtype: torch.dtype) -> Voxels:
+        coarser = products(source.stride, stride)
+        if known := self._voxels.get(name := (coarser, string_id or source.name[1])):
+            return known
+        if geometry := cells_of(coarser, source.unit):
+            return self._add(*name, coarser, _generated(source.grid, geometry, dtype))
+        return self._add(*name, coarser, matching.coarsened(source.grid, quotients(coarser, source.unit)[::-1]))
 
     def _outputs(self, source: Voxels, window: Window, transposed: bool, expand: bool, dtype: torch.dtype) -> Voxels:
         """Those of a layer that is not told where."""
         if not transposed and not expand:
-            return self._strided(source, window.stride)
+            return self._strided(source, window.stride, "", dtype)
         if not transposed:
-            stride = unit = _products(source.stride, window.stride)
+            stride = unit = products(source.stride, window.stride)
             # The windows around the inputs choose the sites, though those around the outputs do the sums.
             geometry = geometry_of("regular", window, source.stride, stride, source.unit, mirrored=True)
             return self._add(stride, "", unit, _generated(source.grid, geometry, dtype))
         stride = quotients(source.stride, window.stride)
-        if _products(stride, window.stride) != source.stride:
+        if products(stride, window.stride) != source.stride:
             raise ValueError(
                 f"a transposed layer of stride {window.stride} must divide the tensor stride {source.stride}: "
                 "give the SparseTensor a larger tensor_stride"
@@ -270,7 +274,3 @@ def _generated(grid: Grid, geometry: Geometry, dtype: torch.dtype) -> Grid:
 def _found(rows: Tensor) -> tuple[Tensor, Tensor]:
     places = (rows >= 0).nonzero()[:, 0]
     return rows[places], places
-
-
-def _products(first: Shape, second: Shape) -> Shape:
-    return tuple(a * b for a, b in zip(first, second, strict=True))

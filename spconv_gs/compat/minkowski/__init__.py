@@ -117,6 +117,10 @@ MODULE_ALIASES: dict[str, ModuleType] = {
 # MinkowskiEngine puts its own folder on the path, so programs also import those files by their bare names.
 TOP_LEVEL_ALIASES = MODULE_ALIASES | dict.fromkeys(("MinkowskiEngineBackend", "MinkowskiEngineBackend._C"), _C)
 
+# Names of this package's own files, such as `conv` and `tensor`, must not hide a program's after `import *`.
+__all__ = ["MinkowskiFunctional", "MinkowskiOps", "modules", "utils"]
+__all__ += [name for name, value in globals().items() if str(getattr(value, "__module__", "")).startswith(__name__)]
+
 _LAYER_FOR_FUNCTION = {
     "Convolution": "Convolution",
     "ConvolutionTranspose": "ConvolutionTranspose",

@@ -50,7 +50,7 @@ class Convolution(Windowed):
             (held["kernel"], held["bias"]) if "kernel" in held and "bias" in held else (self.kernel, self.bias)
         )
         bias = None if bias is None else bias.view(-1)
-        if self.use_mm:
+        if self.use_mm:  # It stays on its input's voxels, in MinkowskiEngine too.
             return input._with_features(pointwise(input._F, source.grid, kernel.T, bias))
         window = generator.window()
         weight, groups = self._weight(kernel, window)
@@ -183,7 +183,8 @@ class MinkowskiChannelwiseConvolution(_Channelwise):
         super().__init__(in_channels, (kernel_size, stride, dilation), bias, kernel_generator, dimension)
 
     def forward(self, input: SparseTensor, coords: Onto = None) -> SparseTensor:
-        return super().forward(input, coords)
+        """`coords` has no effect in MinkowskiEngine either."""
+        return super().forward(input)
 
 
 class MinkowskiDepthwiseConvolution(_Channelwise):

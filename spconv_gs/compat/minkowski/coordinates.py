@@ -113,14 +113,21 @@ class Points:
         return Points, (self.name, self.positions)
 
 
+def as_int32(coordinates: Tensor) -> Tensor:
+    """Rounded down."""
+    if coordinates.dtype is torch.int32:
+        return coordinates
+    whole = coordinates.floor() if coordinates.is_floating_point() else coordinates
+    if not ((narrow := whole.int()).to(whole.dtype) == whole).all():
+        raise ValueError("coordinates must be finite and fit in int32")
+    return narrow
+
+
 def in_units(coordinates: Tensor, unit: Shape) -> Tensor:
     """New int32 coordinates for a grid, rounded down. They may be given as floats."""
-    samples, *axes = coordinates.unbind(1)
-    if coordinates.is_floating_point():
-        samples, axes = samples.round(), [(axis / size).floor() for axis, size in zip(axes, unit, strict=True)]
-    else:
-        axes = [axis if size == 1 else axis // size for axis, size in zip(axes, unit, strict=True)]
-    return torch.stack([samples, *axes[::-1]], 1).int()
+    samples, *axes = as_int32(coordinates).unbind(1)
+    axes = [axis if size == 1 else axis // size for axis, size in zip(axes, unit, strict=True)]
+    return torch.stack([samples, *axes[::-1]], 1)
 
 
 def check_coordinates(coordinates: Tensor, axes: int | None = None) -> int:

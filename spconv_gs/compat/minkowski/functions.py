@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from kernel_maps.segments import take_rows
 from spconv_gs.compat.minkowski.coordinates import CoordinateMapKey
 from spconv_gs.compat.minkowski.interpolation import interpolated
 from spconv_gs.compat.minkowski.manager import CoordinateManager
 from spconv_gs.compat.minkowski.modes import SparseTensorQuantizationMode
 from spconv_gs.compat.minkowski.quantization import averages, merged_onto, weighted_sums
+from spconv_gs.matching import selected
 
 
 def spmm(
@@ -34,13 +34,13 @@ class MinkowskiSPMMFunction:
 class MinkowskiSPMMAverageFunction:
     @staticmethod
     def apply(rows: Tensor, cols: Tensor, size: Sequence[int], mat: Tensor, algorithm: int = 1) -> Tensor:
-        return averages(take_rows(mat, cols.long()), rows.long(), size[0])
+        return averages(selected(mat, cols.long()), rows.long(), size[0])
 
 
 class MinkowskiDirectMaxPoolingFunction:
     @staticmethod
     def apply(in_map: Tensor, out_map: Tensor, in_feat: Tensor, out_nrows: int, is_sorted: bool = False) -> Tensor:
-        return merged_onto(take_rows(in_feat, in_map.long()), out_map, out_nrows, SparseTensorQuantizationMode.MAX_POOL)
+        return merged_onto(selected(in_feat, in_map.long()), out_map, out_nrows, SparseTensorQuantizationMode.MAX_POOL)
 
 
 class MinkowskiInterpolationFunction:

@@ -10,7 +10,15 @@ from torch import Tensor
 from kernel_maps.geometry import Geometry, PerAxis, Shape, per_axis
 from spconv_gs import backends, matching
 from spconv_gs.compat.minkowski import quantization
-from spconv_gs.compat.minkowski.coordinates import CoordinateMapKey, Name, Points, Voxels, check_coordinates, in_units
+from spconv_gs.compat.minkowski.coordinates import (
+    CoordinateMapKey,
+    Name,
+    Points,
+    Voxels,
+    as_int32,
+    check_coordinates,
+    in_units,
+)
 from spconv_gs.compat.minkowski.interpolation import corner_pairs
 from spconv_gs.compat.minkowski.kernels import (
     KernelGenerator,
@@ -107,7 +115,7 @@ class CoordinateManager:
         return self._rows_by_sample(self._find(key).grid.coords[:, 0])
 
     def origin_field_map(self, key: CoordinateMapKey) -> tuple[Tensor, list[Tensor]]:
-        return self._rows_by_sample(self._field(key).positions[:, 0].round())
+        return self._rows_by_sample(self._field(key).positions[:, 0])
 
     def size(self, coordinate_map_key: CoordinateMapKey) -> int:
         if coordinate_map_key._name not in self._voxels and coordinate_map_key._name in self._points:
@@ -186,7 +194,7 @@ class CoordinateManager:
         stride = per_axis("tensor_stride", tensor_stride, self.D, 0)
         if 0 in stride and any(stride):
             raise ValueError(f"tensor_stride must be positive, got {stride}")
-        coordinates, unit = quantization.as_int32(coordinates), (1,) * self.D
+        coordinates, unit = as_int32(coordinates), (1,) * self.D
         if max(stride) > 1 and not (coordinates[:, 1:] % coordinates.new_tensor(stride)).any():
             unit = stride
         grid, merged = quantization.grid_of(in_units(coordinates, unit), dtype)
@@ -250,7 +258,7 @@ class CoordinateManager:
     def _first_samples(self) -> Tensor:
         if self._voxels:
             return self._voxels[next(iter(self._voxels))].grid.coords[:, 0]
-        return self._points[next(iter(self._points))].positions[:, 0].round()
+        return self._points[next(iter(self._points))].positions[:, 0]
 
     def _rows_by_sample(self, sample_of_row: Tensor) -> tuple[Tensor, list[Tensor]]:
         numbers, (ordered, rows) = self._origin().grid.coords[:, 0].long(), sample_of_row.long().sort(stable=True)
@@ -262,7 +270,7 @@ def _unused(names: dict[Name, Any], stride: Shape, string_id: str) -> Name:
     """MinkowskiEngine adds random letters. Numbers keep a model's keys the same in every call."""
     if (stride, string_id) not in names:
         return stride, string_id
-    return next(name for n in itertools.count(1) if (name := (stride, f"{string_id}-{n}")) not in names)
+    return next(name for n in itertools.count(len(names)) if (name := (stride, f"{string_id}-{n}")) not in names)
 
 
 def _generated(grid: Grid, geometry: Geometry, dtype: torch.dtype) -> Grid:

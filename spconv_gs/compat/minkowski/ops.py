@@ -90,12 +90,13 @@ def dense_coordinates(shape: Sequence[int]) -> Tensor:
 def to_sparse(
     x: Tensor, format: str | None = None, coordinates: Tensor | None = None, device: Any = None
 ) -> SparseTensor:
-    """The sites where any channel is not zero. `format` has a letter for each axis, as in "BCXX" or "BXXC"."""
+    """The sites where any channel is not zero. `format` has a letter for each axis, as in "BCXX" or "BXXC".
+
+    `coordinates` has no effect in MinkowskiEngine either.
+    """
     format = format or "BC" + "X" * (x.ndim - 2)
     if x.ndim < 3 or len(format) != x.ndim or format.rfind("B") != 0 or format.count("C") != 1:
         raise ValueError(f"format {format!r} must name the {x.ndim} axes of x: B first, one C, and at least one more")
-    if coordinates is not None:
-        raise ValueError("to_sparse finds its own coordinates: give them to to_sparse_all instead")
     channels_last = x.movedim(format.index("C"), -1)
     sites = (channels_last != 0).any(-1).nonzero()
     return SparseTensor(channels_last[sites.unbind(1)], sites.int(), device=device)

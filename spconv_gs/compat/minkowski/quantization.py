@@ -5,12 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernel_maps.segments import group_by_first_appearance, sum_rows, take_rows
+from kernel_maps.segments import group_by_first_appearance, sum_rows
 from spconv_gs import backends
 from spconv_gs.compat.minkowski.modes import SparseTensorQuantizationMode as Mode
 from spconv_gs.compiling import is_compiling
 from spconv_gs.custom_ops.grids import united
 from spconv_gs.grid import Grid
+from spconv_gs.matching import selected
 from spconv_gs.reductions import reduce_rows
 
 
@@ -22,16 +23,6 @@ class Merged(NamedTuple):
 
 def unmerged(rows: Tensor) -> Merged:
     return Merged(*(torch.arange(rows.shape[0], device=rows.device) for _ in range(2)))
-
-
-def as_int32(coordinates: Tensor) -> Tensor:
-    """Rounded down."""
-    if coordinates.dtype is torch.int32:
-        return coordinates
-    whole = coordinates.floor() if coordinates.is_floating_point() else coordinates
-    if not ((narrow := whole.int()) == whole).all():
-        raise ValueError("coordinates must be finite and fit in int32")
-    return narrow
 
 
 def distinct(coords: Tensor) -> tuple[Tensor, Merged]:
@@ -77,7 +68,7 @@ def averages(features: Tensor, targets: Tensor, rows: int) -> Tensor:
 
 
 def weighted_sums(features: Tensor, sources: Tensor, targets: Tensor, weights: Tensor, rows: int) -> Tensor:
-    terms = take_rows(features, sources.long()) * weights[:, None]
+    terms = selected(features, sources.long()) * weights[:, None]
     return sum_rows(terms, targets.long(), rows).to(features.dtype)
 
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from kernel_maps.geometry import PerAxis
-from kernel_maps.segments import take_rows
 from spconv_gs import pytree
 from spconv_gs.compat.minkowski.coordinates import CoordinateMapKey, Voxels
 from spconv_gs.compat.minkowski.interpolation import interpolated
@@ -15,6 +14,7 @@ from spconv_gs.compat.minkowski.modes import SparseTensorQuantizationMode as Mod
 from spconv_gs.compat.minkowski.quantization import Merged, merged_features, unmerged
 from spconv_gs.compat.minkowski.rows import Opaque, Operation, Rows, check_rows, placed
 from spconv_gs.grid import Grid
+from spconv_gs.matching import selected
 from spconv_gs.tensor import SparseTensor as NativeTensor
 from spconv_gs.tensor import checked_features, on_grid
 
@@ -186,9 +186,9 @@ class SparseTensor(Rows):
         check_rows(X, "slice")
         if isinstance(X, TensorField):
             X._check_manager(self, "slice")
-            return X._with_features(take_rows(self._F, X.inverse_mapping(self._sites.key)))
+            return X._with_features(selected(self._F, X.inverse_mapping(self._sites.key)))
         rows = X.inverse_mapping
-        features = take_rows(X._features_of(self, "slice"), rows)
+        features = selected(X._features_of(self, "slice"), rows)
         return TensorField(
             features, self.C[rows], coordinate_manager=self._manager, quantization_mode=self.quantization_mode
         )
@@ -196,7 +196,7 @@ class SparseTensor(Rows):
     def cat_slice(self, X: Any) -> Any:
         """As `slice`, followed by the channels of `X`."""
         sliced = self.slice(X)
-        theirs = take_rows(X._F, X.inverse_mapping) if isinstance(X, SparseTensor) else X._F
+        theirs = selected(X._F, X.inverse_mapping) if isinstance(X, SparseTensor) else X._F
         return sliced._with_features(torch.cat([sliced._F, theirs], 1))
 
 

@@ -9,14 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spconv_gs.compat.minkowski.quantization import as_int32
+from spconv_gs.compat.minkowski.coordinates import as_int32
+
+
+def as_tensor(array: Any) -> Tensor:
+    """An array is copied, as torch takes none that is flipped or read-only."""
+    return array if isinstance(array, Tensor) else torch.from_numpy(np.array(array))
 
 
 def batched_coordinates(coords: Sequence[Any], dtype: torch.dtype = torch.int32, device: Any = None) -> Tensor:
     """Each sample's positions after its number, on the CPU unless told. In int32 they are rounded down."""
     if dtype not in (torch.int32, torch.float32):
         raise ValueError(f"dtype must be torch.int32 or torch.float32, got {dtype}")
-    parts = [torch.as_tensor(each, device=device or "cpu") for each in coords]
+    parts = [as_tensor(each).to(device or "cpu") for each in coords]
     if not parts or any(part.ndim != 2 or part.shape[1] != parts[0].shape[1] for part in parts):
         raise ValueError(f"coords must be a list of [rows, D] with one D, got {[tuple(part.shape) for part in parts]}")
     parts = [as_int32(part) if dtype is torch.int32 else part.to(dtype) for part in parts]
@@ -42,7 +47,7 @@ def sparse_collate(
 
 
 def _concatenated(arrays: Sequence[Any]) -> Tensor:
-    return torch.cat([torch.as_tensor(each) for each in arrays])
+    return torch.cat(list(map(as_tensor, arrays)))
 
 
 def batch_sparse_collate(data: Sequence[Any], dtype: torch.dtype = torch.int32, device: Any = None) -> tuple[Any, ...]:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kernel_maps.box import MAX_CELLS, Box
 from kernel_maps.segments import group_by_first_appearance
-from spconv_gs.compat.minkowski.quantization import as_int32
+from spconv_gs.compat.minkowski.coordinates import as_int32
+from spconv_gs.compat.minkowski.utils.collation import as_tensor
 
 _FNV_OFFSET_BASIS, _FNV_PRIME = 0xCBF29CE484222325, np.uint64(0x100000001B3)
 
@@ -44,7 +45,7 @@ def sparse_quantize(
         return (first, inverse) if return_inverse else first
     results = {"coordinates": cells[first]}
     if labels is not None:
-        results["labels"] = _labels(torch.as_tensor(labels, device=cells.device), first, inverse, ignore_label)
+        results["labels"] = _labels(as_tensor(labels).to(cells.device), first, inverse, ignore_label)
     results |= {"index": first} if return_index else {}
     results |= {"inverse": inverse} if return_inverse else {}
     found: list[Any] = list(results.values())
@@ -66,7 +67,7 @@ def _cells(points: Any, size: Any) -> Tensor:
         size = sizes.float().to(points.device) if isinstance(points, Tensor) else np.asarray(size)
     if size is not None and not (np.isscalar(size) and size == 1):
         points = points / size
-    return as_int32(points if isinstance(points, Tensor) else torch.from_numpy(points.copy()))
+    return as_int32(as_tensor(points))
 
 
 def _labels(labels: Tensor, first: Tensor, inverse: Tensor, ignore_label: int) -> Tensor:

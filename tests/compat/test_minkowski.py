@@ -134,10 +134,7 @@ def test_a_window_may_be_changed_later():
 
 def test_a_kernel_works_in_any_strides_and_is_not_copied_in_its_own():
     x, layer = tensor(cloud(60)), ME.MinkowskiConvolution(3, 2, (3, 1, 2), dimension=3).to(DEVICE)
-    assert (
-        layer.kernel.shape == (6, 3, 2)
-        and layer._weight(layer.kernel, layer.kernel_generator.window())[0].is_contiguous()
-    )
+    assert layer.kernel.shape == (6, 3, 2) and layer.kernel.permute(2, 0, 1).is_contiguous()
     want, layer.kernel.data = layer(x).F, layer.kernel.data.contiguous()
     assert torch.equal(layer(x).F, want)
 
@@ -150,6 +147,19 @@ def test_one_seed_gives_the_values_of_a_contiguous_kernel():
     ME.utils.kaiming_normal_(kernel, mode="fan_out", nonlinearity="relu")
     torch.set_rng_state(state)
     assert_close(kernel, torch.randn(9, 4, 6) * (2 / 54) ** 0.5, 1e-6)
+
+
+def test_collation_takes_flipped_and_unsigned_arrays():
+    flipped = np.arange(6, dtype=np.uint16).reshape(3, 2)[::-1]
+    coords, features = ME.utils.sparse_collate([flipped], [flipped / 2])
+    assert coords.tolist() == [[0, 4, 5], [0, 2, 3], [0, 0, 1]] and torch.equal(features * 2, coords[:, 1:].double())
+
+
+def test_a_stride_may_exceed_every_window():
+    x = tensor([[0, -1, 5, 70], [0, -64, 63, 127], [1, 0, 0, 0]])
+    coarse = x.coordinate_manager.stride(x.coordinate_map_key, 64)
+    assert x.coordinate_manager.get_coordinates(coarse).tolist() == [[0, -64, 0, 64], [1, 0, 0, 0]]
+    assert x.coordinate_manager.stride_map(x.coordinate_map_key, coarse)[1].tolist() == [0, 0, 1]
 
 
 def test_quantizing_takes_coordinates_too_far_apart_for_keys():
@@ -174,6 +184,7 @@ def test_quantizing_takes_coordinates_too_far_apart_for_keys():
         (lambda x: ME.SparseTensor(x.F, x.C.long() << 40), "fit in int32"),
         (lambda x: ME.SparseTensor(x.F, x.C * 0, quantization_mode=Mode.NO_QUANTIZATION), "coordinates repeat"),
         (lambda x: ME.SparseTensor(x.F, None, 1, x.coordinate_map_key, ME.CoordinateManager(3)), "another manager"),
+        (lambda x: ME.TensorField(x.F, x.C / 0).sparse(), "must be finite"),
         (lambda x: x.dense(), "give dense\\(\\) a min_coordinate"),
         (lambda x: x.dense(torch.Size([2, 3, 2, 2, 2]), torch.IntTensor([-3] * 3)), "outside shape"),
         (lambda x: x.coords_man, "0.4's name for coordinate_manager"),

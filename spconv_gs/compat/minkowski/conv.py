@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kernel_maps.geometry import PerAxis
 from spconv_gs._torch import parameters
-from spconv_gs.compat.minkowski.kernels import KernelGenerator, Window, between
+from spconv_gs.compat.minkowski.kernels import KernelGenerator, between
 from spconv_gs.compat.minkowski.modes import ConvolutionMode
 from spconv_gs.compat.minkowski.tensor import SparseTensor, check_tensor
 from spconv_gs.compat.minkowski.windowed import Onto, Windowed
@@ -24,7 +24,7 @@ class Convolution(Windowed):
     bias: Tensor | None
     in_channels: int
     out_channels: int
-    use_mm = False
+    use_mm, _groups = False, 1
 
     def _make_parameters(self, kernel: Tensor, bias: bool) -> None:
         self.kernel = nn.Parameter(kernel)
@@ -52,8 +52,8 @@ class Convolution(Windowed):
         bias = None if bias is None else bias.view(-1)
         if self.use_mm:  # It stays on its input's voxels, in MinkowskiEngine too.
             return input._with_features(pointwise(input._F, source.grid, kernel.T, bias))
-        window = generator.window()
-        weight, groups = self._weight(kernel, window)
+        window, groups = generator.window(), self._groups
+        weight = kernel.permute(2, 0, 1) if kernel.ndim == 3 else kernel.T[..., None]
         keeps_voxels = coordinates is None and not (self.is_transpose or generator.expand_coordinates)
         if keeps_voxels and window.submanifold is not None and source.aligned:
             return input._with_features(conv(input._F, source.grid, weight, bias, window.submanifold, groups)[0])
@@ -62,15 +62,11 @@ class Convolution(Windowed):
         target = self._outputs(input, window, coordinates, expand, int(expand))
         fine, coarse = (target, source) if self.is_transpose else (source, target)
         grid, geometry = between(fine, coarse, window, self.is_transpose, False)
-        if not any(fine.stride):
-            weight = weight.flatten(1, -2).sum(1).view(weight.shape[0], *geometry.size, -1)
+        if not any(fine.stride):  # Every offset is then zero.
+            weight = weight.sum(1, keepdim=True)
         start, end = (coarse.grid, grid) if self.is_transpose else (grid, coarse.grid)
         onto = None if geometry.kind == "submanifold" else end
         return input._on(target, conv(input._F, start, weight, bias, geometry, groups, self.is_transpose, onto)[0])
-
-    def _weight(self, kernel: Tensor, window: Window) -> tuple[Tensor, int]:
-        """As the engine takes it, and the number of groups."""
-        raise NotImplementedError
 
     def extra_repr(self) -> str:
         return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"
@@ -102,10 +98,6 @@ class MinkowskiConvolutionBase(Convolution):
             self._make_parameters(
                 torch.empty(out_channels, generator.kernel_volume, in_channels).permute(1, 2, 0), bias
             )
-
-    def _weight(self, kernel: Tensor, window: Window) -> tuple[Tensor, int]:
-        _, in_channels, out_channels = kernel.shape
-        return kernel.permute(2, 0, 1).view(out_channels, *window.kernel_shape, in_channels), 1
 
 
 class _Plain(MinkowskiConvolutionBase):
@@ -162,11 +154,8 @@ class _Channelwise(Convolution):
 
     def __init__(self, channels: int, window: tuple[Any, Any, Any], bias: bool, generator: Any, dimension: int) -> None:
         super().__init__(window, generator, False, dimension)
-        self.in_channels = self.out_channels = channels
+        self.in_channels = self.out_channels = self._groups = channels
         self._make_parameters(torch.empty(channels, self.kernel_generator.kernel_volume).T, bias)
-
-    def _weight(self, kernel: Tensor, window: Window) -> tuple[Tensor, int]:
-        return kernel.T.view(self.in_channels, *window.kernel_shape, 1), self.in_channels
 
 
 class MinkowskiChannelwiseConvolution(_Channelwise):

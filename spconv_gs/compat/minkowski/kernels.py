@@ -18,8 +18,7 @@ class Window(NamedTuple):
     stride: Shape
     dilation: Shape
     cross: bool
-    # That of the engine's weight, between its channels.
-    kernel_shape: Shape
+    offsets: int
     # For a layer that keeps its voxels, unless their unit is another than their stride.
     submanifold: Geometry | None
 
@@ -50,12 +49,15 @@ class KernelGenerator:
         self.region_type, self.axis_types = RegionType(region_type), axis_types
         self.region_offsets = torch.empty(0, dtype=torch.int32, device="cpu")
         self.dimension, self.expand_coordinates = dimension, expand_coordinates
-        self.kernel_volume = math.prod(self.window().kernel_shape)
+        self.kernel_volume = self.window().offsets
         # With one axis MinkowskiEngine overlooks the stride here, which decides the shape of a stored kernel.
         self.requires_strided_coordinates = dimension == 1 or max(self.kernel_stride) == 1
 
     def window(self) -> Window:
         return _window(self.region_type, *self.kernel_size, *self.kernel_stride, *self.kernel_dilation)
+
+    def get_kernel(self, tensor_stride: Any, is_transpose: bool) -> tuple[RegionType, torch.Tensor, int]:
+        return self.region_type, self.region_offsets, self.kernel_volume
 
     def __repr__(self) -> str:
         region = RegionType(self.region_type).name
@@ -96,7 +98,7 @@ def _window(region: RegionType, *numbers: int) -> Window:
         raise ValueError(f"a HYPER_CROSS region needs an odd kernel_size, got {size}")
     centred = _geometry("submanifold", size, cross, (1,) * axes, dilation)
     keeps_voxels = max(stride) == 1 and _is_centred(size)
-    return Window(size, stride, dilation, cross, centred.kernel_shape, centred if keeps_voxels else None)
+    return Window(size, stride, dilation, cross, centred.offsets, centred if keeps_voxels else None)
 
 
 def _is_centred(size: Shape) -> bool:

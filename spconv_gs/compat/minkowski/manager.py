@@ -33,6 +33,7 @@ from spconv_gs.compat.minkowski.kernels import (
 )
 from spconv_gs.compat.minkowski.modes import MinkowskiAlgorithm, RegionType
 from spconv_gs.compat.minkowski.quantization import Merged
+from spconv_gs.compat.missing import Missing
 from spconv_gs.compiling import is_compiling
 from spconv_gs.functional.maps import traced_map
 from spconv_gs.grid import Grid
@@ -152,6 +153,7 @@ class CoordinateManager:
         return {offset: rows for offset, rows in enumerate(pairs) if rows.shape[1]}
 
     get_kernel_map = kernel_map
+    get_unique_coordinate_map_key = Missing("insert_and_map gives each call a key of its own")
 
     def union_map(self, in_keys: Sequence[CoordinateMapKey], out_key: CoordinateMapKey) -> list[Tensor]:
         """Sets `out_key`. For each input, its rows and theirs in the union as [2, rows]."""

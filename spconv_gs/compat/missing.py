@@ -42,7 +42,9 @@ def submodules(package: ModuleType) -> dict[str, ModuleType]:
     prefix, loaded = f"{package.__name__}.", list(sys.modules.items())
     own = {name.removeprefix(prefix): module for name, module in loaded if name.startswith(prefix)}
     aliases = vars(package).get("MODULE_ALIASES", {})
-    return aliases | {name: module for name, module in own.items() if name not in aliases}
+    # Errors call a module by its first name here. That is an alias only where the library has no file of our name.
+    renamed = {name: module for name, module in aliases.items() if module.__name__.split(".")[-1] not in name.split(".")}
+    return renamed | own | aliases
 
 
 def _modules(package: str) -> dict[str, ModuleType]:

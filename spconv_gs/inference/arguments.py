@@ -91,7 +91,7 @@ class Arguments:
                 raise Untraceable("it gets a tensor that has attributes: pass those beside it")
             stand_in, value = self._recorder.argument(given)
             count = None if value.rows is None else value.rows.count
-            return stand_in, value, functools.partial(_match_tensor, _kind_of(given), count)
+            return stand_in, value, functools.partial(_match_tensor, self._recorder.unrecorded(_kind_of, given), count)
         if kind is dict:
             self.dicts.append(watched := WatchedDict(self, given))
             return watched, Value(), watched.reads.match
@@ -109,9 +109,11 @@ class Arguments:
             raise Untraceable(f"it reads an argument of type {kind.__name__}: pass it tensors, or a dict of them")
         stand_in, matches = self._take_parts(given, split, join, in_bulk and kind is list)
         if adapter and adapter.fill:
-            self._state.add([kind])
-            held = _keys_and_values(split(stand_in))
-            self.records.append((stand_in, lambda: _same(_keys_and_values(split(stand_in)), held)))
+            is_record = type(split(stand_in)[0]) is dict
+            self._state.add([kind] * is_record)
+            listed = _keys_and_values if is_record else leaves
+            held = listed(split(stand_in))
+            self.records.append((stand_in, lambda: _same(listed(split(stand_in)), held)))
         elif not is_cache:
             before = leaves(split(stand_in))
             self._unchanged.append(lambda: _same(leaves(split(stand_in)), before))

@@ -100,6 +100,11 @@ class Recorder(TorchFunctionMode):
             self._protected[_memory_of(stand_in)] = "an argument"
             return stand_in, self._enter(stand_in)
 
+    def unrecorded(self, function: Callable[[Tensor], Any], given: Tensor) -> Any:
+        """Of the caller's own tensor, which would otherwise count as one of the model's."""
+        with self._paused():
+            return function(given)
+
     def value_of(self, tensor: Tensor) -> Value:
         if tensor not in self._values:
             with self._paused():

@@ -1,5 +1,6 @@
 """spconv 1.x's spellings and quirks, against dense convolution, and the checkpoints of each version."""
 
+import copy
 import io
 
 import numpy as np
@@ -155,6 +156,28 @@ def test_a_model_is_stored_optimized_and_trained_under_autocast():
         for pair in results, gradients:
             assert_close(*pair, 1e-4 if rows == 90 else 0.05)
     assert "4 convolutions" in sg.report(fast) and "own code" not in sg.report(fast)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_optimized_sequence_writes_to_its_input_too(trains):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = ready(nn.BatchNorm1d(2), nn.ReLU(), spconv.SubMConv3d(2, 2, (1, 3, 3), indice_key="a"))
+
+        def forward(self, x, column):
+            return self.layers(x).features + column
+
+    block, (branch,) = Block().train(trains), ready(spconv.SubMConv3d(2, 2, 3, indice_key="a"))
+    fast = sg.optimize(copy.deepcopy(block), inplace=True)
+    for given in tensor(), tensor(rows=70):
+        results = []
+        for model in fast, block:
+            x = spconv.SparseConvTensor(given.features, given.indices, SHAPE, 2)
+            with torch.set_grad_enabled(trains):
+                results.append(model(x, given.features[:, :1]) + branch(x).features)
+        assert_same(*results, given.features) if trains else assert_close(*results, 1e-12)
+    assert sg.report(fast).count("1 convolutions") == 1 and "own code" not in sg.report(fast)
 
 
 def test_the_voxelisers_fill_pad_and_filter():

@@ -34,7 +34,7 @@ from spconv_gs.compat.spconv.pytorch.core import scatter_nd
 # Callers parse this, so it carries no suffix.
 __version__ = "2.3.8"
 SPCONV_VERSION_NUMBERS = [2, 3, 8]
-MODULE_ALIASES = {"identity": identity, "pool": pool, "pytorch.identity": identity, "tables": tables}
+MODULE_ALIASES = {"identity": identity, "pool": pool, "tables": tables}
 __all__ = [
     "SPCONV_VERSION_NUMBERS",
     "AddTable",

@@ -8,7 +8,7 @@ from spconv_gs.compat.backbones import watch_layers
 from spconv_gs.compat.spconv import conv as version_1
 from spconv_gs.compat.spconv.pytorch.conv import SparseConvolution
 from spconv_gs.compat.spconv.pytorch.core import SparseConvTensor
-from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, IndiceDict, Voxels, key_data, keys_on, sizes_of
+from spconv_gs.compat.spconv.pytorch.voxels import IndiceData, IndiceDict, Voxels, key_data, sizes_of
 from spconv_gs.inference.adapters import CONVOLUTIONS, TYPES, Adapter, Sizes
 
 
@@ -21,16 +21,26 @@ def _parts(x: SparseConvTensor) -> tuple[Any, ...]:
     return x._features, x._voxels, Sizes(sizes_of(x.spatial_shape)), x.batch_size, x.indice_dict, x._carried, added
 
 
-def _tensor(features: Tensor, voxels: Voxels, shape: Sizes, batch_size: int, *others: Any) -> SparseConvTensor:
-    x = object.__new__(SparseConvTensor)
+def _filled(x: SparseConvTensor, features: Tensor, voxels: Voxels, shape: Sizes, batch_size: int, *others: Any) -> Any:
     x._features, x._voxels, x.spatial_shape, x.batch_size = features, voxels, list(shape), batch_size
     x.indice_dict, x._carried, added = others
+    vars(x).clear()
     vars(x).update(added)
     return x
 
 
+def _filled_keys(keys: IndiceDict, voxels: Voxels | None, *entries: Any) -> IndiceDict:
+    keys.clear()
+    keys.update(entries)
+    keys.voxels = voxels
+    return keys
+
+
 CONVOLUTIONS.append(SparseConvolution)
-TYPES[SparseConvTensor] = Adapter(_parts, _tensor)
+# In 1.x, layers write to the tensor that they get, and to its keys.
+TYPES[SparseConvTensor] = Adapter(
+    _parts, lambda *parts: _filled(object.__new__(SparseConvTensor), *parts), fill=_filled
+)
 # Indices that the model holds may have been edited, and count for more than their grid.
 TYPES[Voxels] = Adapter(
     lambda voxels: (voxels._indices, voxels.kept if voxels._indices is None else None),
@@ -40,6 +50,9 @@ TYPES[Voxels] = Adapter(
     contents=lambda voxels: (voxels.indices,),
 )
 TYPES[IndiceDict] = Adapter(
-    lambda keys: (keys.voxels, *keys.items()), lambda voxels, *entries: keys_on(voxels, entries), is_cache=True
+    lambda keys: (keys.voxels, *keys.items()),
+    lambda *parts: _filled_keys(IndiceDict(), *parts),
+    is_cache=True,
+    fill=_filled_keys,
 )
 TYPES[IndiceData] = Adapter(lambda data: (data.grid, data.geometry), key_data)

@@ -8,6 +8,7 @@ from spconv_gs.compat.spconv.pytorch import (
     cppcore,
     functional,
     hash,
+    identity,
     modules,
     ops,
     pool,
@@ -61,7 +62,6 @@ from spconv_gs.compat.spconv.pytorch.sync_norm import wrap_sync_batch_norm
 from spconv_gs.compat.spconv.pytorch.tables import AddTable, ConcatTable, JoinTable
 
 wrap_sync_batch_norm()
-identity = modules
 
 __all__ = [
     "AddTable",

@@ -95,7 +95,7 @@ class SparseConvolution(MarksLayout, WindowedModule):
                 output = self._output(input, grid, features, result)
             else:
                 output, known = input.replace_feature(features), input.indice_dict.get(key)
-                if key is not None and (known is None or known.grid is not grid or known.geometry != geometry):
+                if key is not None and (known is None or known.grid is not grid or known.geometry is not geometry):
                     output.indice_dict = keys_on(voxels, input.indice_dict)
                     self._keyed(output, voxels, grid)
         return output if add_input is None else output + add_input

@@ -1,5 +1,6 @@
 """What spconv's convolutions and pools share."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -16,6 +17,12 @@ from spconv_gs.grid import Grid
 
 # Each with its least value.
 _PER_AXIS = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+
+
+@functools.cache
+def _interned(geometry: Geometry) -> Geometry:
+    """Each call compares its geometry with its key's, which costs the host least by identity."""
+    return geometry
 
 
 class _Axes(list[int]):
@@ -70,7 +77,7 @@ class WindowedModule(SparseModule):
 
     def _place_window(self) -> None:
         window = (self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding)
-        self._geometry = geometry_of(self.ndim, *window, self.subm, self.transposed)
+        self._geometry = _interned(geometry_of(self.ndim, *window, self.subm, self.transposed))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """spconv reads its window at each call, so programs may assign it."""
@@ -93,7 +100,7 @@ class WindowedModule(SparseModule):
                 "and load that here"
             )
         lists = {name: _Axes(state[name], self) for name in _PER_AXIS if isinstance(state.get(name), list)}
-        super().__setstate__(state | lists)
+        super().__setstate__(state | lists | {"_geometry": _interned(state["_geometry"])})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if VOXEL_COUNT in buffers(self):

@@ -43,7 +43,9 @@ def submodules(package: ModuleType) -> dict[str, ModuleType]:
     own = {name.removeprefix(prefix): module for name, module in loaded if name.startswith(prefix)}
     aliases = vars(package).get("MODULE_ALIASES", {})
     # Errors call a module by its first name here. That is an alias only where the library has no file of our name.
-    renamed = {name: module for name, module in aliases.items() if module.__name__.split(".")[-1] not in name.split(".")}
+    renamed = {
+        name: module for name, module in aliases.items() if module.__name__.split(".")[-1] not in name.split(".")
+    }
     return renamed | own | aliases
 
 

@@ -32,6 +32,8 @@ class Adapter(NamedTuple):
 
 
 TYPES: dict[type, Adapter] = {}
+# A class that passes one of these tests is no more than its attributes.
+RECORDS: list[Callable[[type], bool]] = [dataclasses.is_dataclass]
 # A module that holds several of these is worth a trace of its own.
 CONVOLUTIONS: list[type] = [_Convolution]
 
@@ -41,7 +43,7 @@ def adapter_for(kind: type) -> Adapter | None:
     if kind in TYPES or kind is dict or any(vars(base).get("__slots__") for base in kind.__mro__):
         return TYPES.get(kind)
     base: Any = next(each for each in kind.__mro__ if each in (OrderedDict, defaultdict, dict, SimpleNamespace, object))
-    if base is object and not dataclasses.is_dataclass(kind):
+    if base is object and not any(test(kind) for test in RECORDS):
         return None
 
     # These go past the class's own methods, whose effects the parts already show.

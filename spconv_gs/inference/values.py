@@ -3,6 +3,7 @@
 import enum
 import logging
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from kernel_maps.geometry import Geometry
 
-CONSTANTS = (type(None), int, float, str, bytes, range, enum.Enum, np.generic, torch.dtype, torch.device, Geometry)
+_NUMBERS = (int, float, Fraction, np.generic)
+CONSTANTS = (type(None), *_NUMBERS, str, bytes, range, enum.Enum, torch.dtype, torch.device, Geometry)
 _PLAIN = frozenset((type(None), bool, int, float, str, Geometry))
 
 log = logging.getLogger("spconv_gs")

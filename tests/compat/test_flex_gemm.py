@@ -1,6 +1,7 @@
 """The FlexGEMM skin, against dense convolution and torch's `grid_sample`."""
 
 import copy
+from fractions import Fraction
 
 import pytest
 import torch
@@ -188,6 +189,33 @@ def test_optimize_records_a_network_once(trains, dtype):
         for pair in pairs:
             assert_close(*pair, 1e-5 if dtype == torch.float32 else 0.03)
     assert sg.report(fast).count("3 convolutions") == 1 and "own code" not in sg.report(fast)
+
+
+class Carrier:
+    """As TRELLIS.2's tensor, whose copies share one dict of caches."""
+
+    def __init__(self, feats, coords, caches):
+        self.feats, self.coords, self.caches, self.scale = feats, coords, caches, (Fraction(1, 2),)
+
+    def register_spatial_cache(self, cache):
+        self.caches[str(self.scale)] = cache
+
+
+def test_optimize_follows_a_tensor_that_carries_its_caches():
+    class Block(Layer):
+        def forward(self, x):
+            feats, cache = super().forward(x.feats, x.coords, (2, 8, 7, 9, 5), x.caches.get(str(x.scale)))
+            x.register_spatial_cache(cache)
+            return Carrier(feats, x.coords, x.caches)
+
+    net = nn.Sequential(Block(), Block()).to(DEVICE)
+    fast = sg.optimize(copy.deepcopy(net), inplace=True)
+    for feats, coords, _ in map(batch, (60, 83)):
+        x = Carrier(feats.requires_grad_(), coords, {})
+        got, want = net(y := fast(x)), net(net(Carrier(feats, coords, {})))
+        assert y.caches is x.caches and len(x.caches) == 1 and y.coords is coords
+        assert_same(got.feats, want.feats, [feats], 1e-5)
+    assert sg.report(fast).count("2 convolutions") == 1 and "own code" not in sg.report(fast)
 
 
 def test_the_launchers_option_finds_the_module_around_the_layers(monkeypatch, capsys):

@@ -9,7 +9,7 @@ from spconv_gs.compat.backbones import BackboneFinder
 from spconv_gs.compat.flex_gemm.cache import NeighborCache
 from spconv_gs.compat.flex_gemm.ops import spconv
 from spconv_gs.compiling import is_compiling
-from spconv_gs.inference.adapters import CONVOLUTIONS, TYPES, Adapter
+from spconv_gs.inference.adapters import CONVOLUTIONS, RECORDS, TYPES, Adapter
 
 
 def optimize_backbones() -> None:
@@ -33,6 +33,8 @@ def _holds_coords(argument: Any) -> bool:
     return hasattr(argument, "coords")
 
 
+# TRELLIS.2 keeps its features, coordinates and caches in a class of its own.
+RECORDS.append(lambda kind: hasattr(kind, "register_spatial_cache"))
 TYPES[NeighborCache] = Adapter(
     lambda cache: (cache.geometry, cache.inputs, cache.outputs), NeighborCache, is_cache=True
 )

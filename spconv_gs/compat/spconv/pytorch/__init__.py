@@ -7,7 +7,6 @@ from spconv_gs.compat.spconv.pytorch import (
     core,
     cppcore,
     functional,
-    hash,
     identity,
     modules,
     ops,
@@ -16,6 +15,7 @@ from spconv_gs.compat.spconv.pytorch import (
     tables,
     utils,
 )
+from spconv_gs.compat.spconv.pytorch import hash as hash  # A star import must not hide Python's own.
 from spconv_gs.compat.spconv.pytorch.conv import (
     SparseConv1d,
     SparseConv2d,
@@ -109,7 +109,6 @@ __all__ = [
     "core",
     "cppcore",
     "functional",
-    "hash",
     "identity",
     "modules",
     "ops",

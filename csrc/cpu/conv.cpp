@@ -25,15 +25,15 @@ struct Convolution {
   const sg_epilogue& epilogue;
   float* out;
 
-  bool skips_zeros = skipping_pays(channels, features, pairs.sources + pairs.starts[first_offset * pairs.blocks],
-                                   pairs.sources + pairs.starts[(first_offset + offsets) * pairs.blocks]);
+  const int32_t* sources = pairs.sources + pairs.starts[first_offset * pairs.blocks];
+  const int32_t* sources_end = pairs.sources + pairs.starts[(first_offset + offsets) * pairs.blocks];
+  bool skips_zeros = skipping_pays(channels, features, sources, sources_end);
   Panels panels{channels.out_channels, skips_zeros ? kMostSkippingVectors : kMostVectors};
   int64_t columns = channels.groups * panels.count;
   int64_t matrix_floats = channels.in_channels * panels.floats;
   // [column, offset, in_channels, panel], and one matrix more, so that what is fetched ahead always exists.
   Buffer<float> packed{(columns * offsets + 1) * matrix_floats + channels.in_channels * kLineFloats};
-  // Zero times a weight that is not finite is NaN, which must reach the output.
-  std::atomic<bool> needs_zeros{false};
+  Nonzeros nonzeros{channels, panels.floats, skips_zeros ? rows_named(sources, sources_end) : 0};
 
   void pack(int64_t matrix) const {
     const auto [groups, in_channels, out_channels] = channels;
@@ -56,11 +56,18 @@ struct Convolution {
   }
 
   template <int Vectors>
-  void add_skipping(Products products, int64_t first_block, int64_t end_block) const {
+  void add_skipping(Products products, int64_t group, int64_t first_block, int64_t end_block) const {
     for (int64_t offset = first_offset; offset < first_offset + offsets; offset++, products.weights += matrix_floats) {
-      const int64_t *starts = pairs.starts + offset * pairs.blocks, first = starts[first_block];
-      multiply_skipping<Vectors>(products, pairs.sources + first, pairs.targets + first, starts[end_block] - first,
-                                 needs_zeros.load(std::memory_order_relaxed));
+      const int64_t* starts = pairs.starts + offset * pairs.blocks;
+      const int64_t first = starts[first_block], count = starts[end_block] - first;
+      for (int64_t k = 0; count && k < channels.in_channels; k += nonzeros.span) {
+        Products span = products;
+        span.features += k;
+        span.in_channels = std::min(nonzeros.span, channels.in_channels - k);
+        span.weights += k * panels.floats;
+        multiply_span<Vectors>(span, panels.floats, nonzeros.of(group, k), pairs.sources + first, pairs.targets + first,
+                               count);
+      }
     }
   }
 
@@ -102,8 +109,9 @@ struct Convolution {
                             sums,
                             first_row};
     if (skips_zeros) {
-      with_constant<kMostSkippingVectors>(
-          panels.vectors, [&](auto Vectors) { add_skipping<Vectors>(products, first_block, end_block); });
+      with_constant<kMostSkippingVectors>(ceil_div(live, kLanes), [&](auto Vectors) {
+        add_skipping<Vectors>(products, column / panels.count, first_block, end_block);
+      });
     } else {
       with_constant<kMostVectors>(panels.vectors,
                                   [&](auto Vectors) { add_tiles<Vectors>(products, first_block, end_block); });
@@ -116,10 +124,13 @@ struct Convolution {
 
   void run(const sg_pool& pool) {
     prefer_huge_pages(out, pairs.rows * channels.groups * channels.out_channels);
+    // Zero times a weight that is not finite is NaN, which must reach the output.
+    std::atomic<bool> needs_zeros{false};
     run_tasks(pool, columns * offsets, [&](int64_t matrix) {
       pack(matrix);
       if (skips_zeros && !all_finite(packed + matrix * matrix_floats, matrix_floats)) needs_zeros = true;
     });
+    nonzeros.find(pool, features, needs_zeros);
     const int64_t wanted_tasks = pool.threads > 1 ? pool.threads * kLeastTasksPerThread : 1;
     const int64_t blocks = std::clamp<int64_t>(pairs.blocks * columns / wanted_tasks, 1, kMostBlocks);
     run_workers(pool, ceil_div(pairs.blocks, blocks) * columns, [&] {

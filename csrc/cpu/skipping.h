@@ -11,6 +11,7 @@
 #endif
 
 #include "api.h"
+#include "runtime.h"
 #include "tiles.h"
 
 namespace sg {
@@ -19,6 +20,8 @@ namespace sg {
 constexpr int kLeastSkippingVectors = 6, kMostSkippingVectors = 12;
 constexpr int64_t kLeastSkippingInputs = 32;
 constexpr int64_t kSampledRows = 64;
+// A span's channels have a bit each in one word.
+constexpr int64_t kMostSpan = 64;
 
 // Judged on a sample of the rows that `sources` name.
 inline bool skipping_pays(const sg_channels& channels, const float* features, const int32_t* sources,
@@ -52,10 +55,10 @@ inline int64_t first_cache_bytes() {
 #endif
 }
 
-// The inputs are cut into even spans, whose weights stay in the first cache and whose channels have a bit in one word.
+// The inputs are cut into even spans, whose weights stay in the first cache.
 inline int64_t span_of(int64_t in_channels, int64_t panel_floats) {
   const int64_t fitting = first_cache_bytes() * 3 / 4 / (panel_floats * sizeof(float));
-  const int64_t most = std::min<int64_t>(fitting, 64) / kLanes * kLanes;
+  const int64_t most = std::min<int64_t>(fitting, kMostSpan) / kLanes * kLanes;
   return ceil_div(in_channels, ceil_div(in_channels, most) * kLanes) * kLanes;
 }
 
@@ -67,16 +70,62 @@ inline uint64_t nonzero_bits(const float* values, int64_t count) {
   return bits;
 }
 
+inline int64_t rows_named(const int32_t* sources, const int32_t* sources_end) {
+  int32_t last = -1;
+  for (; sources < sources_end; sources++) last = std::max(last, *sources);
+  return int64_t{last} + 1;
+}
+
+// Which features are not zero, as a word for each span of each row. Every pair and panel that reads a row shares them.
+class Nonzeros {
+ public:
+  Nonzeros(const sg_channels& channels, int64_t panel_floats, int64_t rows)
+      : span(span_of(std::max<int64_t>(channels.in_channels, 1), panel_floats)),
+        rows(rows),
+        channels_(channels),
+        spans_(ceil_div(channels.in_channels, span)),
+        words_(channels.groups * spans_ * rows) {}
+
+  // With `every`, zeros count as well.
+  void find(const sg_pool& pool, const float* features, bool every) const {
+    run_tasks(pool, ceil_div(rows, SG_BLOCK_ROWS), [&](int64_t block) {
+      for (int64_t row = block * SG_BLOCK_ROWS; row < std::min((block + 1) * SG_BLOCK_ROWS, rows); row++) {
+        uint64_t* word = words_ + row;
+        for (int64_t group = 0; group < channels_.groups; group++) {
+          const float* values = features + (row * channels_.groups + group) * channels_.in_channels;
+          for (int64_t k = 0; k < channels_.in_channels; k += span, word += rows) {
+            const int64_t count = std::min(span, channels_.in_channels - k);
+            *word = every ? ~uint64_t{0} >> (64 - count) : nonzero_bits(values + k, count);
+          }
+        }
+      }
+    });
+  }
+
+  // Each row's word for the span that starts at `channel`.
+  const uint64_t* of(int64_t group, int64_t channel) const { return words_ + (group * spans_ + channel / span) * rows; }
+
+  const int64_t span, rows;
+
+ private:
+  const sg_channels& channels_;
+  const int64_t spans_;
+  const Buffer<uint64_t> words_;
+};
+
 // Adds `factors[n]` times line n of a panel to the sums at `at`, for each bit n.
 template <int Vectors>
-inline void add_chosen_lines(uint64_t bits, const float* factors, const float* lines, float* at) {
+__attribute__((always_inline)) inline void add_chosen_lines(uint64_t bits, const float* factors, const float* lines,
+                                                            int64_t pitch, float* at) {
   if (!bits) return;
   Vector sums[Vectors];
   SG_UNROLLED for (int v = 0; v < Vectors; v++)
     sums[v] = load(at + v * kLanes);
   do {
     const int64_t n = __builtin_ctzll(bits);
-    const float* line = lines + n * (Vectors * kLanes);
+    const float* line = lines + n * pitch;
+    // Keeps the address in one register. On Intel, an FMA whose address has an index takes two slots to issue.
+    __asm__("" : "+r"(line));
     SG_UNROLLED for (int v = 0; v < Vectors; v++)
       sums[v] += factors[n] * load(line + v * kLanes);
   } while (bits &= bits - 1);
@@ -84,34 +133,31 @@ inline void add_chosen_lines(uint64_t bits, const float* factors, const float* l
     store(at + v * kLanes, sums[v]);
 }
 
-// Meanwhile it fetches the rows of later pairs, the next pair's sums, and the weights of the next span.
+// One span of each pair, for the first `Vectors` of a panel that is `pitch` wide. Meanwhile it fetches the rows of
+// later pairs, the next pair's sums, and the weights that follow.
 template <int Vectors>
-void multiply_skipping(const Products& p, const int32_t* sources, const int32_t* targets, int64_t pairs,
-                       bool needs_zeros) {
-  constexpr int64_t kFloats = Vectors * kLanes, kPairsAhead = 3, kWeightLinesPerPair = 8;
-  if (!pairs) return;
-  const int64_t span = span_of(p.in_channels, kFloats);
-  auto sums_of = [&](int64_t pair) { return p.sums + (targets[pair] - p.first_row) * kFloats; };
-  for (int64_t k = 0; k < p.in_channels; k += span) {
-    const int64_t count = std::min(span, p.in_channels - k);
-    const uint64_t forced = needs_zeros ? ~uint64_t{0} >> (64 - count) : 0;
-    auto row_of = [&](int64_t pair) { return p.features + sources[pair] * p.stride + k; };
-    const float *weights = p.weights + k * kFloats, *later = weights + count * kFloats;
-    const float* later_end = later + std::min(span, p.in_channels) * kFloats;
-    uint64_t bits = nonzero_bits(row_of(0), count);
-    for (int64_t pair = 0; pair < pairs; pair++) {
-      const int64_t next = std::min(pair + 1, pairs - 1), ahead = std::min(pair + kPairsAhead, pairs - 1);
-      for (int64_t n = 0; n < count; n += kLineFloats) __builtin_prefetch(row_of(ahead) + n);
-      SG_UNROLLED for (int64_t n = 0; n < kFloats; n += kLineFloats)
-        __builtin_prefetch(sums_of(next) + n);
-      if (later < later_end) {
-        for (int n = 0; n < kWeightLinesPerPair; n++, later += kLineFloats) __builtin_prefetch(later, 0, 2);
-      }
-      // Found a pair early, so that the end of each loop is known before its products are done.
-      const uint64_t next_bits = nonzero_bits(row_of(next), count);
-      add_chosen_lines<Vectors>(bits | forced, row_of(pair), weights, sums_of(pair));
-      bits = next_bits;
+__attribute__((noinline)) void multiply_span(const Products p, int64_t pitch, const uint64_t* words,
+                                             const int32_t* sources, const int32_t* targets, int64_t pairs) {
+  constexpr int64_t kPairsAhead = 3, kWeightLinesPerPair = kLanes / 2;
+  const float *later = p.weights + p.in_channels * pitch, *later_end = later + p.in_channels * pitch;
+  auto sums_of = [&](int64_t pair) { return p.sums + (targets[pair] - p.first_row) * pitch; };
+  uint64_t bits = words[sources[0]];
+  for (int64_t pair = 0; pair < pairs; pair++) {
+    const int64_t next = std::min(pair + 1, pairs - 1), ahead = sources[std::min(pair + kPairsAhead, pairs - 1)];
+    __builtin_prefetch(words + ahead);
+    SG_UNROLLED for (int64_t n = 0; n < kMostSpan; n += kLineFloats) {
+      if (n < p.in_channels) __builtin_prefetch(p.features + ahead * p.stride + n);
     }
+    SG_UNROLLED for (int64_t n = 0; n < Vectors * kLanes; n += kLineFloats)
+      __builtin_prefetch(sums_of(next) + n);
+    if (later < later_end) {
+      SG_UNROLLED for (int n = 0; n < kWeightLinesPerPair; n++, later += kLineFloats)
+        __builtin_prefetch(later, 0, 2);
+    }
+    // Read a pair early, so that the end of each loop is known before its products are done.
+    const uint64_t next_bits = words[sources[next]];
+    add_chosen_lines<Vectors>(bits, p.features + sources[pair] * p.stride, p.weights, pitch, sums_of(pair));
+    bits = next_bits;
   }
 }
 

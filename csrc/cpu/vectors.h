@@ -16,7 +16,7 @@ constexpr int kLanes = 16, kMostVectors = 4, kSumRegisters = 24;
 constexpr double kSkippingDensity = 0.65;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kMostVectors = 2, kSumRegisters = 12;
-constexpr double kSkippingDensity = 0.75;
+constexpr double kSkippingDensity = 0.85;
 #elif defined(__ARM_NEON) && defined(__aarch64__)
 constexpr int kLanes = 4, kMostVectors = 4, kSumRegisters = 20;
 constexpr double kSkippingDensity = 0;

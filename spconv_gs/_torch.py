@@ -55,7 +55,8 @@ not_compiled = torch._disable_dynamo
 assert_on_device = torch._assert_async
 foreach_copy_ = torch._foreach_copy_
 
-graph_is_kept = _C._autograd._get_current_graph_task_keep_graph
+# Where torch does not tell, a backward pass frees and overwrites nothing.
+graph_is_kept = getattr(_C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 tangents_enabled = forward_ad._set_fwd_grad_enabled
 transforms_active = _C._are_functorch_transforms_active
 no_transforms = _C._DisableFuncTorch

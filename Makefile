@@ -7,7 +7,7 @@ INSTALL = $(RUN) $(PIP) --constraint constraints.txt
 SUITE = -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 ENGINE_TESTS = $(foreach name,conv layers fused maps errors,tests/engine/test_$(name).py)
 
-.PHONY: demo test test-gpu test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-oldest report lint wheel
+.PHONY: demo test test-gpu test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-systems test-oldest report lint wheel
 
 demo: $(VENV)/examples.installed
 	$(RUN) -m spconv_gs segmentation train --out runs/demo.pt --overwrite
@@ -42,6 +42,10 @@ test-ascend: $(VENV)/dev.installed $(PORTS)/tools.installed $(PORTS)/ascend.inst
 	TRITON_CACHE_DIR=$(abspath $(PORTS))/cache SPCONV_GS_CACHE=$(abspath $(PORTS))/cache \
 	$(RUN) -m pytest -p emulated_cann -k 'ascend or triton or test_fused' \
 		tests/ports/test_ascend.py $(ENGINE_TESTS) tests/ports/test_ascend_memory.py
+
+test-systems: $(VENV)/dev.installed $(PORTS)/systems.installed
+	PYTHONPATH=$(PORTS)/systems $(RUN) -m pytest tests/ports/test_systems.py
+	$(RUN) -m mypy --platform win32 --cache-dir $(PORTS)/mypy
 
 test-oldest: $(PORTS)/oldest.installed
 	CUDA_VISIBLE_DEVICES= $(PORTS)/oldest/bin/python $(SUITE) -k 'not inductor'
@@ -81,6 +85,11 @@ $(VENV)/dev.installed: pyproject.toml constraints.txt | $(RUN)
 $(PORTS)/tools.installed:
 	.ci/install clang-19:clang-19 mlir-opt-19:mlir-19-tools hipcc:hipcc
 	mkdir -p $(PORTS) && touch $@
+
+$(PORTS)/systems.installed: | $(RUN)
+	.ci/install x86_64-w64-mingw32-g++-posix:g++-mingw-w64-x86-64-posix wine:wine wine64
+	$(INSTALL) --upgrade --no-deps --target $(PORTS)/systems ziglang
+	touch $@
 
 # Only CUTLASS's headers are needed. A machine without an nvcc gets the one in NVIDIA's wheels.
 $(PORTS)/cuda.installed: constraints.txt | $(RUN)

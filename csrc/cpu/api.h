@@ -8,14 +8,20 @@
 extern "C" {
 #endif
 
+#ifdef _WIN32
+#define SG_API __declspec(dllexport)
+#else
 #define SG_API __attribute__((visibility("default")))
+#endif
 
 enum { SG_MAX_AXES = 4, SG_BLOCK_ROWS = 128 };
 enum { SG_NO_ACTIVATION, SG_RELU, SG_LEAKY_RELU, SG_GELU, SG_SILU };
 
-// The host's own thread pool. `parallel` has the signature of OpenMP's GOMP_parallel, and may be null for one thread.
+// The host's own OpenMP threads, through GNU's GOMP_parallel or else the __kmpc_fork_call of LLVM and Intel. Both may
+// be null, for one thread.
 typedef struct {
   void (*parallel)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+  void (*fork_call)(const void* place, int32_t arguments, void (*work)(int32_t*, int32_t*, void*), ...);
   int64_t threads;
 } sg_pool;
 

@@ -12,6 +12,17 @@
 
 #include "api.h"
 
+// On Windows, GCC aligns the stack to 16 bytes and then moves wider vectors there as if they were aligned.
+#if defined(_WIN32) && defined(__AVX__) && !defined(__clang__)
+#define SG_ASSEMBLE_AS(aligned, unaligned) \
+  __asm__(".macro " #aligned " operands:vararg\n" #unaligned " \\operands\n.endm");
+SG_ASSEMBLE_AS(vmovaps, vmovups)
+SG_ASSEMBLE_AS(vmovapd, vmovupd)
+SG_ASSEMBLE_AS(vmovdqa, vmovdqu)
+SG_ASSEMBLE_AS(vmovdqa32, vmovdqu32)
+SG_ASSEMBLE_AS(vmovdqa64, vmovdqu64)
+#endif
+
 namespace sg {
 
 // Touching fresh memory one small page at a time can cost as much as the arithmetic that fills it.
@@ -42,6 +53,23 @@ class Buffer {
   T* values_;
 };
 
+// Always the whole pool, as OpenMP ends the threads that a smaller team leaves out.
+template <class Work>
+void on_each_thread(const sg_pool& pool, Work& work) {
+  // The runtime's ident_t, with the flag for a caller in C.
+  static const struct {
+    int32_t reserved, flags, unused[2];
+    const char* source;
+  } place{0, 2, {}, ";unknown;unknown;0;0;;"};
+  if (pool.parallel) {
+    pool.parallel([](void* data) { (*static_cast<Work*>(data))(); }, &work, pool.threads, 0);
+  } else if (pool.fork_call) {
+    pool.fork_call(&place, 1, [](int32_t*, int32_t*, void* data) { (*static_cast<Work*>(data))(); }, &work);
+  } else {
+    work();
+  }
+}
+
 // Runs `make_worker()` once on each thread, and the worker on each task that the thread takes. Tasks write to places
 // of their own, so a result never depends on which thread took which.
 template <class MakeWorker>
@@ -56,9 +84,8 @@ void run_workers(const sg_pool& pool, int64_t tasks, MakeWorker make_worker) {
       failed = true;
     }
   };
-  // Always the whole pool, as OpenMP ends the threads that a smaller team leaves out.
-  if (pool.parallel && pool.threads > 1 && tasks > 1) {
-    pool.parallel([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, pool.threads, 0);
+  if (pool.threads > 1 && tasks > 1) {
+    on_each_thread(pool, work);
   } else {
     work();
   }

@@ -71,9 +71,12 @@ def resolve(requested: str, device: torch.device, dtype: torch.dtype, gemm: bool
             failed = failed if isinstance(reason, Unsuited) else name
     else:
         raise RuntimeError(f"the {name} back end cannot run {dtype} on {device}: {declined[name]}")
-    if failed:
-        other = "its slow reference back end" if name == "reference" else f"Triton in place of its {failed} back end"
-        _warn_once(f"spconv_gs uses {other} on {device}: {declined[failed]}")
+    if name == "reference" and request.automatic:
+        cause = declined[failed] if failed else f"its kernels do not compute in {dtype}; convert to float32"
+        on_purpose = f"If you want the reference, set {VARIABLE}=reference"
+        _warn_once(f"spconv_gs uses its slow reference back end on {device}: {cause}. {on_purpose}")
+    elif failed:
+        _warn_once(f"spconv_gs uses Triton in place of its {failed} back end on {device}: {declined[failed]}")
     if name not in ("cpu", "reference") and vendors.target_of(device).architecture not in vendors.PROVEN:
         backend = Checked(backend, device, dtype, forced=not request.automatic)
     backend.notes = [f"{other} declined: {reason}" for other, reason in declined.items()]

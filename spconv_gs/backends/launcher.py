@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+import sys
 import threading
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_void_p
@@ -136,4 +137,4 @@ def _check(error: int, kernel: str, function: str) -> None:
 @functools.cache
 def _driver() -> ctypes.CDLL:
     """Torch has started it, since there are tensors on a GPU. Calls release the GIL, as a launch may wait."""
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

@@ -68,7 +68,7 @@ def _triton(request: Request) -> Backend:
     if device.type == "cpu" and request.automatic:
         raise Unsuited("it needs a GPU")
     if device.type not in ("cpu", "cuda", "npu"):
-        raise Unavailable(f"it has no kernels for {device.type} devices")
+        raise Unavailable(f"it has no kernels for {device.type} devices; move the model and its input to the CPU")
     try:
         from spconv_gs.backends.ascend.backend import Ascend
         from spconv_gs.backends.jit.launch import ASCEND

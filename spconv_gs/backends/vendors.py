@@ -1,6 +1,7 @@
 """What the kernels must know of each kind of hardware, and which kind a device is. It needs no Triton."""
 
 import functools
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -118,4 +119,4 @@ def how_to_install(device: torch.device) -> str:
         return "install triton-ascend"
     if device.type == "cuda" and torch.version.hip is not None:
         return "install the Triton that goes with your ROCm build of torch"
-    return "install the extra `triton`"
+    return "install triton-windows" if sys.platform == "win32" else "install the extra `triton`"

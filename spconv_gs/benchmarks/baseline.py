@@ -49,8 +49,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if min(args.runs, *args.channels) < 1:
         parser.error("--channels and --runs must be positive")
-    if DEVICE.type != "cuda":
-        sys.exit("error: the baseline needs an AMD or NVIDIA GPU")
+    if DEVICE.type != "cuda" or sys.platform != "linux":
+        sys.exit("error: the baseline needs Linux, and an AMD or NVIDIA GPU")
     torch.manual_seed(0)
     try:
         coords = voxels(read_points(args.scan), args.voxel_size, 1)

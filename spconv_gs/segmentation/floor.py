@@ -71,13 +71,13 @@ def _without_noise(rows: np.ndarray, all_layers: np.ndarray, grid: _Grid) -> np.
     cells, layers, around = grid.cells[rows], all_layers[rows], grid.around
     count, depth = around.shape[1], layers.max(initial=0) + 3
     keys = np.sort(cells * depth + layers)
-    starts = keys.searchsorted(np.arange(count + 2) * depth)
+    starts = keys.searchsorted(np.arange(count + 2, dtype=np.int64) * depth)
     counts = np.diff(starts)[around]
     # At a cloud's edge some cells are empty, and a clump there is no less noise.
     totals, full_totals = counts.sum(0), counts.max(0) * len(around)
     most_near = np.maximum(np.minimum(totals / _POINTS_FOR_EACH, _FEW), full_totals * _NOISE_SHARE)
     most_so_far = np.maximum(totals * _LOWEST_SHARE, _FEW + 1)
-    first, pending, next_keys = np.zeros(count, np.int64), np.arange(count), starts[:count]
+    first, pending, next_keys = np.zeros(count, np.int64), np.arange(count, dtype=np.int64), starts[:count]
     while len(pending := pending[(has_more := next_keys < starts[pending + 1])]):
         layer, window = keys[next_keys[has_more]] % depth, around[:, pending]
         high = keys.searchsorted(window * depth + layer + 2).sum(0)

@@ -11,7 +11,7 @@
 namespace {
 
 constexpr int64_t kRows = 150, kPitch = 256, kOffsets = 9;
-const sg_pool kSerial{nullptr, 1};
+const sg_pool kSerial{nullptr, nullptr, 1};
 
 void require(bool holds, const char* what) {
   if (!holds) {

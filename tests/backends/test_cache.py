@@ -1,6 +1,7 @@
 """The caches of compiled code: what is built again, and what is never loaded."""
 
 import contextlib
+import multiprocessing
 import os
 import shlex
 import signal
@@ -9,10 +10,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from spconv_gs.backends.jit import build, cache
+from spconv_gs.backends.cutlass import libraries, toolchain
+from spconv_gs.backends.jit import build, cache, host
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another user")
 STRANGER = 54321
@@ -25,7 +29,6 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "answer.cpp").write_text('extern "C" int answer() { return ANSWER; }')
     (tmp_path / "cxx").write_text(
         f'cd {shlex.quote(str(tmp_path))}; {shlex.join(build.cxx_command())} "$@" || exit\n'
-        '[ "$1" = --version ] && exit\n'
         "echo >> builds; [ ! -e hang ] || sleep 60"
     )
     return tmp_path
@@ -59,6 +62,98 @@ def test_a_killed_build_leaves_the_next_ones_to_build_once(project):
     assert killed.wait() and not list(project.glob("cache/*.so"))
     assert [rank.wait() for rank in [answer_elsewhere(project) for _ in range(2)]] == [0, 0]
     assert (project / "builds").read_text() == "\n" * 2
+
+
+def at_once(job, count=8):
+    """In forked processes, which need not import torch again."""
+    forks = multiprocessing.get_context("fork")
+    start = forks.Barrier(count)
+    ranks = [forks.Process(target=lambda: (start.wait(), job())) for _ in range(count)]
+    for step in ("start", "join"):
+        for rank in ranks:
+            getattr(rank, step)()
+    assert [rank.exitcode for rank in ranks] == [0] * count
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_eight_ranks_build_a_library_once_and_a_warm_start_runs_no_compiler(project):
+    for _ in range(2):
+        at_once(lambda: sys.exit(answer(project) - 1))
+        assert builds(project) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_eight_ranks_compile_each_kernel_once(project, monkeypatch):
+    pytest.importorskip("triton", "3.6")
+    from spconv_gs.backends.jit import binaries, expected
+
+    def write(variant, path):
+        with (project / "builds").open("a") as log:
+            print(variant.constants["N"], file=log)
+        time.sleep(0.05)
+        path.write_bytes(b'code\n{"name": "k", "threads": 32, "shared": 0, "arguments": ""}')
+
+    def rank():
+        variants = [binaries.Variant(function, (), {"N": n}, {}, "sm_90") for n in range(3)]
+        variants[1].expect(), variants[2].expect()
+        assert {variant.binary().cubin for variant in variants} == {b"code"}
+
+    function = SimpleNamespace(__name__="k", cache_key="k")
+    monkeypatch.setattr(binaries.Variant, "_write", write)
+    monkeypatch.setattr(expected, "_jobs", type(expected._jobs)())
+    at_once(rank)
+    assert sorted((project / "builds").read_text().split()) == ["0", "1", "2"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_nvcc_runs_only_for_what_is_missing(project, monkeypatch):
+    def rank():
+        units = libraries.units_of("per_offset", torch.float16)
+        libraries.built(libraries.library_of(unit, torch.float16, "sm_80") for unit in units)
+
+    (nvcc := project / "nvcc").write_text(
+        f'#!/bin/sh\necho "$1" >> {project}/builds; echo "release 13.0,"\n'
+        '[ "$1" = --version ] && exit; for last; do :; done; touch "$last"\n'
+    )
+    nvcc.chmod(0o755)
+    (project / "cutlass").mkdir()
+    (project / "cutlass/version.h").write_text("#define CUTLASS_MAJOR 4\n#define CUTLASS_MINOR 2\n")
+    monkeypatch.setattr(toolchain, "_headers", lambda: project)
+    monkeypatch.setenv("CUDACXX", str(nvcc))
+    at_once(rank)
+    cold = (project / "builds").read_text()
+    rank()
+    assert cold.count("-std=") == 2 and (project / "builds").read_text() == cold
+    nvcc.write_text(nvcc.read_text() + "# another release\n")
+    rank()
+    assert (project / "builds").read_text().count("-std=") == 4
+
+
+def test_the_compiler_on_windows(project, monkeypatch):
+    monkeypatch.setattr(host, "WINDOWS", True)
+    assert host.words_of(r'"C:\Program Files\g++.exe" -IC:\new') == [r"C:\Program Files\g++.exe", r"-IC:\new"]
+    (project / "a b").mkdir()
+    for name in ("g++", "CL.exe"):
+        (project / "a b" / name).touch(0o755)
+    monkeypatch.setenv("CXX", named := str(project / "a b/g++"))
+    assert build.cxx_command() == [named]
+    monkeypatch.setenv("CXX", str(project / "a b/CL.exe"))
+    with pytest.raises(build.BuildError, match="does not take GCC's options"):
+        build.cxx_command()
+
+
+def test_zig_serves_where_there_is_no_other_compiler(project, monkeypatch):
+    (project / "ziglang").mkdir()
+    (project / "ziglang/__init__.py").touch()
+    monkeypatch.syspath_prepend(project)
+    assert len(host.compiler()) == 1
+    monkeypatch.setenv("PATH", "")
+    assert host.compiler() == [str(project / "ziglang/zig"), "c++", "-mcpu=baseline"]
+
+
+def test_processors_are_counted_without_affinities(monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    assert host.processors() == os.cpu_count()
 
 
 def test_build_errors_name_their_cause(project, monkeypatch):

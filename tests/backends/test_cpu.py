@@ -1,6 +1,9 @@
 """What is particular to the native CPU back end: instruction sets, threads and forks."""
 
+import ctypes
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -117,8 +120,24 @@ def test_any_number_of_threads_gives_the_same_bits(threads):
     want = step()
     for count in (2, 3, 7):
         threads(count)
-        assert abi.pool().threads == count and abi.pool().parallel
+        assert abi.pool().threads == count and (abi.pool().parallel or abi.pool().fork_call)
         assert all(map(torch.equal, step(), want))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, further arguments are passed in another way")
+def test_it_enters_intels_openmp_as_well(threads, monkeypatch):
+    """As on Windows. The stand-in for __kmpc_fork_call runs a team of two in turn."""
+    work, entered = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3), set()
+
+    @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int32), ctypes.c_int32, work, ctypes.c_void_p)
+    def fork_call(place, arguments, run, data):
+        entered.add((place[1], arguments))
+        run(None, None, data), run(None, None, data)
+
+    threads(2)
+    want = step()
+    monkeypatch.setattr(abi, "_torch_openmp", lambda: (None, ctypes.cast(fork_call, ctypes.c_void_p).value))
+    assert all(map(torch.equal, step(), want)) and entered == {(2, 1)}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
@@ -163,6 +182,19 @@ def test_without_a_compiler_the_reference_runs_after_one_warning(tmp_path):
     environment[backends.VARIABLE] = "cpu"
     result = subprocess.run([sys.executable, "-c", ONE_LAYER], env=environment, capture_output=True, text=True)
     assert result.returncode and "the cpu back end cannot run torch.float32 on cpu: it needs a C++17" in result.stderr
+
+
+def test_a_warm_start_runs_no_program():
+    assert not isinstance(abi.library(), str)
+    watch = "import sys, torch; sys.addaudithook(lambda event, facts: event == 'subprocess.Popen' and print(facts))\n"
+    result = subprocess.run([sys.executable, "-c", watch + ONE_LAYER], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("2.0\n2.0\n", "")
+
+
+def test_a_failing_compiler_is_named_with_a_remedy(monkeypatch, tmp_path):
+    monkeypatch.setenv(build.VARIABLE, str(tmp_path))
+    monkeypatch.setenv("CXX", "false")
+    assert re.match(r"(?s)false failed.*For another compiler, .*name one in CXX", abi._built.__wrapped__("portable"))
 
 
 def test_the_instruction_set_is_never_the_builders_own(monkeypatch):

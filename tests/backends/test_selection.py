@@ -101,6 +101,17 @@ def test_a_gpu_without_a_usable_triton_gets_the_reference(gpu, description, reas
         assert backends.choose(GPU, torch.float16).name == "reference"
 
 
+@pytest.mark.parametrize("device", [torch.device("cpu"), GPU])
+def test_float64_warns_once_unless_the_reference_is_asked_for(gpu, device):
+    gpu(9, 0)
+    with pytest.warns(UserWarning, match="slow reference .*float64; convert to float32.*SPCONV_GS_BACKEND") as caught:
+        backends.choose(device, torch.float64), backends.for_gemm(device, torch.float64)
+        forget_plans()
+        with sg.use_backend("reference"):
+            backends.choose(device, torch.float64)
+    assert len(caught) == 1
+
+
 def test_an_npu_without_triton_ascend_gets_the_reference():
     code = (
         "import sys, torch; torch.utils.rename_privateuse1_backend('npu'); from spconv_gs import backends;"

@@ -3,8 +3,10 @@
 import ctypes
 import functools
 import os
+import sys
 import warnings
 import weakref
+from collections.abc import Iterator
 from ctypes import Structure, c_double, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from kernel_maps.geometry import MAX_DIMENSIONS
 from spconv_gs.backends.cpu import targets
-from spconv_gs.backends.jit import build
+from spconv_gs.backends.jit import build, host
 
 ACTIVATIONS = (None, "relu", "leaky_relu", "gelu", "silu")
 
@@ -24,7 +26,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Pool(Structure):
-    _fields_ = (("parallel", c_void_p), ("threads", c_int64))
+    _fields_ = (*_fields(c_void_p, "parallel fork_call"), ("threads", c_int64))
 
 
 class Coords(Structure):
@@ -54,8 +56,11 @@ class Channels(Structure):
 @functools.cache
 def _built(target: str) -> ctypes.CDLL | str:
     try:
-        flags = [*targets.flags_of(target), "-shared", "-fPIC"]
-        library = build.library(f"cpu-{target}", build.sources_of("cpu"), build.cxx_command(), flags)
+        compiler = build.cxx_command()
+        flags = [*targets.flags_of(target), *host.shared_flags(compiler)]
+        library = build.library(f"cpu-{target}", build.sources_of("cpu"), compiler, flags)
+    except build.CompilerError as error:
+        return f"{error}\nFor another compiler, {host.HOW_TO_GET_A_COMPILER}"
     except build.BuildError as error:
         return str(error)
     library.sg_sites_count.restype = c_int64
@@ -97,14 +102,32 @@ _FIRST_PROCESS = os.getpid()
 def pool() -> Pool:
     # OpenMP's threads do not survive a fork, and it would wait for them for ever.
     threads = torch.get_num_threads() if os.getpid() == _FIRST_PROCESS else 1
-    return Pool(_torch_parallel() if threads > 1 else None, threads)
+    return Pool(*(_torch_openmp() if threads > 1 else (None, None)), threads)
 
 
 @functools.cache
-def _torch_parallel() -> int | None:
-    """The entry to the OpenMP runtime that torch itself uses, whichever that is."""
-    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        if entry := getattr(ctypes.CDLL(str(path)), "GOMP_parallel", None):
-            return ctypes.cast(entry, c_void_p).value
+def _torch_openmp() -> tuple[int | None, int | None]:
+    """The entries to the OpenMP runtime that torch itself uses: GNU's, and that of LLVM and Intel."""
+    for library in _torch_libraries():
+        parallel, fork_call = (_address(library, name) for name in ("GOMP_parallel", "__kmpc_fork_call"))
+        if parallel or fork_call:
+            return parallel, fork_call
     warnings.warn("this torch has no OpenMP pool to share, so spconv_gs runs on one CPU thread", stacklevel=2)
-    return None
+    return None, None
+
+
+def _torch_libraries() -> Iterator[ctypes.CDLL]:
+    """A name is also sought in the libraries that one depends on, except on Windows."""
+    if sys.platform == "win32":
+        is_loaded = ctypes.WinDLL("kernel32").GetModuleHandleW
+        is_loaded.restype = c_void_p
+        yield from (ctypes.CDLL(name) for name in ("libiomp5md.dll", "libomp.dll") if is_loaded(name))
+    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        yield ctypes.CDLL(str(path))
+
+
+def _address(library: ctypes.CDLL, name: str) -> int | None:
+    try:
+        return ctypes.cast(library[name], c_void_p).value
+    except AttributeError:
+        return None

@@ -2,9 +2,10 @@
 
 import os
 import platform
-import shlex
 
 import torch
+
+from spconv_gs.backends.jit import host
 
 _COMMON = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden"]
 _AVX2 = ["-mavx2", "-mfma", "-mpopcnt", "-mbmi"]
@@ -18,12 +19,11 @@ _FLAGS = {
 
 def best() -> str:
     """Torch has asked the processor already, and ATEN_CPU_CAPABILITY lowers its answer."""
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        return "neon"
-    return {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
+    plain = "neon" if platform.machine().lower() in ("aarch64", "arm64") else "portable"
+    return {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), plain)
 
 
 def flags_of(target: str) -> list[str]:
     # A cached library must run on every machine that would choose the same one.
-    extra = [flag for flag in shlex.split(os.environ.get("CXXFLAGS", "")) if not flag.startswith("-m")]
+    extra = [flag for flag in host.words_of(os.environ.get("CXXFLAGS", "")) if not flag.startswith("-m")]
     return [*extra, *_COMMON, *_FLAGS[target]]

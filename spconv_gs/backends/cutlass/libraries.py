@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ import torch
 
 from spconv_gs.backends.cutlass import abi, shapes, toolchain
 from spconv_gs.backends.cutlass.shapes import Shape
-from spconv_gs.backends.jit import build, cache
+from spconv_gs.backends.jit import build, cache, host
 
 HOPPER = "sm_90a"
 # Each nvcc takes up to a gigabyte.
@@ -79,9 +78,10 @@ def library_of(unit: Unit, dtype: torch.dtype, architecture: str) -> build.Libra
 def built(libraries: Iterable[build.Library]) -> list[Path]:
     libraries = list(libraries)
     if missing := sum(not cache.is_intact(library.path()) for library in libraries):
+        toolchain.check_nvcc()
         count = f"{missing} CUTLASS {'library' if missing == 1 else 'libraries'}"
         print(f"spconv_gs is building {count} into {cache.cache_folder()}, once", file=sys.stderr, flush=True)
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_JOBS)) as pool:
+    with ThreadPoolExecutor(min(host.processors(), _MOST_JOBS)) as pool:
         return list(pool.map(build.Library.built, libraries))
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+from spconv_gs.backends.jit import host
 from spconv_gs.backends.jit.build import BuildError, version_of
 
 _LEAST_NVCC = Version("12.3")
@@ -27,15 +28,20 @@ def is_wanted() -> bool:
 
 
 def find() -> Toolchain:
+    if host.WINDOWS:
+        raise BuildError("it builds on Linux alone: uninstall nvidia-cutlass")
     headers = _headers()
     numbers = re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", (headers / "cutlass/version.h").read_text())
     if Version(version := ".".join(numbers)) < _LEAST_CUTLASS:
         raise BuildError(f"it needs CUTLASS {_LEAST_CUTLASS} or later, and {headers} holds {version}")
-    nvcc = _nvcc()
-    release = re.search(r"release (\d+\.\d+)", version_of(nvcc))
+    return Toolchain(_nvcc(), headers, version)
+
+
+def check_nvcc() -> None:
+    """It runs nvcc, so it is only for when something must be built."""
+    release = re.search(r"release (\d+\.\d+)", version_of(nvcc := _nvcc()))
     if not release or Version(release[1]) < _LEAST_NVCC:
         raise BuildError(f"it needs nvcc {_LEAST_NVCC} or later, and {nvcc} is not: name another in CUDACXX")
-    return Toolchain(nvcc, headers, version)
 
 
 def _headers() -> Path:

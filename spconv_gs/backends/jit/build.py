@@ -1,17 +1,17 @@
 """Compiles the sources in csrc on first use, into a cache that several processes and machines may share."""
 
 import ctypes
-import functools
 import hashlib
 import os
 import platform
-import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from spconv_gs.backends.jit import host
 from spconv_gs.backends.jit.cache import VARIABLE, UnsafeFolder, cache_folder, made_once
 
 _SOURCE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h")
@@ -19,6 +19,10 @@ _SOURCE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h")
 
 class BuildError(RuntimeError):
     pass
+
+
+class CompilerError(BuildError):
+    """The compiler did not start, or refused the sources."""
 
 
 def sources_of(name: str) -> Path:
@@ -33,14 +37,17 @@ def code_in(folder: Path) -> list[Path]:
 
 def cxx_command() -> list[str]:
     if named := os.environ.get("CXX"):
-        command = shlex.split(named)
+        command = [named] if shutil.which(named) else host.words_of(named)
         if not command or not shutil.which(command[0]):
             raise BuildError(f"CXX names {named!r}, which was not found: install it, or unset CXX")
+        if Path(command[0]).stem.lower() in ("cl", "clang-cl"):
+            raise BuildError(
+                f"CXX names {named!r}, which does not take GCC's options: name g++ or clang++, or unset CXX"
+            )
         return command
-    for name in ("c++", "g++", "clang++"):
-        if shutil.which(name):
-            return [name]
-    raise BuildError("it needs a C++17 compiler: install g++ or clang++, or name one in CXX")
+    if found := host.compiler():
+        return found
+    raise BuildError(f"it needs a C++17 compiler: {host.HOW_TO_GET_A_COMPILER}")
 
 
 class Library(NamedTuple):
@@ -53,11 +60,13 @@ class Library(NamedTuple):
     flags: Sequence[str]
 
     def path(self) -> Path:
-        identity = [version_of(*self.compiler), *self.compiler, *self.flags, platform.machine(), *platform.libc_ver()]
-        digest = hashlib.sha256("\0".join(identity).encode())
+        """It runs no compiler, not even for its version. The size of its program tells releases apart."""
+        sizes = [os.path.getsize(program) for word in self.compiler if (program := shutil.which(word))]
+        system = sys.platform, platform.machine(), platform.libc_ver()
+        digest = hashlib.sha256(repr((*self.compiler, sizes, *self.flags, system)).encode())
         for source in code_in(self.sources[0].parent):
             digest.update(source.name.encode() + source.read_bytes())
-        return cache_folder() / f"{self.label}-{digest.hexdigest()[:20]}.so"
+        return cache_folder() / f"{self.label}-{digest.hexdigest()[:20]}{host.LIBRARY_SUFFIX}"
 
     def built(self) -> Path:
         path, command = self.path(), [*self.compiler, *self.flags, *map(str, self.sources)]
@@ -83,16 +92,15 @@ def library(label: str, folder: Path, compiler: Sequence[str], flags: Sequence[s
     return load(Library(label, sorted(folder.glob("*.cpp")), compiler, flags).built())
 
 
-@functools.cache
-def version_of(*compiler: str) -> str:
-    return _run([*compiler, "--version"])
+def version_of(compiler: str) -> str:
+    return _run([compiler, "--version"])
 
 
 def _run(command: list[str]) -> str:
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     except OSError as error:
-        raise BuildError(f"{command[0]} cannot be run ({error})") from error
+        raise CompilerError(f"{command[0]} cannot be run ({error})") from error
     if result.returncode:
-        raise BuildError(f"{command[0]} failed: {result.stderr.strip()[-1500:]}")
+        raise CompilerError(f"{command[0]} failed: {result.stderr.strip()[-1500:]}")
     return result.stdout

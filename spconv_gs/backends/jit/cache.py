@@ -30,7 +30,7 @@ def made_once(path: Path, make: Callable[[Path], object], mode: int = 0o700) -> 
     if not is_intact(path):
         with FileLock(path.with_suffix(".lock")):
             if not is_intact(path):
-                with tempfile.TemporaryDirectory(".partial", dir=path.parent) as scratch:
+                with tempfile.TemporaryDirectory(".partial", dir=path.parent, ignore_cleanup_errors=True) as scratch:
                     make(made := Path(scratch, path.name))
                     made.replace(path)
                 seal(path)

@@ -1,11 +1,12 @@
 """Kernels that will soon be launched. They compile side by side, with the next one that a launch waits for."""
 
 import contextlib
-import os
 import warnings
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+
+from spconv_gs.backends.jit import host
 
 _jobs: deque[Callable[[], object]] = deque()
 
@@ -22,7 +23,7 @@ def compile_all(awaited: Callable[[], object]) -> None:
     # Triton's front end swaps the warning filters, which threads leave in disorder. So none outlives this call.
     with (
         warnings.catch_warnings(),
-        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+        ThreadPoolExecutor(host.processors()) as pool,
         contextlib.suppress(IndexError),
     ):
         while True:

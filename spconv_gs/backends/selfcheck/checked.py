@@ -33,7 +33,8 @@ class Checked(Composite):
                 if self._forced:
                     raise RuntimeError(f"the {backend.name} back end cannot run on {place}: {reason}")
                 message = f"spconv_gs replaces part of its {backend.name} back end by the slow reference on {place}"
-                warnings.warn(f"{message}: {reason}", stacklevel=2)
+                remedy = "Try another release of Triton, and send the maintainers what `python -m spconv_gs` prints"
+                warnings.warn(f"{message}: {reason}. {remedy}", stacklevel=2)
                 self.notes.append(f"{backend.name} declined: {reason}")
                 backend = Reference()
             self._chosen[family, precision] = backend

@@ -165,6 +165,10 @@ class Geometry(NamedTuple):
         """The geometry whose windows choose the output sites."""
         return Geometry.of("regular", len(self.size), self.stride, self.stride) if self.floor else self
 
+    def changed(self, kind: Kind, output_padding: Shape) -> "Geometry":
+        """The same window and taps, without `floor`. Torch 2.7 cannot trace `_replace`."""
+        return Geometry(kind, self.size, self.stride, self.padding, self.dilation, output_padding, False, self.taps)
+
     def output_shape(self, shape: Shape | None, checked: bool = True) -> Shape | None:
         """The rule of dense convolution; an unbounded grid stays unbounded."""
         if shape is None or self.kind == "submanifold":

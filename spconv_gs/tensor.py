@@ -219,7 +219,7 @@ class SparseTensor(Conversions, Arithmetic):
 
 
 def _selects_along_one_axis(index: Any) -> bool:
-    if isinstance(index, list | range):
+    if isinstance(index, (list, range)):  # Torch 2.7 cannot trace a union.
         return not index or isinstance(index[0], Integral)
     return index is ... or isinstance(index, slice) or getattr(index, "ndim", 0) == 1
 

@@ -143,7 +143,9 @@ def _check_rows(points: Tensor, batch: Tensor | None, **others: tuple[Tensor, in
 
 def _in_voxels(points: Tensor, voxel_size: float | Sequence[float]) -> Tensor:
     dtype = torch.promote_types(points.dtype, torch.float32) if points.is_floating_point() else torch.float64
-    size = torch.as_tensor(voxel_size, dtype=dtype, device="cpu").flatten()
+    with untransformed():
+        size = torch.as_tensor(voxel_size, dtype=dtype, device="cpu").flatten()
+        sizes = size.tolist() * (points.shape[1] if len(size) == 1 else 1)
     if len(size) not in (1, points.shape[1]) or not bool(((size > 0) & size.isfinite()).all()):
         raise ValueError(f"voxel_size must be one positive number or {points.shape[1]}, got {voxel_size}")
     # A tensor as divisor: a GPU multiplies by a scalar's reciprocal, which moves points on a boundary.
@@ -156,11 +158,11 @@ def _in_voxels(points: Tensor, voxel_size: float | Sequence[float]) -> Tensor:
         raise ValueError(f"{int(bad.sum())} point(s) have no voxel; row {row}, {points[row].tolist()}, is {cause}")
     if points.is_floating_point():
         advice = "Keep them in float64 from their source, or subtract an origin before they are rounded"
-        check_resolution(points, size.expand(points.shape[1]).tolist(), advice)
+        check_resolution(points, sizes, advice)
     else:
         # Integers are exact until they outgrow float64's.
         wide = points.to(dtype)
-        check_resolution(wide * (wide.abs() >= 2**53), size.expand(points.shape[1]).tolist(), "Subtract an origin")
+        check_resolution(wide * (wide.abs() >= 2**53), sizes, "Subtract an origin")
     return cells
 
 

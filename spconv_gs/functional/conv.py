@@ -102,7 +102,8 @@ def _checked_and_cast(
     checked_features(features, grid)
     check_axes(geometry, grid.ndim)
     size, dtype = weight.shape, features.dtype
-    if size[1:-1] not in (geometry.kernel_shape, (geometry.offsets,)) or size[0] % groups:
+    is_flat = len(size) == 3 and size[1] == geometry.offsets
+    if not (is_flat or size[1:-1] == geometry.kernel_shape) or size[0] % groups:
         raise ValueError(
             f"weight must be [out, *kernel, in / groups] with kernel {geometry.kernel_shape} and {groups} group(s), "
             f"got shape {tuple(size)}"

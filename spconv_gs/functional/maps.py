@@ -53,7 +53,7 @@ def _chosen(grid: Grid, geometry: Geometry, inverse: bool, coords: Tensor) -> Gr
         for origin in grid.origins:
             if undoes(geometry, origin):
                 return Grid.from_coords(coords, origin.parent.shape, grid.batch_size, *origin.parent.origins)
-        geometry = geometry._replace(kind="transposed", floor=False)
+        geometry = geometry.changed("transposed", geometry.output_padding)
     shape = geometry.output_shape(grid.shape, not is_compiling())
     return Grid.from_coords(coords, shape, grid.batch_size, *origins_after(grid, geometry))
 

@@ -31,7 +31,7 @@ def pool(
     check_axes(geometry, x._grid.ndim)
     if reduction == "max" and geometry.kind == "submanifold":
         # That map's reverse is mirrored and treats duplicates apart, so it would not lead back to the maxima.
-        geometry, onto = geometry._replace(kind="regular"), x._grid
+        geometry, onto = geometry.changed("regular", geometry.output_padding), x._grid
     if is_compiling():
         inputs, outputs, grid = traced_map(x._grid, geometry, x.dtype, inverse, onto)
         operands = (x.features, inputs, outputs, encode(geometry))

@@ -69,7 +69,7 @@ def with_output_size(geometry: Geometry, shape: Shape | None, output_size: Any) 
     if not all(0 <= cells < step for cells, step in zip(extra, geometry.stride, strict=True)):
         most = [low + step - 1 for low, step in zip(least, geometry.stride, strict=True)]
         raise ValueError(f"from shape {shape}, output_size must lie between {least} and {most}, got {sizes}")
-    return geometry._replace(output_padding=extra)
+    return geometry.changed(geometry.kind, extra)
 
 
 def _padded_by_name(geometry: Geometry, name: str) -> Geometry:

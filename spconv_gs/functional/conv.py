@@ -1,5 +1,7 @@
 """Convolution, for native and compat layers alike."""
 
+import math
+
 import torch
 from torch import Tensor, is_autocast_enabled
 
@@ -102,10 +104,11 @@ def _checked_and_cast(
     checked_features(features, grid)
     check_axes(geometry, grid.ndim)
     size, dtype = weight.shape, features.dtype
-    is_flat = len(size) == 3 and size[1] == geometry.offsets
-    if not (is_flat or size[1:-1] == geometry.kernel_shape) or size[0] % groups:
+    # Torch 2.7 cannot trace a geometry's properties.
+    kernel = geometry.size if geometry.taps is None else (len(geometry.taps),)
+    if size[1:-1] != ((math.prod(kernel),) if len(size) == 3 else kernel) or size[0] % groups:
         raise ValueError(
-            f"weight must be [out, *kernel, in / groups] with kernel {geometry.kernel_shape} and {groups} group(s), "
+            f"weight must be [out, *kernel, in / groups] with kernel {kernel} and {groups} group(s), "
             f"got shape {tuple(size)}"
         )
     _check_channels(features, size[-1] * groups)

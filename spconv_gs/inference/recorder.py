@@ -1,6 +1,7 @@
 """Runs a model's operations for real, and writes each down as a `Call`."""
 
 import contextlib
+import gc
 import math
 import operator
 import sys
@@ -57,6 +58,9 @@ class Recorder(TorchFunctionMode):
     @contextlib.contextmanager
     def recording(self, watcher: Any) -> Iterator[None]:
         compiling.recording.add(threading.get_ident())
+        # The collector runs callbacks and finalisers, which the watcher would take for the model's code.
+        collects = gc.isenabled()
+        gc.disable()
         try:
             with self:
                 sys.setprofile(watcher)
@@ -64,6 +68,8 @@ class Recorder(TorchFunctionMode):
         finally:
             sys.setprofile(None)
             compiling.recording.discard(threading.get_ident())
+            if collects:
+                gc.enable()
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:

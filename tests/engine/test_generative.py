@@ -1,6 +1,8 @@
 """Lookups and kernels with chosen taps in a whole network, under each tool that traces one."""
 
 import copy
+import gc
+import time
 
 import pytest
 import torch
@@ -62,6 +64,18 @@ def test_optimize_reports_what_reads_back():
     assert all(
         f"`{name}` runs eagerly: it needs a read-back" in sg.report(fast) for name in ("lookup", "generate_by_taps")
     )
+
+
+def test_the_garbage_collector_is_not_taken_for_the_model():
+    fast, thresholds = sg.optimize(net := Crosses().to(DEVICE).eval()), gc.get_threshold()
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    gc.set_threshold(20, 10**6, 10**6)
+    try:
+        check(net, fast, clouds()[0])
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
+    assert is_traced(fast) and gc.isenabled()
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="an older torch needs settings for sizes from the data")

@@ -28,7 +28,7 @@ class Bench:
         return coords
 
     def tensor(self, rows=60, axes=3, stride=1, samples=(0, 1), low=-4, **options):
-        coords, options = self.coords(rows, axes, stride, samples, low), {"tensor_stride": stride, **options}
+        coords, options = self.coords(rows, axes, stride, samples, low), {"tensor_stride": stride} | options
         return self.me.SparseTensor(self.leaf(rows, 3), coords, **options)
 
     def field(self, **options):

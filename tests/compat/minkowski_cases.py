@@ -99,6 +99,12 @@ def pool(b, name, window):
     return x, b.layer("PoolingTranspose", *window, dimension=3)(x)
 
 
+@case(name=["Avg", "Max"], window=[(101, 40), (100, 100)])
+def large_pool(b, name, window):
+    x = b.layer(f"{name}Pooling", *window, dimension=2)(b.tensor(axes=2, stride=29, tensor_stride=1))
+    return x, b.layer("PoolingTranspose", *window, dimension=2)(x)
+
+
 @case()
 def other_pools(b):
     x = b.tensor(stride=2)

@@ -185,6 +185,7 @@ def test_quantizing_takes_coordinates_too_far_apart_for_keys():
         (lambda x: ME.SparseTensor(x.F, x.C * 0, quantization_mode=Mode.NO_QUANTIZATION), "coordinates repeat"),
         (lambda x: ME.SparseTensor(x.F, None, 1, x.coordinate_map_key, ME.CoordinateManager(3)), "another manager"),
         (lambda x: ME.TensorField(x.F, x.C / 0).sparse(), "must be finite"),
+        (lambda x: ME.MinkowskiConvolution(1, 1, 21, dimension=3), "9261 offsets; the limit is 8192"),
         (lambda x: x.dense(), "give dense\\(\\) a min_coordinate"),
         (lambda x: x.dense(torch.Size([2, 3, 2, 2, 2]), torch.IntTensor([-3] * 3)), "outside shape"),
         (lambda x: x.coords_man, "0.4's name for coordinate_manager"),

@@ -131,6 +131,22 @@ def test_a_state_dict_has_the_real_keys_and_shapes():
     assert shapes.items() >= {"up.kernel": (2, 16, 12), "head.kernel": (16, 5)}.items()
 
 
+def test_a_fused_optimizer_resumes_from_contiguous_state():
+    net = UNet().to(DEVICE)
+    stored = copy.deepcopy(net)
+    for parameter in stored.parameters():
+        parameter.data = parameter.data.contiguous()
+    first, second = (torch.optim.Adam(model.parameters(), 0.1, fused=True) for model in (stored, net))
+    for step in range(2):
+        net.load_state_dict(stored.state_dict())
+        second.load_state_dict(copy.deepcopy(first.state_dict()))
+        for model, optimizer in ((stored, first), (net, second)):
+            optimizer.zero_grad()
+            model(tensor(40, step)).F.square().sum().backward()
+            optimizer.step()
+    assert_close(net.up.kernel, stored.up.kernel, 1e-5)
+
+
 def test_a_pruned_kernel_counts():
     layer, x = ME.MinkowskiConvolution(4, 2, 3, dimension=1).to(DEVICE), tensor(40)
     mask = torch.zeros_like(layer.kernel).index_fill_(0, torch.tensor([1], device=DEVICE), 1)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernel_maps.geometry import PerAxis
+from kernel_maps.geometry import MAX_OFFSETS, PerAxis
 from spconv_gs._torch import parameters
 from spconv_gs.compat.minkowski.kernels import KernelGenerator, between
 from spconv_gs.compat.minkowski.modes import ConvolutionMode
@@ -27,6 +27,8 @@ class Convolution(Windowed):
     use_mm, _groups = False, 1
 
     def _make_parameters(self, kernel: Tensor, bias: bool) -> None:
+        if (offsets := self.kernel_generator.kernel_volume) > MAX_OFFSETS:
+            raise ValueError(f"this kernel has {offsets} offsets; the limit is {MAX_OFFSETS}")
         self.kernel = nn.Parameter(kernel)
         self.register_parameter("bias", nn.Parameter(kernel.new_empty(1, self.out_channels)) if bias else None)
         self.reset_parameters(self.is_transpose)

@@ -96,19 +96,26 @@ def _window(region: RegionType, *numbers: int) -> Window:
         raise NotImplementedError("MinkowskiEngine 0.5 runs no CUSTOM region. spconv_gs.nn's layers take `taps`")
     if cross and not all(k % 2 for k in size):
         raise ValueError(f"a HYPER_CROSS region needs an odd kernel_size, got {size}")
+    if not cross and math.prod(size) > MAX_OFFSETS:  # A pool can still use it.
+        return Window(size, stride, dilation, cross, math.prod(size), None)
     centred = _geometry("submanifold", size, cross, (1,) * axes, dilation)
     keeps_voxels = max(stride) == 1 and _is_centred(size)
     return Window(size, stride, dilation, cross, centred.offsets, centred if keeps_voxels else None)
 
 
+def taps_before(size: Shape) -> Shape:
+    """An odd window is centred on its voxel, and an even one starts there."""
+    return tuple(k // 2 if k % 2 else 0 for k in size)
+
+
 def _is_centred(size: Shape) -> bool:
-    """Whether the engine's submanifold layers centre it alike. Here an even window starts at its site."""
-    return all(k % 2 or k == 2 for k in size)
+    """Whether the engine's submanifold layers place it alike."""
+    return taps_before(size) == tuple((k - 1) // 2 for k in size)
 
 
 @functools.cache
 def _geometry(kind: Kind, size: Shape, cross: bool, stride: Shape, dilation: Shape, mirrored: bool = False) -> Geometry:
-    before = [k // 2 if k % 2 else (k - 1) * mirrored for k in size]
+    before = [k - 1 - taps if mirrored else taps for k, taps in zip(size, taps_before(size), strict=True)]
     padding = 0 if kind == "submanifold" else [taps * step for taps, step in zip(before, dilation, strict=True)][::-1]
     taps = [tap[::-1] for tap in minkowski_cross(size)] if cross and max(size) > 1 else None
     return Geometry.of(kind, len(size), size[::-1], stride[::-1], padding, dilation[::-1], taps=taps)
@@ -137,9 +144,7 @@ def _between(
     fine: Shape, fine_unit: Shape, coarse: Shape, coarse_unit: Shape, window: Window, pools: bool, in_place: bool
 ) -> tuple[Shape, Geometry]:
     unit = common_unit(fine_unit, coarse_unit)
-    if pools and not (any(fine) and any(coarse)):
-        raise ValueError("a local pool needs a tensor stride, and that of a global pool's result is 0")
-    if pools and window.size == window.stride:
+    if pools and window.size == window.stride and any(coarse):
         # Such a pool takes each coarse voxel's own cell, whatever its region and dilation.
         return unit, Geometry.of(
             "regular", len(unit), quotients(coarse, unit)[::-1], quotients(coarse_unit, unit)[::-1]

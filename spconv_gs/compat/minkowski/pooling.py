@@ -2,8 +2,12 @@
 
 from typing import Any
 
-from kernel_maps.geometry import PerAxis
-from spconv_gs.compat.minkowski.kernels import KernelGenerator, between
+from torch import Tensor
+
+from kernel_maps.geometry import MAX_OFFSETS, PerAxis
+from spconv_gs.compat.minkowski.coordinates import Voxels
+from spconv_gs.compat.minkowski.kernels import KernelGenerator, Window, between
+from spconv_gs.compat.minkowski.large_pools import large_pool, large_unpool
 from spconv_gs.compat.minkowski.modes import PoolingMode
 from spconv_gs.compat.minkowski.tensor import SparseTensor, check_tensor
 from spconv_gs.compat.minkowski.windowed import Onto, Windowed
@@ -37,12 +41,25 @@ class MinkowskiPoolingBase(Windowed):
         check_tensor(input, self)
         window, source, transposed = self.kernel_generator.window(), input._sites, self.is_transpose
         target = self._outputs(input, window, coordinates, transposed and self.kernel_generator.expand_coordinates, 1)
+        if not (any(source.stride) and any(target.stride)):
+            raise ValueError("a local pool needs a tensor stride, and that of a global pool's result is 0")
         if transposed:
-            grid, geometry = between(target, source, window, True, True)
-            return input._on(target, pool(input._native(), geometry, "sum", inverse=True, onto=grid).features)
-        grid, geometry = between(source, target, window, False, True)
-        reduction = reduction_of(self.pooling_mode, "LOCAL")
-        return input._on(target, pool(input._native(grid), geometry, reduction, onto=target.grid).features)
+            return input._on(target, _unpooled(input, target, window))
+        return input._on(target, _pooled(input, target, window, reduction_of(self.pooling_mode, "LOCAL")))
+
+
+def _pooled(x: SparseTensor, coarse: Voxels, window: Window, reduction: Reduction) -> Tensor:
+    if window.offsets > MAX_OFFSETS:
+        return large_pool(x._F, x._sites, coarse, window, reduction)
+    grid, geometry = between(x._sites, coarse, window, False, True)
+    return pool(x._native(grid), geometry, reduction, onto=coarse.grid).features
+
+
+def _unpooled(x: SparseTensor, fine: Voxels, window: Window) -> Tensor:
+    if window.offsets > MAX_OFFSETS:
+        return large_unpool(x._F, fine, x._sites, window)
+    grid, geometry = between(fine, x._sites, window, True, True)
+    return pool(x._native(), geometry, "sum", inverse=True, onto=grid).features
 
 
 class _Local(MinkowskiPoolingBase):

@@ -4,6 +4,7 @@
 """
 
 import copyreg
+import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -34,7 +35,16 @@ def _own_arguments(stored: Any) -> Any:
     return stored.__reduce__()[1]
 
 
+def _of_minkowski(name: str, *parts: Any) -> Any:
+    """That drop-in is imported only when it is needed, and registers its own classes."""
+    readers = importlib.import_module("spconv_gs.compat.minkowski.stored").READERS
+    if name not in readers:
+        raise ValueError(f"this file holds a {name}, which this spconv_gs does not have: upgrade it")
+    return readers[name](*parts)
+
+
 def register() -> None:
+    serialization.READERS["MinkowskiEngine"] = _of_minkowski
     for name in nn.__all__:
         _by_state(f"nn.{name}", getattr(nn, name))
     _by_state("models.MinkUNet", minkunet.MinkUNet)

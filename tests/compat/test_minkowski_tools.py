@@ -15,6 +15,8 @@ from helpers import DEVICE, assert_close, cloud, skip_if_slow_on_a_cpu
 from optimizing import is_traced, replays
 from processes import finish
 
+Mode = ME.SparseTensorQuantizationMode
+
 
 class Encoder(nn.Sequential):
     def __init__(self):
@@ -120,6 +122,16 @@ def test_copies_of_a_model_and_its_tensors_still_meet(copied):
     twin, fine, coarse = copied((net, x, net.encoder(x)))
     assert_same(twin.head(ME.cat(twin.up(coarse), fine)), net(x))
     assert torch.equal(fine.inverse_mapping, x.inverse_mapping) and twin.up.kernel.stride() == net.up.kernel.stride()
+
+
+def test_stored_tensors_need_no_unsafe_loading_and_layers_name_no_file():
+    field = ME.TensorField(torch.randn(9, 2, device=DEVICE), cloud(9) / 1, quantization_mode=Mode.MAX_POOL)
+    torch.save([field, x := field.sparse(2)], file := io.BytesIO())
+    file.seek(0)
+    loaded_field, loaded = torch.load(file, weights_only=True)
+    assert_same(loaded.slice(loaded_field), x.slice(field))
+    assert loaded_field.quantization_mode is Mode.MAX_POOL
+    assert b"compat.minkowski" not in pickle.dumps([UNet().up, ME.MinkowskiGlobalMaxPooling(), ME.MinkowskiReLU()])
 
 
 def test_a_state_dict_has_the_real_keys_and_shapes():

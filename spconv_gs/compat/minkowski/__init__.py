@@ -6,7 +6,7 @@ from types import ModuleType
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from spconv_gs.compat.minkowski import adapters, modules, optimizers, rowwise, utils
+from spconv_gs.compat.minkowski import adapters, modules, optimizers, rowwise, stored, utils
 from spconv_gs.compat.minkowski import functional as MinkowskiFunctional
 from spconv_gs.compat.minkowski import ops as MinkowskiOps
 from spconv_gs.compat.minkowski.conv import (
@@ -108,6 +108,7 @@ __version__ = "0.5.4"
 cudart_version, set_memory_manager_backend, _C = cuda_version, set_gpu_allocator, sys.modules[__name__]
 globals().update(rowwise.ACTIVATIONS)
 register_optimizer_step_pre_hook(optimizers.match_strides)
+stored.register(__name__)
 
 # Whatever MinkowskiEngine's other files hold is found in the package itself.
 _FILES = """Broadcast ChannelwiseConvolution Common Convolution CoordinateManager DepthwiseConvolution Interpolation

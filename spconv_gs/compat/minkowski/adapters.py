@@ -1,4 +1,4 @@
-"""Tells `optimize` of MinkowskiEngine's tensors, manager and layers."""
+"""Tells `optimize` of MinkowskiEngine's tensors, manager and layers. Pickles hold the same parts, which fixes them."""
 
 from typing import Any
 

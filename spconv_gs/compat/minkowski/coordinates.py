@@ -90,9 +90,6 @@ class Voxels:
             self._in_units[unit] = Grid.from_coords(in_units(self.coordinates(), unit), None, None)
         return self._in_units[unit]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Voxels, (self.name, self.unit, self.grid)
-
 
 class Points:
     """The continuous coordinates of a field, as they were given."""
@@ -108,9 +105,6 @@ class Points:
     def cells(self, stride: Shape) -> Tensor:
         """The voxel of each point, as a grid of that unit holds it. MinkowskiEngine rounds a field to float32 first."""
         return in_units(self.positions.float(), stride)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Points, (self.name, self.positions)
 
 
 def as_int32(coordinates: Tensor) -> Tensor:

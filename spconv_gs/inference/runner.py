@@ -251,7 +251,7 @@ def has_several_layers(module: nn.Module) -> bool:
 
 def is_wrapper(module: nn.Module) -> bool:
     """One such as DistributedDataParallel does more than its Python code shows."""
-    return type(module).forward.__module__.startswith(("torch.nn.parallel", "torch.distributed"))
+    return str(type(module).forward.__module__).startswith(("torch.nn.parallel", "torch.distributed"))
 
 
 def _run(trace: Trace, values: Values, autocast: Any) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, contiguous_format, is_grad_enabled
 
 from kernel_maps.map_tables import MapTables
 from kernel_maps.segments import accumulator_dtype
@@ -43,7 +43,7 @@ def conv_forward(features: Tensor, weight: Tensor, call: ConvCall, epilogue: Epi
         check_allocated(bias)
     table, mirrored, duplicates = tables.gather(reverse)
     if weight.dtype is not plan.dtype:
-        weight = weight.to(plan.dtype)
+        weight = weight.to(plan.dtype, memory_format=contiguous_format)
     factor = None
     if duplicates is not None:
         features, factor = duplicates.append_scaled_sums(features)
@@ -121,7 +121,7 @@ def rounded_for(plan: Plan, weight: Tensor) -> Tensor | None:
     if weight.dtype is plan.dtype:
         return None
     check_allocated(weight)
-    return weight.to(plan.dtype)
+    return weight.to(plan.dtype, memory_format=contiguous_format)
 
 
 class _Convolve(torch.autograd.Function):

@@ -22,6 +22,8 @@ class Missing:
         self._name = name
 
     def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None:  # Tools read every attribute of a class.
+            return self
         raise AttributeError(f"spconv_gs does not provide {owner.__name__}.{self._name}. {self._advice}")
 
 

@@ -75,7 +75,7 @@ class Chain:
             weights = [on.tensors[block.conv_weight] for block in self._casts]
             check_allocated(*weights)
             for block, weight in zip(self._casts, weights, strict=True):
-                on.tensors[block.rounded] = torch.empty_like(weight, dtype=block.step.out.dtype)
+                on.tensors[block.rounded] = weight.new_empty(weight.shape, dtype=block.step.out.dtype)
             _torch.foreach_copy_([on.tensors[block.rounded] for block in self._casts], weights)
         for link, freed in zip(self.links, self._freed, strict=True):
             link.forward(on)

@@ -332,3 +332,11 @@ print(spconv is compat.spconv, voxeliser.point_to_voxel(tv.from_numpy(numpy.floa
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout.splitlines() == ["True", "True [[3, 2, 1]]"], result.stderr
+
+
+def test_a_missing_attribute_raises_on_a_tensor_and_not_on_its_class():
+    """Lightning reads every attribute of a batch's class."""
+    assert all(hasattr(spconv.SparseConvTensor, name) for name in vars(spconv.SparseConvTensor))
+    x = spconv.SparseConvTensor(torch.ones(1, 1), torch.zeros(1, 2, dtype=torch.int32), [1], 1)
+    with pytest.raises(AttributeError, match=r"does not provide SparseConvTensor\.q_scale"):
+        x.q_scale()

@@ -132,14 +132,15 @@ def test_a_window_may_be_changed_later():
     assert torch.equal(layer(x).F, other(x).F)
 
 
-def test_a_kernel_works_in_any_strides_and_is_not_copied_in_its_own():
-    x, layer = tensor(cloud(60)), ME.MinkowskiConvolution(3, 2, (3, 1, 2), dimension=3).to(DEVICE)
-    assert layer.kernel.shape == (6, 3, 2) and layer.kernel.permute(2, 0, 1).is_contiguous()
-    want, layer.kernel.data = layer(x).F, layer.kernel.data.contiguous()
-    assert torch.equal(layer(x).F, want)
+def test_parameters_and_gradients_are_contiguous():
+    layers = torch.nn.Sequential(
+        ME.MinkowskiConvolution(3, 2, (3, 1, 2), dimension=3), ME.MinkowskiChannelwiseConvolution(2, 3, dimension=3)
+    ).to(DEVICE)
+    layers(tensor(cloud(60))).F.sum().backward()
+    assert [(each.stride(), each.grad.stride()) for each in layers.parameters()] == [((6, 2, 1),) * 2, ((2, 1),) * 2]
 
 
-def test_one_seed_gives_the_values_of_a_contiguous_kernel():
+def test_one_seed_gives_minkowski_engines_values():
     kernel = ME.MinkowskiConvolution(4, 6, 3, dimension=2).kernel
     torch.manual_seed(0)
     assert torch.equal(kernel, torch.empty(9, 4, 6).uniform_(-1 / 6, 1 / 6))

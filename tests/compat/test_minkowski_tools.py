@@ -121,7 +121,7 @@ def test_copies_of_a_model_and_its_tensors_still_meet(copied):
     net, x = UNet().to(DEVICE).eval().requires_grad_(False), tensor(40, duplicates=4)
     twin, fine, coarse = copied((net, x, net.encoder(x)))
     assert_same(twin.head(ME.cat(twin.up(coarse), fine)), net(x))
-    assert torch.equal(fine.inverse_mapping, x.inverse_mapping) and twin.up.kernel.stride() == net.up.kernel.stride()
+    assert torch.equal(fine.inverse_mapping, x.inverse_mapping)
 
 
 def test_stored_tensors_need_no_unsafe_loading_and_layers_name_no_file():
@@ -141,22 +141,6 @@ def test_a_state_dict_has_the_real_keys_and_shapes():
     shapes = {name: tuple(value.shape) for name, value in torch.load(file).items()}
     assert shapes.items() >= {"encoder.0.bias": (1, 16), "encoder.1.bn.running_var": (16,)}.items()
     assert shapes.items() >= {"up.kernel": (2, 16, 12), "head.kernel": (16, 5)}.items()
-
-
-def test_a_fused_optimizer_resumes_from_contiguous_state():
-    net = UNet().to(DEVICE)
-    stored = copy.deepcopy(net)
-    for parameter in stored.parameters():
-        parameter.data = parameter.data.contiguous()
-    first, second = (torch.optim.Adam(model.parameters(), 0.1, fused=True) for model in (stored, net))
-    for step in range(2):
-        net.load_state_dict(stored.state_dict())
-        second.load_state_dict(copy.deepcopy(first.state_dict()))
-        for model, optimizer in ((stored, first), (net, second)):
-            optimizer.zero_grad()
-            model(tensor(40, step)).F.square().sum().backward()
-            optimizer.step()
-    assert_close(net.up.kernel, stored.up.kernel, 1e-5)
 
 
 def test_a_pruned_kernel_counts():

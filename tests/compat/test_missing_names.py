@@ -45,7 +45,7 @@ def test_tools_see_a_plain_absence():
         maps = Missing("Use keys")
 
     layers = spconv.pytorch
-    assert not any(hasattr(owner, name) for owner in (layers, Tensor, Tensor()) for name in ("maps", "__wrapped__"))
+    assert not any(hasattr(owner, name) for owner in (layers, Tensor()) for name in ("maps", "__wrapped__"))
     assert dict(inspect.getmembers(layers))["SubMConv3d"] is pickle.loads(pickle.dumps(layers.SubMConv3d))
     assert inspect.unwrap(layers) is inspect.getmodule(layers) is layers
     with pytest.raises(AttributeError, match=r"not provide Tensor.maps. Use keys"):

@@ -118,6 +118,13 @@ def test_exported_programs(api, folder, expected, caplog):
     check(run(input_for(api, "network", expected["clouds"])), expected[api]["network"])
 
 
+def test_models_and_tensors_of_the_later_apis():
+    stored = unpickled(STORED / "drop_ins.pt")
+    assert len(stored) == 3 and names_in(stored) == {ENTRY}
+    for model, x, want in stored:
+        assert_close(model(x).features, want, 1e-5)
+
+
 def test_a_pickled_voxeliser(folder, expected):
     points, want = expected["voxeliser"]
     torch.testing.assert_close(unpickled(folder / "voxeliser.pt")(points), want, rtol=0, atol=0)

@@ -4,9 +4,7 @@
 import sys
 from types import ModuleType
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-from spconv_gs.compat.minkowski import adapters, modules, optimizers, rowwise, stored, utils
+from spconv_gs.compat.minkowski import adapters, modules, rowwise, stored, utils
 from spconv_gs.compat.minkowski import functional as MinkowskiFunctional
 from spconv_gs.compat.minkowski import ops as MinkowskiOps
 from spconv_gs.compat.minkowski.conv import (
@@ -107,7 +105,6 @@ from spconv_gs.compat.missing import explain_missing_names
 __version__ = "0.5.4"
 cudart_version, set_memory_manager_backend, _C = cuda_version, set_gpu_allocator, sys.modules[__name__]
 globals().update(rowwise.ACTIVATIONS)
-register_optimizer_step_pre_hook(optimizers.match_strides)
 stored.register(__name__)
 
 # Whatever MinkowskiEngine's other files hold is found in the package itself.

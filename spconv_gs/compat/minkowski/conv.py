@@ -1,6 +1,7 @@
 """MinkowskiEngine's convolutions.
 
-A `kernel` has their shape, [offsets, in, out], and the strides of the engine's weight, so that no call has to copy it.
+A `kernel` is [offsets, in, out] and contiguous, as there. The engine's own strides would spare a copy, but break
+`view`, safetensors, FSDP and fused optimizers that resume.
 """
 
 from typing import Any
@@ -26,11 +27,11 @@ class Convolution(Windowed):
     out_channels: int
     use_mm, _groups = False, 1
 
-    def _make_parameters(self, kernel: Tensor, bias: bool) -> None:
+    def _make_parameters(self, shape: tuple[int, ...], bias: bool) -> None:
         if (offsets := self.kernel_generator.kernel_volume) > MAX_OFFSETS:
             raise ValueError(f"this kernel has {offsets} offsets; the limit is {MAX_OFFSETS}")
-        self.kernel = nn.Parameter(kernel)
-        self.register_parameter("bias", nn.Parameter(kernel.new_empty(1, self.out_channels)) if bias else None)
+        self.kernel = nn.Parameter(torch.empty(shape))
+        self.register_parameter("bias", nn.Parameter(torch.empty(1, self.out_channels)) if bias else None)
         self.reset_parameters(self.is_transpose)
 
     def reset_parameters(self, is_transpose: bool = False) -> None:
@@ -41,7 +42,7 @@ class Convolution(Windowed):
         with torch.no_grad():
             for parameter in (self.kernel, self.bias):
                 if parameter is not None:
-                    parameter.copy_(parameter.new_empty(parameter.shape).uniform_(-bound, bound))
+                    parameter.uniform_(-bound, bound)
 
     def forward(self, input: SparseTensor, coordinates: Onto = None) -> SparseTensor:
         if not isinstance(input, SparseTensor):
@@ -94,12 +95,8 @@ class MinkowskiConvolutionBase(Convolution):
         generator = self.kernel_generator
         generator.expand_coordinates = expand_coordinates
         self.use_mm = generator.kernel_volume == 1 and generator.requires_strided_coordinates
-        if self.use_mm:
-            self._make_parameters(torch.empty(in_channels, out_channels), bias)
-        else:
-            self._make_parameters(
-                torch.empty(out_channels, generator.kernel_volume, in_channels).permute(1, 2, 0), bias
-            )
+        offsets = () if self.use_mm else (generator.kernel_volume,)
+        self._make_parameters((*offsets, in_channels, out_channels), bias)
 
 
 class _Plain(MinkowskiConvolutionBase):
@@ -157,7 +154,7 @@ class _Channelwise(Convolution):
     def __init__(self, channels: int, window: tuple[Any, Any, Any], bias: bool, generator: Any, dimension: int) -> None:
         super().__init__(window, generator, False, dimension)
         self.in_channels = self.out_channels = self._groups = channels
-        self._make_parameters(torch.empty(channels, self.kernel_generator.kernel_volume).T, bias)
+        self._make_parameters((self.kernel_generator.kernel_volume, channels), bias)
 
 
 class MinkowskiChannelwiseConvolution(_Channelwise):

@@ -16,6 +16,8 @@ from spconv_gs.benchmarks import measure, peer
 from spconv_gs.benchmarks.inputs import parser_for, read_points, voxels
 from spconv_gs.benchmarks.measure import DEVICE, ON_GPU, Ceilings
 
+_NETWORK_STRIDE = 16
+
 
 class Work(NamedTuple):
     """Operations on pairs that exist, and the least time that they or their bytes allow."""
@@ -117,6 +119,8 @@ def main(argv: list[str] | None = None) -> None:
     torch.manual_seed(0)
     try:
         coords = voxels(read_points(args.scan), args.voxel_size, args.batch)
+        if len(torch.cat([coords[:, :1], coords[:, 1:] // _NETWORK_STRIDE], 1).unique(dim=0)) < 2:
+            raise ValueError("the network's last level has one voxel, too few for its norms: lower --voxel-size")
         network = sg.models.MinkUNet(4, 20, args.variant).to(DEVICE)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")

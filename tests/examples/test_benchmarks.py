@@ -67,6 +67,11 @@ def test_the_network_benchmark(scan, capsys):
     assert len(rows) == (4 if DEVICE.type == "cpu" else 8) and len(rows[2].split()) == (10 if peer.INSTALLED else 8)
 
 
+def test_a_scan_too_small_to_train_on_is_refused(scan):
+    with pytest.raises(SystemExit, match="last level has one voxel"):
+        benchmark_network.main([scan, "--voxel-size", "2"])
+
+
 def test_the_sweep_marks_a_slow_pass_and_a_slow_width():
     assert list(benchmark_sweep.marks_of([100, 110, 130], [120, 120, 120])) == []
     assert list(benchmark_sweep.marks_of([100, 600, 200], [120, 700, 90])) == [

@@ -201,3 +201,14 @@ def let_dynamo_trace(subclass: type[Tensor]) -> None:
     """Later releases trace every subclass."""
     if torch.__version__ < "2.8":
         importlib.import_module("torch._dynamo").config.traceable_tensor_subclasses.add(subclass)
+
+
+def _let_operators_take_builtin_lists() -> None:
+    """Before 2.7, an operator's annotations may say `typing.List[int]`, and not `list[int]`."""
+    schemas = importlib.import_module("torch._library.infer_schema")
+    added = {list[int]: "SymInt[]", list[int] | None: "SymInt[]?", list[Tensor]: "Tensor[]"}
+    schemas.SUPPORTED_PARAM_TYPES.update(added)
+
+
+if torch.__version__ < "2.7":
+    _let_operators_take_builtin_lists()

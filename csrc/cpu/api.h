@@ -1,5 +1,5 @@
-// The C ABI of the CPU back end. Arrays are contiguous, and no function keeps a pointer to one.
-// Functions that return int give 0, or 1 if memory ran out.
+// The C ABI of the CPU back end. Arrays are contiguous unless they have strides, and no function keeps a pointer to
+// one. Functions that return int give 0, or 1 if memory ran out.
 #pragma once
 
 #include <stdint.h>
@@ -62,6 +62,12 @@ typedef struct {
   int64_t groups, in_channels, out_channels;
 } sg_channels;
 
+// Three axes, whose strides count floats.
+typedef struct {
+  const float* values;
+  int64_t strides[3];
+} sg_weight;
+
 typedef struct sg_sites sg_sites;
 typedef struct sg_found sg_found;
 
@@ -97,7 +103,7 @@ SG_API int sg_rewire_pairs(const sg_pairs* pairs, const int32_t* stand_ins, cons
 // out_channels]. `mirrored` takes its offsets last to first. Only `count` of the pairs' offsets are summed, from
 // `first` on.
 SG_API int sg_conv(const sg_pool* pool, const sg_pairs* pairs, const sg_channels* channels, const float* features,
-                   const float* weight, int64_t transposed, int64_t mirrored, int64_t first, int64_t count,
+                   const sg_weight* weight, int64_t transposed, int64_t mirrored, int64_t first, int64_t count,
                    const sg_epilogue* epilogue, float* out);
 // `out` is [groups * out_channels, offsets, in_channels]. The pairs' sources are rows of the features unless `swapped`.
 SG_API int sg_wgrad(const sg_pool* pool, const sg_pairs* pairs, const sg_channels* channels, const float* features,

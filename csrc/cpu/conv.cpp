@@ -19,7 +19,8 @@ constexpr int64_t kLeastTasksPerThread = 8;
 struct Convolution {
   const sg_pairs& pairs;
   const sg_channels& channels;
-  const float *features, *weight;
+  const float* features;
+  const sg_weight& weight;
   bool transposed, mirrored;
   int64_t first_offset, offsets;
   const sg_epilogue& epilogue;
@@ -43,16 +44,18 @@ struct Convolution {
     const int64_t live = std::min(out_channels - first, panels.floats);
     float* to = packed + matrix * matrix_floats;
     if (live < panels.floats) std::fill_n(to, matrix_floats, 0.0f);
-    if (transposed) {
+    const int64_t in_stride = weight.strides[transposed ? 0 : 2], out_stride = weight.strides[transposed ? 2 : 0];
+    const float* from = weight.values + group * (transposed ? in_channels : out_channels) * weight.strides[0] +
+                        tap * weight.strides[1] + first * out_stride;
+    if (out_stride == 1) {
+      for (int64_t k = 0; k < in_channels; k++) std::copy_n(from + k * in_stride, live, to + k * panels.floats);
+    } else if (in_stride == 1) {
+      transpose(from, out_stride, live, in_channels, to, panels.floats);
+    } else {
       for (int64_t k = 0; k < in_channels; k++) {
-        std::copy_n(weight + ((group * in_channels + k) * pairs.offsets + tap) * out_channels + first, live,
-                    to + k * panels.floats);
+        for (int64_t n = 0; n < live; n++) to[k * panels.floats + n] = from[k * in_stride + n * out_stride];
       }
-      return;
     }
-    const int64_t stride = pairs.offsets * in_channels;
-    transpose(weight + ((group * out_channels + first) * pairs.offsets + tap) * in_channels, stride, live, in_channels,
-              to, panels.floats);
   }
 
   template <int Vectors>
@@ -148,10 +151,10 @@ struct Convolution {
 int sg_lanes(void) { return sg::kLanes; }
 
 int sg_conv(const sg_pool* pool, const sg_pairs* pairs, const sg_channels* channels, const float* features,
-            const float* weight, int64_t transposed, int64_t mirrored, int64_t first, int64_t count,
+            const sg_weight* weight, int64_t transposed, int64_t mirrored, int64_t first, int64_t count,
             const sg_epilogue* epilogue, float* out) {
   return sg::guarded([&] {
-    sg::Convolution{*pairs, *channels, features, weight, transposed != 0, mirrored != 0, first, count, *epilogue, out}
+    sg::Convolution{*pairs, *channels, features, *weight, transposed != 0, mirrored != 0, first, count, *epilogue, out}
         .run(*pool);
   });
 }

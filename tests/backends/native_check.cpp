@@ -82,9 +82,10 @@ void check_products(const std::vector<int32_t>& entries, const sg_pairs& pairs, 
   }
   std::vector<float> y(g.size()), dx(x.size()), dw(w.size());
   const sg_epilogue none{};
+  const sg_weight weight{w.data(), {kOffsets * in_channels, in_channels, 1}};
   const sg_channels back{groups, out_channels, in_channels};
-  require(!sg_conv(&kSerial, &pairs, &channels, x.data(), w.data(), 0, 0, 0, kOffsets, &none, y.data()), "conv");
-  require(!sg_conv(&kSerial, &pairs, &back, g.data(), w.data(), 1, 1, 0, kOffsets, &none, dx.data()), "conv");
+  require(!sg_conv(&kSerial, &pairs, &channels, x.data(), &weight, 0, 0, 0, kOffsets, &none, y.data()), "conv");
+  require(!sg_conv(&kSerial, &pairs, &back, g.data(), &weight, 1, 1, 0, kOffsets, &none, dx.data()), "conv");
   require(!sg_wgrad(&kSerial, &pairs, &channels, x.data(), kRows, g.data(), kRows, 0, dw.data()), "wgrad");
   require_close(y, want_y, "the output");
   require_close(dx, want_dx, "the input gradient");

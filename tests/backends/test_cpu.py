@@ -96,6 +96,30 @@ def test_skipping_zeros_changes_no_bit(target, dataflow, in_channels, out_channe
     torch.testing.assert_close(results(few), results(len(coords)), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dataflow", ["fused", "per_offset"])
+@pytest.mark.parametrize(("in_channels", "out_channels", "groups"), [(1, 5, 1), (19, 33, 1), (37, 101, 2)])
+@pytest.mark.parametrize("layout", ["offsets, in, out", "in, out, offsets"])
+def test_a_weight_is_read_where_it_lies(monkeypatch, layout, dataflow, in_channels, out_channels, groups):
+    def results():
+        with sg.use_backend("cpu", dataflow):
+            y = layer(x).features
+        return y, *torch.autograd.grad(y, [x.features, layer.weight], y.detach())
+
+    def call(name, *arguments, call=abi.call):
+        read.extend(each.values for each in arguments if isinstance(each, abi.Weight))
+        call(name, *arguments)
+
+    x = sparse(cloud(60, (40,)), in_channels * groups)
+    layer = make_layer("SubMConv", in_channels * groups, out_channels * groups, cube(3, ndim=1), groups=groups)
+    want, read, order = results(), [], [["out", "offsets", "in"].index(axis) for axis in layout.split(", ")]
+    stored = layer.weight.detach().permute(order).clone(memory_format=torch.contiguous_format)
+    layer.weight = torch.nn.Parameter(stored.movedim((0, 1, 2), order))
+    monkeypatch.setattr(abi, "call", call)
+    assert all(map(torch.equal, results(), want))
+    assert in_channels == 1 or not layer.weight.is_contiguous()
+    assert len(read) >= 2 and set(read) == {stored.data_ptr()}
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_zero_times_a_weight_that_is_not_finite_is_nan(target, value):
     x, layer = sparse(cloud(50, (9, 9)), 67), make_layer("SubMConv", 67, 100, cube(3, ndim=2), bias=False)

@@ -49,6 +49,10 @@ class Epilogue(Structure):
     _fields_ = (*_fields(c_void_p, "scale bias residual"), ("activation", c_int64), ("slope", c_double))
 
 
+class Weight(Structure):
+    _fields_ = (("values", c_void_p), ("strides", c_int64 * 3))
+
+
 class Channels(Structure):
     _fields_ = _fields(c_int64, "groups in_channels out_channels")
 

@@ -66,6 +66,14 @@ def _channels(problem: Problem) -> abi.Channels:
     return abi.Channels(problem.groups, problem.in_channels, problem.out_channels)
 
 
+def _weight(weight: Tensor, table: Table) -> abi.Weight:
+    """The kernels pack it anyway, so any layout serves whose offsets are evenly spaced."""
+    values = weight.float().reshape(len(weight), table.offsets, weight.shape[-1])
+    native = abi.Weight(values.data_ptr(), values.stride())
+    native.keeps = values
+    return native
+
+
 def _epilogue(epilogue: Epilogue | None) -> abi.Epilogue:
     *terms, activation = epilogue or Epilogue()
     name, slope = activation or (None, 0.0)
@@ -87,7 +95,7 @@ def _fused(
     epilogue: Epilogue | None,
 ) -> Tensor:
     out = _new_rows(features, table, channels.groups * channels.out_channels)
-    operands = (channels, _wide(features), _wide(weight), transposed, mirrored)
+    operands = (channels, _wide(features), _weight(weight, table), transposed, mirrored)
     _call("sg_conv", table, *operands, 0, table.offsets, _epilogue(epilogue), out)
     return out.to(features.dtype)
 
@@ -102,7 +110,7 @@ def _per_offset(
     epilogue: Epilogue | None,
 ) -> Tensor:
     totals = _new_rows(features, table, channels.groups * channels.out_channels).zero_()
-    operands = (channels, _wide(features), _wide(weight), transposed, mirrored)
+    operands = (channels, _wide(features), _weight(weight, table), transposed, mirrored)
     for offset in range(table.offsets):
         _call("sg_conv", table, *operands, offset, 1, _epilogue(Epilogue(residual=totals)), totals)
     return (epilogue.apply(totals) if epilogue else totals).to(features.dtype)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import stat
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -85,7 +86,7 @@ def _digest_path(path: Path) -> Path:
 
 
 def _has_trusted_owner(status: os.stat_result) -> bool:
-    return status.st_uid in (0, os.geteuid())
+    return sys.platform == "win32" or status.st_uid in (0, os.geteuid())
 
 
 def _is_open(status: os.stat_result, group_reaches_it: bool) -> bool:
@@ -95,6 +96,8 @@ def _is_open(status: os.stat_result, group_reaches_it: bool) -> bool:
 
 def _is_own_group(gid: int) -> bool:
     """Many systems give each user a group of their own, and a umask that lets it write. Containers share root's."""
+    if sys.platform == "win32":
+        return False
     import grp
     import pwd
 

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import pickletools
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -139,7 +140,9 @@ def test_a_process_that_has_not_imported_the_package_opens_them(tmp_path):
 def test_every_public_class_is_stored_by_its_kind():
     modules = [module for name, module in sys.modules.items() if name.startswith("spconv_gs.")]
     classes = {cls for module in modules for cls in vars(module).values() if isinstance(cls, type)}
-    layers = {cls for cls in classes if issubclass(cls, nn.Module) and cls.__module__.startswith("spconv_gs.")}
+    # The commands store state dicts alone.
+    library = re.compile(r"spconv_gs\.(?!segmentation|benchmarks)")
+    layers = {cls for cls in classes if issubclass(cls, nn.Module) and library.match(cls.__module__)}
     # What has subclasses of ours is a base, which nobody makes.
     made = [cls for cls in layers if not layers & set(cls.__subclasses__()) and cls.__name__[0] != "_"]
     assert len(made) > 80 and [cls for cls in made if names_in(cls.__new__(cls)) != {ENTRY}] == []

@@ -167,6 +167,8 @@ class NormProblem(NamedTuple):
     terms: tuple[torch.dtype | None, ...]
     # Whether the batch's own statistics normalise it, and update the running ones if there are any.
     batch_statistics: bool
+    # Whether calls may have their rows counted on the device, which costs each kernel a branch.
+    counted: bool = False
 
     def kept(self, residual: Any, out: Any) -> tuple[Any, Any]:
         """Of the two, what the backward pass of a step with a residual needs. The other is None."""
@@ -211,6 +213,7 @@ class Norm(ABC):
         """The result, and the mean and biased variance that it used. Updates `running` as torch does.
 
         Rows beyond `counted`, an int64 on the device, are padding. Neither pass reads or writes them.
+        Only a problem that is `counted` takes one.
         """
 
     @abstractmethod

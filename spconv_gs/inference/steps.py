@@ -136,7 +136,9 @@ class Scale(Step):
         if momentum is not None and (terms[2] is None) != (batches is None):
             return None
         dtypes = tuple(term and term.dtype for term in (*terms, batches))
-        problem = NormProblem(out.device, out.shape[1], self.activation, out.dtype, dtypes, momentum is not None)
+        problem = NormProblem(
+            out.device, out.shape[1], self.activation, out.dtype, dtypes, momentum is not None, counted=True
+        )
         return backends.choose(out.device, out.dtype).plan_norm(problem)
 
 

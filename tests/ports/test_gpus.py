@@ -37,6 +37,8 @@ def launches_for(vendor):
         with sg.use_backend("triton"):
             for dtype in workloads.DTYPES:
                 sg.gs_gemm(*torch.ones(2, 8, 8, dtype=dtype))
+            # Its norms can read their row count on the device.
+            workloads.train(sg.optimize(workloads.other_layers()[:1], inplace=True), workloads.scan(), torch.float16)
         for precision in ("tf32", "fp32-full"):
             with computing_in(precision) as dtype:
                 workloads.launch_all([dtype])
@@ -68,6 +70,7 @@ def test_minkunet_compiles_within_the_limits(architecture):
     assert {"search", "fused_conv", "narrow_conv", "offset_conv", "_partial_sums", "normalise"} < {
         launch.name for launch in launches
     }
+    assert {launch.pointers[-1] for launch in launches if launch.name == "row_gradients"} == {None, "int64"}
     assert vendor.lanes == GPUS[architecture][1]
     assert list(faults_of(architecture, launches)) == []
 

@@ -20,13 +20,16 @@ _SUMS, _COUNT = torch.float32, torch.int64
 class TritonNorm(Norm):
     def __init__(self, problem: NormProblem) -> None:
         self.problem = problem
-        device, channels, activation, dtype, (weight, bias, *running), batch_statistics = problem
+        device, channels, activation, dtype, (weight, bias, *running), batch_statistics, counted = problem
         tile, self._most_shares = norm_tile(device, channels)
         self._tile_rows, self._blocks = tile.m, ceil_div(channels, tile.n)
         self._mergers, self._index = ceil_div(channels, _MERGED_CHANNELS), device.index
         # Allocating like another tensor costs the host least.
         self._per_channel = torch.empty(1, dtype=_SUMS, device=device).expand(channels)
         self._partials = self._per_channel[:1].expand(self._most_shares * 2 * channels)
+        count = _COUNT if counted else None
+        # For calls that have no count on the device, any address will do.
+        self._at_no_count = self._per_channel.data_ptr() if counted else None
         tiled = {"CHANNELS": channels, "BM": tile.m, "BN": tile.n}
         merged = {"CHANNELS": channels, "SHARES": power_of_two(self._most_shares), "BN": _MERGED_CHANNELS}
         activated = tiled | constants_of(activation)
@@ -40,29 +43,35 @@ class TritonNorm(Norm):
             return [None if each else dtype for each in absent]
 
         @functools.cache
-        def forward_kernels(no_residual: bool, uncounted: bool) -> tuple[Callable[..., None], ...]:
+        def normaliser(no_residual: bool) -> Callable[..., None]:
             if training:
                 keeps_residual, keeps_out = (False, False) if no_residual else problem.kept(True, True)
-                backward_kernels(not keeps_residual, not keeps_out, not no_residual, uncounted)
-            count = None if uncounted else _COUNT
-            return (
-                bound(kernels.partial_moments, tiled | {"STAGES": tile.stages}, dtype, _SUMS, running[2], count),
-                bound(kernels.merge_moments, merged | {"BM": tile.m}, _SUMS, _SUMS, _SUMS, *running, count),
-                bound(kernels.normalise, activated, dtype, *terms, *optional(no_residual), dtype, count),
-            )
+                differentiators(not keeps_residual, not keeps_out, not no_residual)
+            return bound(kernels.normalise, activated, dtype, *terms, *optional(no_residual), dtype, count)
 
         @functools.cache
-        def backward_kernels(
-            no_residual: bool, no_out: bool, needs_residual: bool, uncounted: bool
-        ) -> tuple[Callable[..., None], ...]:
-            operands, count = (dtype, dtype, *terms, *optional(no_residual, no_out)), None if uncounted else _COUNT
-            results = optional(False, not needs_residual)
+        def differentiators(no_residual: bool, no_out: bool, needs_residual: bool) -> tuple[Callable[..., None], ...]:
+            operands = (dtype, dtype, *terms, *optional(no_residual, no_out))
             return (
                 bound(kernels.partial_gradients, activated | {"STAGES": tile.stages}, *operands, _SUMS, count),
-                bound(kernels.row_gradients, activated, *operands, sums, sums, *results, count),
+                bound(
+                    kernels.row_gradients,
+                    activated,
+                    *operands,
+                    sums,
+                    sums,
+                    *optional(False, not needs_residual),
+                    count,
+                ),
             )
 
-        self._forward_kernels, self._backward_kernels = forward_kernels, backward_kernels
+        self._normaliser, self._differentiators = normaliser, differentiators
+        self._partial_moments = bound(
+            kernels.partial_moments, tiled | {"STAGES": tile.stages}, dtype, _SUMS, running[2], count
+        )
+        self._merge_moments = bound(
+            kernels.merge_moments, merged | {"BM": tile.m}, _SUMS, _SUMS, _SUMS, *running, count
+        )
         self._merge_gradients = bound(kernels.merge_gradients, merged, _SUMS, _SUMS, _SUMS)
 
     def forward(
@@ -79,34 +88,49 @@ class TritonNorm(Norm):
         held: list[Any] = [x, weight, bias, residual, *buffers]
         at_x, at_weight, at_bias, at_residual, *at_running = addresses_of(held)
         rows, stream = x.shape[0], stream_of(self._index)
-        tiles, count = -(-rows // self._tile_rows), (None if counted is None else counted.data_ptr(), rows)
-        partial_moments, merge_moments, normalise = self._forward_kernels(residual is None, counted is None)
+        tiles, count = (
+            -(-rows // self._tile_rows),
+            (self._at_no_count, rows) if counted is None else (counted.data_ptr(), -1),
+        )
         if self.problem.batch_statistics:
             shares, partials = min(tiles, self._most_shares), torch.empty_like(self._partials)
             mean, variance = torch.empty_like(self._per_channel), torch.empty_like(self._per_channel)
             at_partials, at_moments = partials.data_ptr(), [mean.data_ptr(), variance.data_ptr()]
             step = -1.0 if momentum is None else float(momentum)
-            partial_moments(shares * self._blocks, stream, at_x, at_partials, at_running[2], *count, shares)
-            merge_moments(self._mergers, stream, at_partials, *at_moments, *at_running, *count, shares, step)
+            self._partial_moments(shares * self._blocks, stream, at_x, at_partials, at_running[2], *count, shares)
+            self._merge_moments(self._mergers, stream, at_partials, *at_moments, *at_running, *count, shares, step)
             for buffer, updated in zip(buffers, held[4:], strict=True):
                 if updated is not buffer:
                     buffer.copy_(updated)  # type: ignore[union-attr]
         else:
             (mean, variance), at_moments = held[4:6], at_running[:2]
         out = torch.empty_like(held[0])
-        at_operands = at_x, *at_moments, at_weight, at_bias, at_residual
-        normalise(tiles * self._blocks, stream, *at_operands, out.data_ptr(), *count, eps)
+        self._normaliser(residual is None)(
+            tiles * self._blocks,
+            stream,
+            at_x,
+            *at_moments,
+            at_weight,
+            at_bias,
+            at_residual,
+            out.data_ptr(),
+            *count,
+            eps,
+        )
         return out, mean, variance
 
     def backward(
         self, operands: list[Any], eps: float, needs_residual: bool, overwrite: bool, counted: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         at_operands, stream, x = addresses_of(operands), stream_of(self._index), operands[1]
-        partial_gradients, row_gradients = self._backward_kernels(
-            operands[6] is None, operands[7] is None, needs_residual, counted is None
+        partial_gradients, row_gradients = self._differentiators(
+            operands[6] is None, operands[7] is None, needs_residual
         )
         rows = x.shape[0]
-        tiles, count = -(-rows // self._tile_rows), (None if counted is None else counted.data_ptr(), rows)
+        tiles, count = (
+            -(-rows // self._tile_rows),
+            (self._at_no_count, rows) if counted is None else (counted.data_ptr(), -1),
+        )
         shares, partials = min(tiles, self._most_shares), torch.empty_like(self._partials)
         of_weight, of_bias = torch.empty_like(self._per_channel), torch.empty_like(self._per_channel)
         of_x, of_residual = x if overwrite else torch.empty_like(x), torch.empty_like(x) if needs_residual else None

@@ -14,9 +14,10 @@ from spconv_gs.backends.triton.conv_kernels import below, place_of
 
 @triton.jit
 def _rows(counted: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """A graph has its rows counted on the device."""
-    if counted is not None:
-        rows = tl.load(counted).to(tl.int32)
+    """A graph gives -1, and has its rows counted on the device."""
+    if counted is not None:  # noqa: SIM102, as this one is decided when it compiles.
+        if rows < 0:
+            rows = tl.load(counted).to(tl.int32)
     return rows
 
 

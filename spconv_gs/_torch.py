@@ -16,6 +16,7 @@ from torch._C._profiler import _RecordFunctionFast as ProfilerRange
 from torch._functorch.utils import unwrap_dead_wrappers
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad, profiler
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
 from torch.utils import _pytree as pytree
@@ -31,6 +32,7 @@ __all__ = [
     "dispatch_mode_stack",
     "no_dispatch_modes",
     "pytree",
+    "register_pytree_flatten_spec",
     "unwrap_dead_wrappers",
 ]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spconv_gs._torch import pytree, transformed
+from spconv_gs._torch import pytree, register_pytree_flatten_spec, transformed
 
 
 class Bounds:
@@ -87,3 +87,5 @@ def register(
         from_dumpable_context=lambda text: Bounds(*json.loads(text)),
         flatten_with_keys_fn=flatten_with_keys,
     )
+    if torch.__version__ < "2.7":  # Its exported programs take their arguments apart by a registry of their own.
+        register_pytree_flatten_spec(kind, lambda x, _: flatten(x)[0])

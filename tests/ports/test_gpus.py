@@ -9,7 +9,7 @@ import workloads
 import spconv_gs as sg
 from compile_ahead import compile_for, recording, target_named
 from hardware import pretending
-from helpers import check_layer, cloud, make_layer, sparse
+from helpers import check_layer, cloud, make_layer, skip_if_slow_on_a_cpu, sparse
 from oracle import cube
 from spconv_gs.backends import vendors
 from spconv_gs.benchmarks.measure import computing_in
@@ -65,6 +65,8 @@ def faults_of(architecture, launches):
 
 @pytest.mark.parametrize("architecture", GPUS)
 def test_minkunet_compiles_within_the_limits(architecture):
+    # Each has the tiles of another here, and at least as much shared memory.
+    skip_if_slow_on_a_cpu(architecture in ("gfx90a", "gfx950", "gfx1201", "sm_80", "sm_89"))
     vendor = target_named(architecture).vendor
     launches = launches_for(vendor)
     assert {"search", "fused_conv", "narrow_conv", "offset_conv", "_partial_sums", "normalise"} < {

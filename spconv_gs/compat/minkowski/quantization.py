@@ -29,9 +29,7 @@ def distinct(coords: Tensor) -> tuple[Tensor, Merged]:
     """In the order in which they first appear."""
     sites, inverse = united(coords, coords[:0])
     rows = torch.arange(coords.shape[0], device=coords.device)
-    return sites, Merged(
-        rows.new_zeros(sites.shape[0]).scatter_reduce(0, inverse, rows, "amin", include_self=False), inverse
-    )
+    return sites, Merged(reduce_rows(rows[:, None], inverse, sites.shape[0], "min")[:, 0], inverse)
 
 
 def grid_of(coords: Tensor, dtype: torch.dtype) -> tuple[Grid, Merged | None]:

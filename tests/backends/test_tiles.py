@@ -20,7 +20,9 @@ from spconv_gs.backends import vendors
 from spconv_gs.backends.base import Problem
 from spconv_gs.backends.gpu_maps import sorting, tiles
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
+from spconv_gs.backends.gpu_maps.merge_sort import merged
 from spconv_gs.backends.gpu_maps.pairs import pairs_of
+from spconv_gs.backends.gpu_maps.running_sums import accumulate
 from spconv_gs.backends.gpu_maps.sort_order import key_groups
 
 
@@ -147,3 +149,18 @@ def test_layers_with_other_launches_take_the_same_table(rows, size, layers):
                 results.append([y, *torch.autograd.grad(y.sum(), layer.weight)])
             for got, want in zip(*results, strict=True):
                 assert_close(got, want, 2e-3)
+
+
+@pytest.mark.parametrize("count", [64, 128, 320, 1088, *[3 * 2**20 + 64] * (DEVICE.type == "cuda")])
+def test_merging_runs_is_a_stable_sort(count):
+    keys = torch.tensor([0, 1, 2, 77, 2**31 - 2], dtype=torch.int32)[torch.randint(5, (count,))].to(DEVICE)
+    runs, order = keys.view(-1, 64).sort(stable=True)
+    rows = order + torch.arange(0, count, 64, device=DEVICE)[:, None]
+    got, want = merged(runs.flatten(), rows.flatten().int(), 64), keys.sort(stable=True)
+    assert torch.equal(got[0], want.values) and torch.equal(got[1].long(), want.indices)
+
+
+@pytest.mark.parametrize("length", [1, 1024, 2500])
+def test_running_sums_carry_over_from_block_to_block(length):
+    counts = torch.randint(257, (3, length), dtype=torch.int32, device=DEVICE)
+    assert torch.equal(accumulate(counts.clone()).long(), counts.cumsum(1))

@@ -194,9 +194,9 @@ def count_sites(
 ) -> None:
     level = first_level + tl.program_id(0) // blocks
     _, first = _first_to_reach(slots, owners, level, blocks, last_slot, BLOCK)
-    count = tl.sum(first.to(tl.int32)).to(tl.int64)
+    count = tl.sum(first.to(tl.int32))
     tl.store(counts + tl.program_id(0), count)
-    tl.atomic_add(headers + level * HEADER_WORDS + ROWS, count, sem="relaxed")
+    tl.atomic_add(headers + level * HEADER_WORDS + ROWS, count.to(tl.int64), sem="relaxed")
 
 
 @kernel
@@ -224,7 +224,7 @@ def number_sites(
     at, first = _first_to_reach(slots, owners, first_level + part, blocks, last_slot, BLOCK)
     start, row_blocks = span_of(part, end0, end1, end2, end3, end4, end5)
     row = tl.load(totals + tl.program_id(0)) - tl.sum(first.to(tl.int32)) + tl.cumsum(first.to(tl.int32), 0) - 1
-    row = tl.minimum(row, row_blocks * BLOCK_ROWS - 1)
+    row = tl.minimum(row.to(tl.int64), row_blocks * BLOCK_ROWS - 1)
     tl.store(owners + at, row ^ _FLIP, first)
     key = tl.load(keys + at, first, 1) - 1
     for column in tl.static_range(AXES, -1, -1):

@@ -13,6 +13,7 @@ from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
 from kernel_maps.table import ROW_ALIGNMENT
 from spconv_gs.backends.gpu_maps import hash_kernels as kernels
 from spconv_gs.backends.gpu_maps.parts import ends_of
+from spconv_gs.backends.gpu_maps.running_sums import accumulate
 from spconv_gs.backends.gpu_maps.tiles import TableBatch
 from spconv_gs.backends.jit.launch import Launcher, ceil_div, power_of_two
 
@@ -92,10 +93,10 @@ class Levels:
     def count(self, slots: Tensor) -> Tensor:
         """Count the sites of the levels that lack coordinates. Returns running totals, block by block."""
         given, blocks = len(self.coords), slots.shape[1] // _BLOCK
-        counts = self._keys.new_empty(self.levels - given, blocks)
+        counts = self._owners.new_empty(self.levels - given, blocks)
         pointers = (slots, self._owners, self.headers, counts)
         _count_sites((self.levels - given) * blocks, pointers, given, blocks, self._last_slot)
-        return counts.cumsum_(1)
+        return accumulate(counts)
 
     def read(self) -> list[Header]:
         return [Header.of(words, self.columns) for words in self.headers.tolist()]

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernel_maps.table import ROW_ALIGNMENT, Arrangement, Table
+from spconv_gs.backends.gpu_maps.running_sums import accumulate
 from spconv_gs.backends.gpu_maps.tiles import BatchedTable
 from spconv_gs.backends.jit.launch import Launcher, ceil_div, kernel
 
@@ -34,7 +35,7 @@ def pairs_of(table: Table) -> Pairs:
         table.pitch // ROW_ALIGNMENT,
     )
     _count(programs, (entries, places, unsorted, ends), tiles, blocks)
-    _compact(programs, (unsorted, ends.cumsum_(1), *pairs), tiles, blocks)
+    _compact(programs, (unsorted, accumulate(ends), *pairs), tiles, blocks)
     return pairs
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kernel_maps.geometry import Shape
 from kernel_maps.table import ROW_ALIGNMENT, Arrangement, Table, View, Views
+from spconv_gs.backends.gpu_maps.merge_sort import merged, place_in_run
 from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS, Ends, ends_of, part_of, span_of
 from spconv_gs.backends.gpu_maps.sort_order import key_groups
 from spconv_gs.backends.jit.formulations import capped
@@ -64,8 +65,10 @@ class TableBatch:
             blocks, device = ends[-1], entries.device
             keys, masks = entries.new_empty(blocks * ROW_ALIGNMENT), entries.new_empty(2 * blocks)
             sort_keys, arrange = _launchers(self.offsets)
-            sort_keys(2 * blocks, (entries, _key_groups(self.kernel_size, device), keys), *ends)
-            places, sorted_rows = keys.sort(stable=True)
+            rows = torch.empty_like(keys)
+            sort_keys(2 * blocks, (entries, _key_groups(self.kernel_size, device), keys, rows), *ends)
+            keys, sorted_rows = merged(keys, rows, SMALL_TILE.value)
+            places = torch.empty_like(keys)
             schedule = entries.new_empty(SCHEDULE_WORDS_PER_BLOCK.value * blocks)
             tiles = Tiles(torch.empty_like(entries), keys, schedule, places)
             arrange(2 * blocks, (entries, sorted_rows, tiles.entries, tiles.order, places, masks), *ends)
@@ -168,10 +171,12 @@ def _sort_keys(
     entries: tl.tensor,
     groups: tl.tensor,
     keys: tl.tensor,
+    rows: tl.tensor,
     end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
     OFFSETS: tl.constexpr,
     BUNDLE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each small tile's keys and rows, as a sorted run."""
     part, first_row, pitch, row = _small_tile(tl.program_id(0), end0, end1, end2, end3, end4, end5)
     bundle = tl.arange(0, 32)[:, None]
     source = tl.full((32, SMALL_TILE), -1, tl.int32)
@@ -184,7 +189,9 @@ def _sort_keys(
     # Its rank in Gray order, where neighbours differ in few offsets.
     for shift in tl.static_range(5):
         key ^= key >> (1 << shift)
-    tl.store(keys + first_row + row, key | (part << MASK_BITS))
+    place = tl.program_id(0) * SMALL_TILE + place_in_run(key, SMALL_TILE)
+    tl.store(keys + place, key | (part << MASK_BITS))
+    tl.store(rows + place, first_row + row)
 
 
 @kernel

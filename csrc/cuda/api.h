@@ -68,6 +68,12 @@ typedef struct {
   void* stream;
 } SgGemm;
 
+// Gets a launch's cudaLaunchConfig_t, the kernel's address on the host, and each argument with its size.
+typedef void (*SgLaunchRecorder)(const void* config, const void* kernel, const void* const* arguments,
+                                 const int64_t* sizes, int64_t count);
+
+// In every library, to export a model: from now on these stand for the launch and cuTensorMapEncodeTiled.
+void sg_record(SgLaunchRecorder launch, void* encode);
 // In every library: whether the driver can load its kernels on this device.
 const char* sg_check(int32_t device);
 

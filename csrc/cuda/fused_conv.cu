@@ -47,6 +47,7 @@ __global__ __launch_bounds__(kThreads, 1) void hopper_conv(const __grid_constant
 inline const char* describe_weights(CUtensorMap& map, const SgLayer& layer, const void* weight, int box_rows) {
   // Found at run time, so that the library loads on a machine without a driver.
   static const auto encode = [] {
+    if (recorder.encode) return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(recorder.encode);
     void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver ? dlsym(driver, "cuTensorMapEncodeTiled")
                                                                       : driver);

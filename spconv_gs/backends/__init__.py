@@ -77,7 +77,7 @@ def resolve(requested: str, device: torch.device, dtype: torch.dtype, gemm: bool
         _warn_once(f"spconv_gs uses its slow reference back end on {device}: {cause}. {on_purpose}")
     elif failed:
         _warn_once(f"spconv_gs uses Triton in place of its {failed} back end on {device}: {declined[failed]}")
-    if name not in ("cpu", "reference") and vendors.target_of(device).architecture not in vendors.PROVEN:
+    if name not in ("cpu", "reference") and not vendors.target_of(device).proven:
         backend = Checked(backend, device, dtype, forced=not request.automatic)
     backend.notes = [f"{other} declined: {reason}" for other, reason in declined.items()]
     backend.notes += [f"no other back end was asked, as {requested} is forced"] * (not request.automatic)

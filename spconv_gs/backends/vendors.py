@@ -71,14 +71,20 @@ ASCEND = Vendor("npu", Tile(64, 128, 64, 1, 1), Tile(64, 64, 64, 1, 1), summed=5
 # Splitting would only slow it down.
 INTERPRETER = HOPPER._replace(precisions=())
 
-# Where the suite has run. Anywhere else, kernels are checked before their first use.
-PROVEN = ("sm_90", "interpreter")
+# Where the suite has run, and from which release of Triton on. Elsewhere, kernels are checked before their first use.
+PROVEN, _PROVEN_RELEASE = ("sm_90", "interpreter"), (3, 6)
 
 
 class Target(NamedTuple):
     vendor: Vendor
     architecture: str
     processors: int
+    # Of the Triton that compiles for a GPU.
+    release: tuple[int, ...] = _PROVEN_RELEASE
+
+    @property
+    def proven(self) -> bool:
+        return self.architecture in PROVEN and self.release >= _PROVEN_RELEASE
 
     @property
     def hopper(self) -> bool:
@@ -98,13 +104,15 @@ def _identify(device: torch.device) -> Target:
         return Target(ASCEND, driver.active.get_current_target().arch, cores)
     if device.type != "cuda":
         return Target(INTERPRETER, "interpreter", 4)
+    from spconv_gs.backends.jit import releases
+
     properties = torch.cuda.get_device_properties(device)
     # A ROCm build calls its devices cuda too, and gives an MI200 Hopper's compute capability of 9.0.
     if torch.version.hip is None:
         architecture = f"sm_{properties.major}{properties.minor}"
     else:
         architecture = properties.gcnArchName.partition(":")[0]
-    return Target(gpu_vendor(architecture), architecture, properties.multi_processor_count)
+    return Target(gpu_vendor(architecture), architecture, properties.multi_processor_count, releases.RELEASE)
 
 
 def gpu_vendor(architecture: str) -> Vendor:

@@ -22,7 +22,7 @@ from spconv_gs import backends
 from spconv_gs.backends import vendors
 from spconv_gs.backends.base import Problem
 from spconv_gs.backends.gpu_maps import hash_kernels, levels
-from spconv_gs.backends.jit import launch
+from spconv_gs.backends.jit import launch, releases
 from spconv_gs.backends.selfcheck import probes, verdicts
 from spconv_gs.backends.selfcheck.checked import Checked
 from spconv_gs.backends.triton import backend as triton_backend
@@ -62,7 +62,7 @@ def gpu(monkeypatch):
 )
 def test_each_gpu_gets_its_vendors_tiles_and_a_self_check(gpu, description, vendor, architecture):
     gpu(*description)
-    assert vendors.target_of(GPU) == (vendor, architecture, 100)
+    assert vendors.target_of(GPU) == (vendor, architecture, 100, releases.RELEASE)
     problem = Problem.uniform(GPU, torch.float16, 27, 1, 256, 256)
     assert (targets.conv_tile(problem), targets.wgrad_tile(problem)[0]) == (vendor.conv, vendor.wgrad)
     chosen = backends.choose(GPU, torch.float16)
@@ -83,9 +83,18 @@ def test_a_compiled_kernel_refuses_a_launch_beyond_what_hip_takes(gpu, monkeypat
     compiled.run.assert_called_once_with(2**24 - 1, 1, 1, 7, *settings, 32, 3)
 
 
-def test_hopper_needs_no_self_check(gpu):
+@pytest.mark.parametrize(("release", "kind"), [((3, 6), triton_backend.Triton), ((3, 5), Checked), ((3, 0), Checked)])
+def test_hopper_needs_a_self_check_only_under_an_older_triton(gpu, monkeypatch, release, kind):
+    monkeypatch.setattr(releases, "RELEASE", release)
     gpu(9, 0)
-    assert type(backends.resolve("triton", GPU, torch.float16)) is triton_backend.Triton
+    assert type(backends.resolve("triton", GPU, torch.float16)) is kind
+
+
+def test_rocm_needs_a_newer_triton(gpu, monkeypatch):
+    monkeypatch.setattr(releases, "RELEASE", (3, 5))
+    gpu(9, 4, "gfx942")
+    with pytest.warns(UserWarning, match=r"slow reference .* on ROCm it needs Triton 3\.6"):
+        assert backends.choose(GPU, torch.float16).name == "reference"
 
 
 @pytest.mark.parametrize(
@@ -193,7 +202,7 @@ def test_right_kernels_pass_once_and_for_all(untried, monkeypatch):
         ("map", (hash_kernels, "search", "found, 0) ^ _FLIP, -1)", "found, 0) * 0, -1)"), "indices differ"),
         ("convolution", (conv_kernels, "narrow_conv", "source >= 0,\n", "source > 0,\n"), "results differ"),
         ("convolution", (conv_kernels, "narrow_conv", "tl.reshape(", "tl.misshape("), "Error: .*misshape"),
-        ("channelwise", (channelwise, "_weighted_sum", "sums += x\n", "sums += 1.01 * x\n"), "results differ"),
+        ("channelwise", (channelwise, "_weighted_sum", "    return x\n", "    return 1.01 * x\n"), "results differ"),
         ("norm", (norm_kernels, "merge_gradients", "tl.sum(biases, 0)", "tl.max(biases, 0)"), "results differ"),
     ],
     ids=["map", "convolution", "compiler", "channelwise", "norm"],

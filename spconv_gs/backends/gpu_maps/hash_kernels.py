@@ -63,11 +63,10 @@ def reset(
         header = headers + program * HEADER_WORDS
         tl.store(header + ROWS, tl.where(program == 0, rows, 0))
         tl.store(header + REPEATS, 0)
-        box, shape = (low0, low1, low2, low3, low4, high0, high1, high2, high3, high4), (size1, size2, size3, size4)
-        for word in tl.static_range(len(box)):
-            tl.store(header + LOW + word, box[word])
-        for axis in tl.static_range(len(shape)):
-            tl.store(header + SHAPE + axis, shape[axis] >> program)
+        for word in tl.static_range(10):
+            tl.store(header + LOW + word, (low0, low1, low2, low3, low4, high0, high1, high2, high3, high4)[word])
+        for axis in tl.static_range(4):
+            tl.store(header + SHAPE + axis, (size1, size2, size3, size4)[axis] >> program)
 
 
 @kernel

@@ -47,14 +47,15 @@ def _along_axis(
     AXIS: tl.constexpr,
     TOWARD_FINE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    SIZE: tl.constexpr = WINDOW[6 * AXIS]
-    STRIDE: tl.constexpr = WINDOW[6 * AXIS + 1]
-    PADDING: tl.constexpr = WINDOW[6 * AXIS + 2]
-    DILATION: tl.constexpr = WINDOW[6 * AXIS + 3]
-    TAPS: tl.constexpr = WINDOW[6 * AXIS + 4]
-    INNER_TAPS: tl.constexpr = WINDOW[6 * AXIS + 5]
-    PERIOD: tl.constexpr = WINDOW[6 * AXES + 2 * AXIS]
-    INVERSE: tl.constexpr = WINDOW[6 * AXES + 2 * AXIS + 1]
+    # In older releases of Triton, a constant has no subscripts of its own.
+    SIZE: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXIS]
+    STRIDE: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXIS + 1]
+    PADDING: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXIS + 2]
+    DILATION: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXIS + 3]
+    TAPS: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXIS + 4]
+    INNER_TAPS: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXIS + 5]
+    PERIOD: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXES + 2 * AXIS]
+    INVERSE: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXES + 2 * AXIS + 1]
     step = (tap // INNER_TAPS % TAPS).to(tl.int64)
     if TOWARD_FINE:
         site = position * STRIDE - PADDING - low + step * DILATION

@@ -187,6 +187,21 @@ def _floor_div(number: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
     return tl.where(number >= 0, number, number - (DIVISOR - 1)) // DIVISOR
 
 
+@triton.jit
+def _reach_along_axis(
+    low: tl.tensor, high: tl.tensor, WINDOW: tl.constexpr, AXIS: tl.constexpr, TOWARD_FINE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    SIZE: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXIS]
+    STRIDE: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXIS + 1]
+    PADDING: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXIS + 2]
+    DILATION: tl.constexpr = tl.constexpr(WINDOW).value[6 * AXIS + 3]
+    if TOWARD_FINE:
+        low, high = low * STRIDE - PADDING, high * STRIDE - PADDING + (SIZE - 1) * DILATION
+    else:
+        low, high = -_floor_div((SIZE - 1) * DILATION - PADDING - low, STRIDE), _floor_div(high + PADDING, STRIDE)
+    return low, high
+
+
 @kernel
 def _reach_box(
     sources: tl.tensor,
@@ -202,12 +217,7 @@ def _reach_box(
     tl.store(header + HIGH, tl.load(source + HIGH))
     for axis in tl.static_range(AXES):
         low, high = tl.load(source + LOW + 1 + axis), tl.load(source + HIGH + 1 + axis)
-        padding, span = WINDOW[6 * axis + 2], (WINDOW[6 * axis] - 1) * WINDOW[6 * axis + 3]
-        if TOWARD_FINE:
-            low, high = low * WINDOW[6 * axis + 1] - padding, high * WINDOW[6 * axis + 1] - padding + span
-        else:
-            low = -_floor_div(span - padding - low, WINDOW[6 * axis + 1])
-            high = _floor_div(high + padding, WINDOW[6 * axis + 1])
+        low, high = _reach_along_axis(low, high, WINDOW, axis, TOWARD_FINE)
         size = tl.load(header + SHAPE + axis)
         tl.store(header + LOW + 1 + axis, tl.where(size > 0, tl.maximum(low, 0), low))
         tl.store(header + HIGH + 1 + axis, tl.where(size > 0, tl.minimum(high, size - 1), high))

@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 
 from spconv_gs.backends.jit.launch import INTERPRETED, NVIDIA
+from spconv_gs.backends.jit.releases import RELEASE
 
 PARTS = {"bf16x3": 2, "bf16x6": 3}
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
-# `tl.target_info` would start Triton's driver, and deny any GPU where that fails.
-_NVIDIA = tl.constexpr(NVIDIA)
+# `tl.target_info` would start Triton's driver, and deny any GPU where that fails. Before 3.3, Triton moves assembly
+# into a product's layout, and then aborts.
+_IN_ASSEMBLY = tl.constexpr(NVIDIA and RELEASE >= (3, 3))
 _LARGEST_BFLOAT16 = tl.constexpr((2 - 2**-7) * 2**127)
 
 
@@ -28,7 +30,7 @@ def _rounded(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _take_part(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The part is always finite. An infinity or a NaN stays in the rest, and so meets only the other's first part."""
-    if _NVIDIA:  # The same in one instruction, which saves a tenth of the time.
+    if _IN_ASSEMBLY:  # The same in one instruction, which saves a tenth of the time.
         part = tl.inline_asm_elementwise("cvt.rn.satfinite.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
     else:
         part = _rounded(tl.clamp(x, -_LARGEST_BFLOAT16, _LARGEST_BFLOAT16))

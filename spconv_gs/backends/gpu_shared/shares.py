@@ -41,7 +41,7 @@ def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:
     multiply_at, blocks, shares, step = multiplier
     # Every offset needs a share of its own, and spare ones to even them out.
     shares, elements = max(shares, offsets + offsets // 4), problem.groups * problem.in_channels * problem.out_channels
-    vendor, _, processors = target_of(device)
+    vendor, _, processors, _ = target_of(device)
     # How many weights a program adds up. Small weights have many shares each, and need the parallelism.
     block = min(max(power_of_two(offsets * elements // (8 * processors)), 32), 1024)
     sizes = {"IN_CHANNELS": problem.in_channels, "ELEMENTS": elements}

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import json
 import os
 import tempfile
@@ -14,7 +15,7 @@ import triton
 from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
 
-from spconv_gs.backends.jit import cache, expected, triton_cache
+from spconv_gs.backends.jit import cache, expected, releases, triton_cache
 from spconv_gs.backends.launcher import ABSENT, Binary
 
 # Part of each file's name, so that another layout of the files never reads these.
@@ -55,32 +56,32 @@ class Variant(NamedTuple):
     def compiled(self) -> Any:
         """Triton's own result, with every stage. Its JIT entry would give the same for aligned pointers."""
         types = self._types()
-        absent = {name: None for name, kind in types.items() if kind == "constexpr"}
-        alignments = {(index,): [["tt.divisibility", 16]] for index, dtype in enumerate(self.dtypes) if dtype}
-        signature = types | dict.fromkeys(self.function.arg_names[len(types) :], "constexpr")
-        source = triton.compiler.ASTSource(self.function, signature, absent | self.constants, alignments)
+        given = {name: kind for name, kind in types.items() if kind != "constexpr"}
+        absent = {name: None for name in types if name not in given}
+        source = releases.source_of(self.function, given, absent | self.constants)
         target = GPUTarget("cuda", int(self.architecture.removeprefix("sm_")), 32)
-        return triton.compile(source, target, self.options | {"debug": triton.knobs.runtime.debug})
+        return triton.compile(source, target, self.options | {"debug": releases.is_debugging()})
 
     def described(self, compiled: Any) -> Binary:
         facts = compiled.metadata
-        if facts.global_scratch_size or facts.profile_scratch_size:
+        if releases.scratch_of(compiled):
             raise RuntimeError(f"the kernel {facts.name} needs scratch memory, which the launcher does not give")
         arguments = "".join("P" if kind.startswith("*") else _CODES[kind] for kind in self._types().values())
         return Binary(compiled.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared, arguments)
 
     def _types(self) -> dict[str, str]:
         """Of a launch's arguments, as Triton writes them. An absent pointer is a constant."""
-        parameters = [each for each in self.function.params if not each.is_constexpr]
+        declared = inspect.signature(self.function.fn).parameters.values()
+        parameters = [each for each in declared if each.annotation is not triton.language.constexpr]
         pointers = [f"*{_element(dtype)}" if dtype else "constexpr" for dtype in self.dtypes]
-        numbers = [each.annotation for each in parameters[len(pointers) :]]
+        numbers = [_spelling(each.annotation) for each in parameters[len(pointers) :]]
         return {each.name: kind for each, kind in zip(parameters, pointers + numbers, strict=True)}
 
     def _file_name(self) -> str:
         """Triton's own key would hash its whole library, and run ptxas. Its release and size tell builds apart."""
         compiler = triton.__version__, os.path.getsize(libtriton.__file__)
         settings = sorted(libtriton.get_cache_invalidating_env_vars().items()), [*map(os.environ.get, _VARIABLES)]
-        digest = hashlib.sha256(repr((_FORMAT, self.function.cache_key, self[1:], compiler, settings)).encode())
+        digest = hashlib.sha256(repr((_FORMAT, releases.key_of(self.function), self[1:], compiler, settings)).encode())
         return f"{self.function.__name__}-{self.architecture}-{digest.hexdigest()[:20]}.cubin"
 
     def _fetched(self, name: str) -> Binary:
@@ -103,7 +104,11 @@ class Variant(NamedTuple):
 
 
 def _element(dtype: torch.dtype) -> str:
-    return str(getattr(triton.language, str(dtype).removeprefix("torch."))).replace("int", "i").replace("ui", "u")
+    return _spelling(getattr(triton.language, str(dtype).removeprefix("torch.")))
+
+
+def _spelling(kind: Any) -> str:
+    return str(kind).replace("int", "i").replace("ui", "u")
 
 
 def _read(path: Path) -> Binary:

@@ -8,28 +8,26 @@ import contextlib
 import dataclasses
 import inspect
 import operator
-import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from packaging.version import Version
 from torch import Tensor
 
 from spconv_gs._torch import current_device, current_stream, storage_at
-from spconv_gs.backends.jit import looped, triton_cache
+from spconv_gs.backends.jit import looped, releases, triton_cache
 from spconv_gs.backends.jit.binaries import Variant
 from spconv_gs.backends.launcher import launcher
 from spconv_gs.backends.vendors import Target, Vendor, target_of
 
 # Triton-Ascend takes the place of Triton, so a process has one or the other.
 ASCEND = "ascend" in triton.backends.backends
-if Version(triton.__version__).release < ((3, 2) if ASCEND else (3, 6)):
-    raise ImportError(f"the kernels need Triton 3.6 or Triton-Ascend 3.2, and this is {triton.__version__}")
+if releases.RELEASE < ((3, 2) if ASCEND else (3, 0)):
+    raise ImportError(f"the kernels need Triton 3.0 or Triton-Ascend 3.2, and this is {triton.__version__}")
 
-INTERPRETED: bool = os.environ.get("TRITON_INTERPRET") == "1" if ASCEND else triton.knobs.runtime.interpret
+INTERPRETED = releases.is_interpreted()
 _THROUGH_JIT = INTERPRETED or ASCEND
 NVIDIA = not _THROUGH_JIT and torch.version.hip is None
 _Dtypes = tuple[torch.dtype | None, ...]

@@ -9,10 +9,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-import triton
 from triton.runtime.cache import FileCacheManager
 
-from spconv_gs.backends.jit import cache
+from spconv_gs.backends.jit import cache, releases
 
 _folder: ContextVar[Path | None] = ContextVar("folder", default=None)
 
@@ -23,9 +22,8 @@ def guarded(scratch: Path | None = None) -> Iterator[None]:
 
     A `scratch` folder takes the cache's place, for a result that is kept elsewhere.
     """
-    if triton.knobs.cache.manager_class is None:
-        triton.knobs.cache.manager_class = _Manager
-    token = _folder.set(scratch or _folder_for(triton.knobs.cache.dir))
+    releases.offer_cache_manager(_Manager)
+    token = _folder.set(scratch or _folder_for(releases.cache_folder()))
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ from kernel_maps.table import Table
 from spconv_gs.backends.base import Backend, Gemm, Kernel, Norm, NormProblem, Pass, Problem
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
 from spconv_gs.backends.gpu_shared.padding import check_weights, with_padding
-from spconv_gs.backends.jit import triton_cache
+from spconv_gs.backends.jit import releases, triton_cache
 from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED
 from spconv_gs.backends.triton import channelwise, conv
 from spconv_gs.backends.triton.gemm import gs_gemm
@@ -37,6 +37,8 @@ class Triton(Backend):
             if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
                 return f"it needs compute capability 8.0, and this GPU has {capability[0]}.{capability[1]}"
             return None if "nvidia" in triton.backends.backends else "this Triton does not compile for NVIDIA's GPUs"
+        if releases.RELEASE < (3, 6):
+            return f"on ROCm it needs Triton 3.6, which comes with torch 2.10, and this is {triton.__version__}"
         try:
             with triton_cache.guarded():
                 compiler = triton.runtime.driver.active.get_current_target().backend

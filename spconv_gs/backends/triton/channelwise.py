@@ -89,6 +89,25 @@ def _window_row(
     return readable(source).to(tl.int64) * CHANNELS + n[None, :], (source >= 0) & below(n, CHANNELS, BN)[None, :]
 
 
+@triton.jit
+def _weighted_row(
+    features: tl.tensor,
+    entries: tl.tensor,
+    starts: tl.tensor,
+    weight: tl.tensor,
+    step: tl.tensor,
+    steps: tl.tensor,
+    n: tl.tensor,
+    CHANNELS: tl.constexpr,
+    BN: tl.constexpr,
+) -> tl.tensor:
+    at, present = _window_row(entries, starts, step < steps, n, CHANNELS, BN)
+    x = tl.load(features + at, present, 0.0).to(tl.float32)
+    if weight is not None:
+        x *= tl.load(weight + step * CHANNELS + n, below(n, CHANNELS, BN), 0.0).to(tl.float32)[None, :]
+    return x
+
+
 @kernel
 def _weighted_sum(
     features: tl.tensor,
@@ -113,13 +132,15 @@ def _weighted_sum(
     row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
     sums = tl.zeros((BM, BN), tl.float32)
     place, steps, most = _steps_of(starts, row, offsets)
-    for step in tl.range(most, loop_unroll_factor=4):
-        at, present = _window_row(entries + place, starts, step < steps, n, CHANNELS, BN)
-        entries += tiles * BM if starts is None else 2
-        x = tl.load(features + at, present, 0.0).to(tl.float32)
-        if weight is not None:
-            x *= tl.load(weight + step * CHANNELS + n, live, 0.0).to(tl.float32)[None, :]
-        sums += x
+    stride = tiles * BM if starts is None else 2
+    # Unrolled by hand, which Triton does only from 3.2 on.
+    for first in range(0, most - 3, 4):
+        for later in tl.static_range(4):
+            sums += _weighted_row(features, entries + place, starts, weight, first + later, steps, n, CHANNELS, BN)
+            entries += stride
+    for step in range(most & -4, most):
+        sums += _weighted_row(features, entries + place, starts, weight, step, steps, n, CHANNELS, BN)
+        entries += stride
     if row_scale is not None:
         sums *= tl.load(row_scale + row, row < rows, 0.0)[:, None]
     finish(sums, out, scale, bias, residual, row, row < rows, n, live, CHANNELS, ACTIVATION, SLOPE)

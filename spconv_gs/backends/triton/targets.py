@@ -41,7 +41,7 @@ def channelwise_tile(channels: int) -> Tile:
 def norm_tile(device: torch.device, channels: int) -> tuple[Tile, int]:
     """The tile, and how many programs should share each block of channels."""
     n = next((n for n in (128, 64, 32) if channels % n == 0), _block(channels, 32))
-    vendor, _, processors = target_of(device)
+    vendor, _, processors, _ = target_of(device)
     return Tile(2048 // n, n, 1, vendor.warps, 4), max(2 * processors // ceil_div(channels, n), 1)
 
 

@@ -21,7 +21,7 @@ from helpers import DEVICE, assert_close, cloud, sparse
 from spconv_gs import backends
 from spconv_gs.backends import vendors
 from spconv_gs.backends.base import Problem
-from spconv_gs.backends.gpu_maps import hash_kernels, levels
+from spconv_gs.backends.gpu_maps import levels, search_kernel
 from spconv_gs.backends.jit import launch, releases
 from spconv_gs.backends.selfcheck import probes, verdicts
 from spconv_gs.backends.selfcheck.checked import Checked
@@ -199,7 +199,7 @@ def test_right_kernels_pass_once_and_for_all(untried, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "fault", "cause"),
     [
-        ("map", (hash_kernels, "search", "found, 0) ^ _FLIP, -1)", "found, 0) * 0, -1)"), "indices differ"),
+        ("map", (search_kernel, "search", "found, 0) ^ FLIP, -1)", "found, 0) * 0, -1)"), "indices differ"),
         ("convolution", (conv_kernels, "narrow_conv", "source >= 0,\n", "source > 0,\n"), "results differ"),
         ("convolution", (conv_kernels, "narrow_conv", "tl.reshape(", "tl.misshape("), "Error: .*misshape"),
         ("channelwise", (channelwise, "_weighted_sum", "    return x\n", "    return 1.01 * x\n"), "results differ"),

@@ -1,11 +1,7 @@
-"""Kernels over a hash table of site keys.
+"""Kernels that fill a hash table of site keys.
 
-Slots are probed linearly and keep the larger of two keys, pushing the smaller on. That needs only `atomic_max`,
-gives one layout whatever the order of the threads, and ends a miss at the first smaller key. Most probes miss.
-
-A candidate is one tap of one row's window, numbered `row * TAPS + tap`. Beside each key lies its owner: the first
-candidate to reach the site, and later the site's row. Keys are stored plus one and owners with their bits
-flipped, so that zero is empty and the maximum is the first.
+A candidate is one tap of one row's window, numbered `row * TAPS + tap`. A key's owner is at first the first candidate
+to reach the site, and later the site's row.
 
 One launch can fill the tables of several levels. Level n holds the sites of level 0 halved n times.
 """
@@ -13,34 +9,10 @@ One launch can fill the tables of several levels. Level n holds the sites of lev
 import triton
 import triton.language as tl
 
-from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS, part_of, span_of
+from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS, span_of
+from spconv_gs.backends.gpu_maps.probing import FLIP, STEP, find, first_slot_of, home_of
 from spconv_gs.backends.gpu_maps.site_keys import CROWDED, HEADER_WORDS, HIGH, LOW, REPEATS, ROWS, SHAPE, window_key
 from spconv_gs.backends.jit.launch import kernel
-
-_FLIP = tl.constexpr(2**31 - 1)
-
-
-@triton.jit
-def _home(key: tl.tensor, last_slot: tl.tensor) -> tl.tensor:
-    mixed = key.to(tl.uint64) * 0x2545F4914F6CDD1D
-    mixed = (mixed ^ (mixed >> 32)) * 0x2545F4914F6CDD1D
-    return (mixed >> 33).to(tl.int32) & last_slot
-
-
-@triton.jit
-def _find(keys: tl.tensor, key: tl.tensor, last_slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    slot = _home(key, last_slot)
-    held = tl.load(keys + slot, key > 0, 0)
-    while tl.max((held > key).to(tl.int32)) > 0:
-        onward = held > key
-        slot = (slot + onward.to(tl.int32)) & last_slot
-        held = tl.where(onward, tl.load(keys + slot, onward, 0), held)
-    return slot, (held == key) & (key > 0)
-
-
-@triton.jit
-def _first_slot(level: tl.tensor, last_slot: tl.tensor) -> tl.tensor:
-    return level.to(tl.int64) * last_slot + level
 
 
 @kernel
@@ -126,12 +98,12 @@ def insert(
 ) -> None:
     source = source_headers + source_level * HEADER_WORDS
     level, _, key = _candidates(coords, source, headers, capacity, blocks, AXES, WINDOW, TAPS, TOWARD_FINE, BLOCK)
-    keys += _first_slot(level, last_slot)
-    slot = _home(key, last_slot)
+    keys += first_slot_of(level, last_slot)
+    slot = home_of(key, last_slot)
     while (tl.max(key) > 0) & (probes > 0):
         held = tl.atomic_max(keys + slot, key, key > 0, sem="relaxed")
         key = tl.where((key > 0) & (held != key), tl.minimum(held, key), 0)
-        slot = (slot + 1) & last_slot
+        slot = (slot + STEP) & last_slot
         probes -= 1
     if probes == 0:
         tl.atomic_max(headers + level * HEADER_WORDS + REPEATS, CROWDED, sem="relaxed")
@@ -162,8 +134,8 @@ def claim(
     )
     # In a full table, the search for a key that was left out might never end.
     key = tl.where(tl.load(headers + level * HEADER_WORDS + REPEATS) == CROWDED, 0, key)
-    slot, found = _find(keys + _first_slot(level, last_slot), key, last_slot)
-    earlier = tl.atomic_max(owners + _first_slot(level, last_slot) + slot, candidate ^ _FLIP, found, sem="relaxed")
+    slot, found = find(keys + first_slot_of(level, last_slot), key, last_slot)
+    earlier = tl.atomic_max(owners + first_slot_of(level, last_slot) + slot, candidate ^ FLIP, found, sem="relaxed")
     tl.store(slots + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.where(found, slot, -1))
     if tl.max(tl.where(found, earlier, 0)) > 0:
         tl.atomic_max(headers + level * HEADER_WORDS + REPEATS, 1, sem="relaxed")
@@ -176,8 +148,8 @@ def _first_to_reach(
     """Where each candidate's site lies among all levels' slots, and whether the candidate owns it."""
     candidate = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     slot = tl.load(slots + level * blocks * BLOCK + candidate)
-    at = _first_slot(level, last_slot) + slot
-    return at, tl.load(owners + at, slot >= 0, 0) == (candidate ^ _FLIP)
+    at = first_slot_of(level, last_slot) + slot
+    return at, tl.load(owners + at, slot >= 0, 0) == (candidate ^ FLIP)
 
 
 @kernel
@@ -224,50 +196,10 @@ def number_sites(
     start, row_blocks = span_of(part, end0, end1, end2, end3, end4, end5)
     row = tl.load(totals + tl.program_id(0)) - tl.sum(first.to(tl.int32)) + tl.cumsum(first.to(tl.int32), 0) - 1
     row = tl.minimum(row.to(tl.int64), row_blocks * BLOCK_ROWS - 1)
-    tl.store(owners + at, row ^ _FLIP, first)
+    tl.store(owners + at, row ^ FLIP, first)
     key = tl.load(keys + at, first, 1) - 1
     for column in tl.static_range(AXES, -1, -1):
         low = tl.load(header + LOW + column)
         extent = tl.maximum(tl.load(header + HIGH + column) - low + 1, 1)
         tl.store(coords + (start * BLOCK_ROWS + row) * (AXES + 1) + column, key % extent + low, first)
         key //= extent
-
-
-@kernel
-def search(
-    first_coords: tl.tensor,
-    later_coords: tl.tensor,
-    query_headers: tl.tensor,
-    headers: tl.tensor,
-    keys: tl.tensor,
-    owners: tl.tensor,
-    entries: tl.tensor,
-    query_level: tl.int32,
-    level: tl.int32,
-    last_slot: tl.int32,
-    end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
-    AXES: tl.constexpr,
-    WINDOW: tl.constexpr,
-    TAPS: tl.constexpr,
-    TOWARD_FINE: tl.constexpr,
-    BLOCK_TAPS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One table for each part: part n looks for the rows of `query_level + n` in `level + n`."""
-    TAP_BLOCKS: tl.constexpr = (TAPS + BLOCK_TAPS - 1) // BLOCK_TAPS
-    block = tl.program_id(0) // TAP_BLOCKS
-    part = part_of(block, end0, end1, end2, end3, end4)
-    start, blocks = span_of(part, end0, end1, end2, end3, end4, end5)
-    coords = first_coords
-    if part > 0:
-        coords = later_coords + (start - end0).to(tl.int64) * (BLOCK_ROWS * (AXES + 1))
-    row = ((block - start) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[None, :]
-    tap = (tl.program_id(0) % TAP_BLOCKS * BLOCK_TAPS + tl.arange(0, BLOCK_TAPS))[:, None]
-    valid = row < tl.load(query_headers + (query_level + part) * HEADER_WORDS + ROWS)
-    header = headers + (level + part) * HEADER_WORDS
-    # A graph learns too late that a table was full, and there the search for an absent key might never end.
-    valid &= (tl.load(header + ROWS) <= last_slot) & (tl.load(header + REPEATS) != CROWDED)
-    key = window_key(coords, row, tap, valid, header, 0, AXES, WINDOW, TOWARD_FINE)
-    first_slot = _first_slot(level + part, last_slot)
-    slot, found = _find(keys + first_slot, tl.where(tap < TAPS, key, 0), last_slot)
-    source = tl.where(found, tl.load(owners + first_slot + slot, found, 0) ^ _FLIP, -1)
-    tl.store(entries + (start.to(tl.int64) * TAPS + tap.to(tl.int64) * blocks) * BLOCK_ROWS + row, source, tap < TAPS)

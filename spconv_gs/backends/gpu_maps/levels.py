@@ -14,13 +14,15 @@ from kernel_maps.table import ROW_ALIGNMENT
 from spconv_gs.backends.gpu_maps import hash_kernels as kernels
 from spconv_gs.backends.gpu_maps.parts import ends_of
 from spconv_gs.backends.gpu_maps.running_sums import accumulate
+from spconv_gs.backends.gpu_maps.search_kernel import search
 from spconv_gs.backends.gpu_maps.tiles import TableBatch
-from spconv_gs.backends.jit.launch import Launcher, ceil_div, power_of_two
+from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED, Launcher, ceil_div, power_of_two
 
 _BLOCK = 256
 _RESET_BLOCK = 2048
 _BOX_BLOCK = 1024
-_SEARCH_TAPS = 4
+# One warp needs no barrier between probes. The interpreter and an NPU pay for each step, so they take more at once.
+_SEARCH_WARPS, _SEARCH_TAPS = 1, 4 if INTERPRETED or ASCEND else 1
 _FULLEST, _MOST_PROBES = 0.7, 256
 MAX_CANDIDATES = 2**30
 
@@ -134,7 +136,7 @@ class Levels:
         entries = self._owners.new_empty(ends[-1] * ROW_ALIGNMENT * offsets)
         coords = (queries[0], queries[len(queries) > 1])
         pointers = (*coords, query_headers, self.headers, self._keys, self._owners, entries)
-        programs = ends[-1] * ceil_div(offsets, _SEARCH_TAPS)
+        programs = ends[-1] * offsets // taps[-1]
         _searcher(geometry, toward_fine, taps)(programs, pointers, query_level, level, self._last_slot, *ends)
         return TableBatch(entries, ends, taps)
 
@@ -175,7 +177,8 @@ def _fillers(geometry: Geometry) -> tuple[Launcher, Launcher, int]:
 
 @functools.cache
 def _searcher(geometry: Geometry, toward_fine: bool, taps: Shape) -> Launcher:
-    return Launcher(kernels.search, **_window(geometry, toward_fine, taps), BLOCK_TAPS=_SEARCH_TAPS)
+    window = _window(geometry, toward_fine, taps)
+    return Launcher(search, _SEARCH_WARPS, **window, LINE_TAPS=taps[-1], BLOCK_TAPS=_SEARCH_TAPS)
 
 
 @functools.cache

@@ -23,22 +23,50 @@ def window_key(
     TOWARD_FINE: tl.constexpr,
 ) -> tl.tensor:
     """The stored key of the site at one tap of a row's window, or 0 if it is outside the header's box."""
+    key, inside = key_along(coords, row, tap, valid, header, halvings, AXES, WINDOW, TOWARD_FINE, AXES)
+    return stored(key, inside)
+
+
+@triton.jit
+def key_along(
+    coords: tl.tensor,
+    row: tl.tensor,
+    tap: tl.tensor,
+    valid: tl.tensor,
+    header: tl.tensor,
+    halvings: tl.tensor,
+    AXES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TOWARD_FINE: tl.constexpr,
+    FIRST_AXES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The key as far as the sample and the first axes decide it, and whether those are inside the box."""
     at = coords + row.to(tl.int64) * (AXES + 1)
     key = tl.load(at, valid, 0).to(tl.int64) - tl.load(header + LOW)
     inside = valid & (key >= 0) & (key <= tl.load(header + HIGH) - tl.load(header + LOW))
-    for axis in tl.static_range(AXES):
-        low = tl.load(header + LOW + 1 + axis)
-        extent = tl.load(header + HIGH + 1 + axis) - low + 1
+    for axis in tl.static_range(FIRST_AXES):
+        low, extent = bounds_of(header, axis)
         position = (tl.load(at + 1 + axis, valid, 0) >> halvings).to(tl.int64)
-        site, exists = _along_axis(position, tap, low, WINDOW, AXES, axis, TOWARD_FINE)
+        site, exists = along_axis(position, tap, low, WINDOW, AXES, axis, TOWARD_FINE)
         inside &= exists & (site < extent)
         key = key * extent + site
+    return key, inside
+
+
+@triton.jit
+def bounds_of(header: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    low = tl.load(header + LOW + 1 + AXIS)
+    return low, tl.load(header + HIGH + 1 + AXIS) - low + 1
+
+
+@triton.jit
+def stored(key: tl.tensor, inside: tl.tensor) -> tl.tensor:
     # A box beyond the limit is refused after the read-back; until then its keys must only stay positive.
     return tl.where(inside, (key & (2**62 - 1)) + 1, 0)
 
 
 @triton.jit
-def _along_axis(
+def along_axis(
     position: tl.tensor,
     tap: tl.tensor,
     low: tl.tensor,

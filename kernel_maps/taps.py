@@ -20,6 +20,11 @@ def search(sources: Sites, targets: Sites, geometry: Geometry, toward_fine: bool
     return Table(torch.stack([entries[box][offset] for box, offset in places]), targets.rows, geometry.kernel_shape)
 
 
+def boxes_of(geometry: Geometry) -> list[Geometry]:
+    """Those that `search` asks its sites for."""
+    return [geometry] if geometry.taps is None else _cover(geometry)[0]
+
+
 @functools.cache
 def _cover(geometry: Geometry) -> tuple[list[Geometry], list[tuple[int, int]]]:
     """Boxes that hold all the taps, and each tap's box and offset there.

@@ -59,6 +59,7 @@ foreach_copy_ = torch._foreach_copy_
 
 # Where torch does not tell, a backward pass frees and overwrites nothing.
 graph_is_kept = getattr(_C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+running_node = _C._current_autograd_node
 tangents_enabled = forward_ad._set_fwd_grad_enabled
 transforms_active = _C._are_functorch_transforms_active
 no_transforms = _C._DisableFuncTorch

@@ -1,10 +1,6 @@
 // The warps that fill a fused convolution's stages: the planner, the gatherers, and the one for the weights.
 #pragma once
 
-#include <cuda.h>
-
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "conv_block.cuh"
 
 namespace sg {
@@ -34,7 +30,7 @@ __device__ inline void plan(Bookkeeping& shared, const Arguments& given) {
     if (lane_index() < helpers && work.rounds > 2)
       given.scratch[place.block_of(place.share - 1 - lane_index())].prefetch();
     int chunk, member;
-    const int bundles_before = work.bundle.divmod(member, work.chunks.divmod(chunk, first));
+    const int bundles_before = work.bundle.divide(work.chunks.divide(first, chunk), member);
     tile.mask &= __ballot_sync(kAllLanes, __popc(tile.mask & ((1u << lane_index()) - 1)) >= bundles_before);
 #pragma unroll 1
     for (int steps = end - first; steps > 0; steps -= work.chunks - chunk, chunk = 0) {
@@ -47,7 +43,7 @@ __device__ inline void plan(Bookkeeping& shared, const Arguments& given) {
          given.order);
   });
   post({Task::kStop}, {}, nullptr);
-  cute::cp_async_wait<0>();
+  await_all_copies();
 }
 
 template <bool kTransposed>
@@ -87,12 +83,11 @@ __device__ inline void gather(Shared<kTransposed>& shared, const Arguments& give
     }
     slots.release(slot);
   }
-  cute::cp_async_wait<0>();
+  await_all_copies();
 }
 
 template <bool kTransposed>
 __device__ inline void bring_weights(Shared<kTransposed>& shared, const Arguments& given, const CUtensorMap& weights) {
-  constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const Place place(given);
   Ring stages(shared.stage_barriers);
   await_earlier_kernel();
@@ -108,21 +103,21 @@ __device__ inline void bring_weights(Shared<kTransposed>& shared, const Argument
       auto& target = shared.stages[stage].weights;
       if (task.kind == Task::kFinish) {
         stages.fill_by_stores(stage);
-      } else if (cute::elect_one_sync()) {
+      } else if (is_elected()) {
         uint64_t* barrier = stages.barrier(stage);
         const int rows = kTransposed ? depth_of(given.in_channels, k / kStepDepth) : given.box_rows;
         const int panels = kTransposed ? kColumnChunks : 1;
-        cutlass::arch::ClusterTransactionBarrier::arrive_and_expect_tx(barrier, panels * rows * kRowBytes);
+        arrive_expecting(barrier, panels * rows * kRowBytes);
         if constexpr (kTransposed) {
 #pragma unroll 1
           for (int row = 0; row < rows; row += given.box_rows) {
 #pragma unroll
             for (int panel = 0; panel < panels; ++panel)
-              cute::SM90_TMA_LOAD_4D::copy(&weights, barrier, kHint, target + panel * kPanelBytes + row * kRowBytes,
-                                           place.first_column + panel * kStepDepth, offset, k + row, place.group);
+              copy_box(target + panel * kPanelBytes + row * kRowBytes, weights, barrier,
+                       place.first_column + panel * kStepDepth, offset, k + row, place.group);
           }
         } else {
-          cute::SM90_TMA_LOAD_4D::copy(&weights, barrier, kHint, target, k, offset, place.first_column, place.group);
+          copy_box(target, weights, barrier, k, offset, place.first_column, place.group);
         }
       }
     }

@@ -23,7 +23,7 @@ class Multiplier {
     await_earlier_kernel();
     if (given_.epilogue.given) {
       shared_.affine.load(given_.epilogue, first_channel, out.live);
-      cutlass::arch::NamedBarrier::sync(kMultipliers * kGroupThreads, 0);
+      meet(8, kMultipliers * kGroupThreads);
     }
     for (;;) {
       Sums<kColumns> sums[kSlabsEach];
@@ -89,7 +89,7 @@ class Multiplier {
   __device__ void step(Own& sums) {
     constexpr Major kWeights = kTransposed ? Major::MN : Major::K;
     const int stage = steps_.next_full();
-    const uint32_t weights = cute::cast_smem_ptr_to_uint(shared_.stages[stage].weights);
+    const uint32_t weights = shared_address(shared_.stages[stage].weights);
     if constexpr (kSplits) {
       static_assert(kSlabsEach == 1 || !kSplits);
       if constexpr (kFirst == 0) split_.step(sums[0], steps_, stage, panel_of(0, stage), weights);
@@ -97,7 +97,7 @@ class Multiplier {
       steps_.run(stage, [&] {
 #pragma unroll
         for (int own = kFirst; own < kEnd; ++own)
-          sums[own].template add_product<Major::K, kWeights, kDepth>(cute::cast_smem_ptr_to_uint(panel_of(own, stage)),
+          sums[own].template add_product<Major::K, kWeights, kDepth>(shared_address(panel_of(own, stage)),
                                                                      weights);
       });
     }

@@ -1,9 +1,6 @@
 // From a warpgroup's sums to its rows of the output: activation(sums * scale + bias + residual), rounded once.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "wgmma.cuh"
 
 namespace sg {
@@ -27,6 +24,7 @@ struct Epilogue {
         slope(from.slope) {}
 };
 
+#ifdef __CUDA_ARCH__
 __device__ inline uint32_t pack(float low, float high) {
   uint32_t bits;
   if constexpr (kFloat16)
@@ -41,6 +39,10 @@ __device__ inline float2 read_two(const Element* two) {
   if constexpr (kFloat16) return __half22float2(*reinterpret_cast<const __half2*>(two));
   return __bfloat1622float2(*reinterpret_cast<const __nv_bfloat162*>(two));
 }
+#else
+__device__ uint32_t pack(float low, float high);
+__device__ float2 read_two(const Element* two);
+#endif
 
 // Among four lanes: from two columns in each of four octets to one whole octet a lane.
 __device__ inline void transpose_quad(uint32_t (&words)[4]) {

@@ -1,17 +1,18 @@
-// The fused dataflow on Hopper: forward and input gradient, for tiles of SG_ROWS by SG_COLUMNS.
+// The fused dataflow on Hopper: forward or, if SG_TRANSPOSED, input gradient, for tiles of SG_ROWS by SG_COLUMNS.
 //
 // A block stays for its whole share of the layer, and its pipeline never drains between offsets or tiles. The planning
 // warp turns the share into tasks, each with its row indices. SG_GATHERERS warps copy those rows with cp.async,
 // while one more warp has TMA bring the weights. The multiplying warpgroups take slabs of 64 rows, pass over a slab
 // that has no row at an offset, and finish their rows. A residual reaches them through the pipeline too.
 #include <dlfcn.h>
-
-#include <random>
+#include <sys/random.h>
 
 #include "conv_feeders.cuh"
 #include "conv_multiplier.cuh"
 
 namespace sg {
+
+static_assert(!(SG_TRANSPOSED && kSplits), "in fp32 the weight is transposed when it is split");
 
 template <bool kTransposed>
 __global__ __launch_bounds__(kThreads, 1) void hopper_conv(const __grid_constant__ CUtensorMap weights,
@@ -19,7 +20,7 @@ __global__ __launch_bounds__(kThreads, 1) void hopper_conv(const __grid_constant
   auto& shared = aligned_shared<Shared<kTransposed>>();
   const int warp = warp_index();
   if (warp == kWeightsWarp) {
-    cute::prefetch_tma_descriptor(&weights);
+    prefetch_tensor_map(weights);
     shared.stage_barriers.init(32 * kGatherers + 1, kMultiplyingWarps);
   }
   if (warp == kPlanningWarp) shared.slot_barriers.init(32 + 1, kMultiplyingWarps + kGatherers + 1);
@@ -67,7 +68,11 @@ inline const char* describe_weights(CUtensorMap& map, const SgLayer& layer, cons
 }
 
 inline uint64_t next_token() {
-  static std::atomic<uint64_t> token = uint64_t(std::random_device()()) << 32;
+  // Each library starts elsewhere. <random> would take a tenth of the time to compile.
+  static std::atomic<uint64_t> token = [] {
+    uint64_t start;
+    return getrandom(&start, sizeof start, 0) == sizeof start ? start : reinterpret_cast<uint64_t>(&next_token) << 16;
+  }();
   return token += 0x9E3779B97F4A7C15;
 }
 
@@ -119,7 +124,7 @@ const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const 
   if (!tiles->rows) return nullptr;
   if (layer->transposed && epilogue && (!epilogue->residual || epilogue->activation))
     return "the input gradient's epilogue has a residual and no activation";
-  if (layer->transposed && kSplits) return "in fp32 the weight is transposed when it is split";
+  if (bool(layer->transposed) != SG_TRANSPOSED) return "this library was built for the other direction";
   if (sharing->shares < 1 || sharing->shares > kMostShares) return "the number of shares is out of range";
   const OnDevice on(layer->device);
   if (on.error) return message_of(on.error);
@@ -131,6 +136,5 @@ const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const 
   if (epilogue) given.epilogue = Epilogue(*epilogue);
   CUtensorMap weights;
   if (const char* error = describe_weights(weights, *layer, operands->factor, given.box_rows)) return error;
-  return (layer->transposed ? launch_conv<!kSplits> : launch_conv<false>)(layer->device, operands->stream, weights,
-                                                                          given);
+  return launch_conv<SG_TRANSPOSED>(layer->device, operands->stream, weights, given);
 }

@@ -10,7 +10,7 @@ constexpr int kThreads = (kMultipliers + 1) * kGroupThreads;
 constexpr int kWarpRows = kStepDepth / kGroupWarps;
 // How many steps ahead a gathering warp asks for its pairs. There are no more stages than this, so waiting for pairs
 // never waits for rows that are still on their way.
-constexpr int kLookahead = 8;
+constexpr int kLookahead = kMostStages;
 
 struct Arguments {
   const Element *features, *gradient;
@@ -26,7 +26,7 @@ struct Shared {
   };
   // A warp's sources, and then its targets.
   using Ahead = int32_t[kGroupWarps][kLookahead][2 * kWarpRows];
-  static constexpr int kStages = std::min(stages_beside(sizeof(Ahead), sizeof(Stage)), kLookahead);
+  static constexpr int kStages = stages_beside(sizeof(Ahead), sizeof(Stage));
 
   Stage stages[kStages];
   Ahead ahead;
@@ -60,7 +60,7 @@ __device__ inline void gather(Shared& shared, const Arguments& given, const Plac
   const auto look_ahead = [&](int slot, int step) {
     if (step < place.end_step && lane < 2 * kLanes)
       copy_four_indices(shared.ahead[warp][slot] + 4 * lane, line + step * kStepDepth);
-    cute::cp_async_fence();
+    end_group_of_copies();
   };
   for (int slot = 0; slot < kLookahead; ++slot) look_ahead(slot, place.first_step + slot * place.stride);
 
@@ -89,7 +89,7 @@ __device__ inline void gather(Shared& shared, const Arguments& given, const Plac
     __syncwarp();
     look_ahead(slot, step + kLookahead * place.stride);
   }
-  cute::cp_async_wait<0>();
+  await_all_copies();
 }
 
 __device__ inline void multiply(Shared& shared, const Arguments& given, const Place& place, int slab) {
@@ -101,8 +101,8 @@ __device__ inline void multiply(Shared& shared, const Arguments& given, const Pl
     const int stage = steps.next_full();
     steps.run(stage, [&] {
       sums.add_product<Major::MN, Major::MN, kStepDepth>(
-          cute::cast_smem_ptr_to_uint(shared.stages[stage].gradient[slab]),
-          cute::cast_smem_ptr_to_uint(shared.stages[stage].features));
+          shared_address(shared.stages[stage].gradient[slab]),
+          shared_address(shared.stages[stage].features));
     });
   }
   steps.await_products();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cutlass/gemm/device/gemm_universal.h>
+#include <cutlass/numeric_types.h>
 
 #include "runtime.cuh"
 
@@ -11,6 +12,11 @@ using cutlass::gemm::GemmShape;
 using cutlass::gemm::GemmUniversalMode;
 using cutlass::layout::ColumnMajor;
 using cutlass::layout::RowMajor;
+
+using float16 = cutlass::half_t;
+using bfloat16 = cutlass::bfloat16_t;
+using float32 = float;
+using Element = SG_ELEMENT;
 
 constexpr bool kTensorCores = sizeof(Element) == 2;
 template <class OnTensorCores, class Otherwise>

@@ -4,12 +4,6 @@
 // wgmma's reads keep shared memory busy, so other accesses to it are slow, and a warp issues its own in batches.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-#include <cutlass/arch/reg_reconfig.h>
-
-#include <algorithm>
-#include <cute/arch/copy_sm80.hpp>
-
 #include "wgmma.cuh"
 
 namespace sg {
@@ -25,21 +19,23 @@ __device__ inline int lane_index() { return threadIdx.x % 32; }
 template <int kThreads, int kWanted>
 __device__ inline void set_registers() {
   constexpr int kEven = 65536 / kThreads / 8 * 8;
-  if constexpr (kWanted < kEven) cutlass::arch::warpgroup_reg_dealloc<kWanted>();
-  if constexpr (kWanted > kEven) cutlass::arch::warpgroup_reg_alloc<kWanted>();
+  if constexpr (kWanted < kEven) SG_ON_DEVICE(cutlass::arch::warpgroup_reg_dealloc<kWanted>());
+  if constexpr (kWanted > kEven) SG_ON_DEVICE(cutlass::arch::warpgroup_reg_alloc<kWanted>());
 }
 
 constexpr int kSharedAlignment = 1024;
+constexpr int kMostStages = 8;
 
 constexpr int stages_beside(int other_bytes, int stage_bytes) {
   constexpr int kBarrierBytes = 256;
-  return std::min((227 * 1024 - kSharedAlignment - kBarrierBytes - other_bytes) / stage_bytes, 8);
+  const int fitting = (227 * 1024 - kSharedAlignment - kBarrierBytes - other_bytes) / stage_bytes;
+  return fitting < kMostStages ? fitting : kMostStages;
 }
 
 template <class Shared>
 __device__ inline Shared& aligned_shared() {
   extern __shared__ char dynamic_shared[];
-  return *reinterpret_cast<Shared*>(dynamic_shared + (-cute::cast_smem_ptr_to_uint(dynamic_shared) % kSharedAlignment));
+  return *reinterpret_cast<Shared*>(dynamic_shared + (-shared_address(dynamic_shared) % kSharedAlignment));
 }
 
 template <int kSize>
@@ -49,10 +45,10 @@ struct Barriers {
   // For one warp, ahead of a __syncthreads.
   __device__ void init(int arrivals_to_fill, int reading_warps) {
     if (lane_index() < kSize) {
-      cutlass::arch::ClusterBarrier::init(&full[lane_index()], arrivals_to_fill);
-      cutlass::arch::ClusterBarrier::init(&empty[lane_index()], reading_warps);
+      init_barrier(&full[lane_index()], arrivals_to_fill);
+      init_barrier(&empty[lane_index()], reading_warps);
     }
-    cutlass::arch::fence_view_async_shared();
+    fence_async_proxy();
   }
 };
 
@@ -68,7 +64,7 @@ class Ring {
 
   __device__ uint64_t* barrier(int place) const { return &barriers_.full[place]; }
   // One arrival for each lane, once its copies have landed.
-  __device__ void fill_by_copies(int place) const { cutlass::arch::cpasync_barrier_arrive_noinc(barrier(place)); }
+  __device__ void fill_by_copies(int place) const { arrive_after_copies(barrier(place)); }
   // One arrival for the warp, which publishes its stores.
   __device__ void fill_by_stores(int place) const { arrive(barrier(place)); }
   __device__ void release(int place) const { arrive(&barriers_.empty[place]); }
@@ -78,15 +74,13 @@ class Ring {
     __syncwarp();
     // Without a branch, after which the compiler would no longer know that the lanes are together.
     asm volatile("{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-                     cute::cast_smem_ptr_to_uint(barrier))
+                     shared_address(barrier))
                  : "memory");
   }
 
   __device__ int next(const uint64_t* barriers, uint32_t phase) {
     const int place = place_;
-    cutlass::arch::ClusterBarrier::wait(barriers + place, phase);
-    // CUTLASS's wait does not hold back the compiler's own loads and stores.
-    asm volatile("" ::: "memory");
+    await_phase(barriers + place, phase);
     if (++place_ == kSize) place_ = 0, phase_ ^= 1;
     return place;
   }
@@ -107,10 +101,10 @@ class Steps : public Ring<kSize> {
   // `multiply` must not branch, or the compiler has each product wait for those before it.
   template <class Multiply>
   __device__ void run(int stage, Multiply multiply) {
-    cute::warpgroup_arrive();
+    SG_ON_DEVICE(cute::warpgroup_arrive());
     multiply();
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
+    SG_ON_DEVICE(cute::warpgroup_commit_batch());
+    SG_ON_DEVICE(cute::warpgroup_wait<1>());
     hold(stage);
   }
 
@@ -120,7 +114,7 @@ class Steps : public Ring<kSize> {
   }
 
   __device__ void await_products() {
-    cute::warpgroup_wait<0>();
+    SG_ON_DEVICE(cute::warpgroup_wait<0>());
     hold(-1);
   }
 
@@ -132,10 +126,6 @@ class Steps : public Ring<kSize> {
 
   int held_ = -1;
 };
-
-__device__ inline void copy_four_indices(int32_t* shared, const int32_t* global) {
-  cute::SM80_CP_ASYNC_CACHEGLOBAL<int4>::copy(*reinterpret_cast<const int4*>(global), *reinterpret_cast<int4*>(shared));
-}
 
 // One warp's copies of `kChannels` channels of `kRows` rows into panels, 16 bytes a lane.
 template <int kRows, int kChannels>
@@ -171,8 +161,7 @@ class RowGather {
   __device__ void copy_to(const char* panel_rows, int rows, int channels, int skipped = 0) const {
     const int piece = lane_index() % kLanes;
     const uint32_t limit = kPieceDepth * piece + skipped < channels ? rows : 0;
-    const uint32_t target =
-        cute::cast_smem_ptr_to_uint(panel_rows) + first_row() * kRowBytes + 16 * (piece ^ first_row() % 8);
+    const uint32_t target = shared_address(panel_rows) + first_row() * kRowBytes + 16 * (piece ^ first_row() % 8);
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy)
       asm volatile(

@@ -1,19 +1,13 @@
-// What every library shares: its element type, and launching on the caller's device and stream.
+// What every library shares: launching on the caller's device and stream.
 #pragma once
 
 #include <cuda_runtime.h>
-#include <cutlass/numeric_types.h>
 
 #include <atomic>
 
 #include "api.h"
 
 namespace sg {
-
-using float16 = cutlass::half_t;
-using bfloat16 = cutlass::bfloat16_t;
-using float32 = float;
-using Element = SG_ELEMENT;
 
 template <class Integer>
 __host__ __device__ constexpr Integer ceil_div(Integer count, int size) {

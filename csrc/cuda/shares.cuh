@@ -6,8 +6,6 @@
 // it, and the others hand over their sums. That keeps every processor busy on a level with few tiles.
 #pragma once
 
-#include <cutlass/fast_math.h>
-
 #include "pipeline.cuh"
 
 namespace sg {
@@ -17,6 +15,29 @@ constexpr int kBlockRows = 128;
 constexpr int kMostShares = 192;
 // A shorter part of a tile is not worth handing over.
 constexpr int kLeastPart = 2;
+
+// Divides numbers below 2^31 by multiplying them. A real division would cost the planner's start a hundred cycles.
+class Divisor {
+ public:
+  Divisor(int value = 1) : value_(value) {
+    if (value < 2) return;
+    shift_ = 31 - __builtin_clz(value - 1);
+    reciprocal_ = ceil_div(uint64_t(1) << (32 + shift_), value);
+  }
+
+  __host__ __device__ operator int() const { return value_; }
+  __device__ int divide(int number) const { return value_ != 1 ? __umulhi(number, reciprocal_) >> shift_ : number; }
+  __device__ int remainder(int number) const { return number - divide(number) * value_; }
+  __device__ int divide(int number, int& rest) const {
+    const int quotient = divide(number);
+    rest = number - quotient * value_;
+    return quotient;
+  }
+
+ private:
+  int value_;
+  uint32_t reciprocal_ = 0, shift_ = 0;
+};
 
 // Consecutive blocks of the schedule, or -1 beyond its end, and the offsets that any of them uses.
 template <int kBlocks>
@@ -29,8 +50,7 @@ template <int kBlocks>
 struct Workload {
   const int2* schedule;
   int blocks, offsets, last_bundle, least_steps, finish_steps;
-  // They convert to int. A real division would cost the planner's start a hundred cycles.
-  cutlass::FastDivmod bundle, chunks, shares, rounds;
+  Divisor bundle, chunks, shares, rounds;
 
   __device__ Tile<kBlocks> tile_at(int column, int round) const {
     const int first = (round * shares + (round % 2 ? shares - 1 - column : column)) * kBlocks;
@@ -151,7 +171,7 @@ __device__ inline void for_each_part(const Workload<kBlocks>& work, const Column
       if (position >= end) position -= end - first;
       if (whole >= end - first) position = begin.position;
       if (whole < 0) position = end;
-      ahead = work.tile_at(work.rounds.divide(position), work.rounds.rem(position));
+      ahead = work.tile_at(work.rounds.divide(position), work.rounds.remainder(position));
     }
     Tile<kBlocks> tile{{}, of_lane(ahead.mask, turn)};
 #pragma unroll

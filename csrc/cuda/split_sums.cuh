@@ -10,10 +10,12 @@ namespace sg {
 
 template <int N>
 struct SplitInstruction;
+#ifdef __CUDA_ARCH__
 template <>
 struct SplitInstruction<96> : cute::SM90::GMMA::MMA_64x96x16_F32BF16BF16_RS<Major::K, Major::K> {};
 template <>
 struct SplitInstruction<128> : cute::SM90::GMMA::MMA_64x128x16_F32BF16BF16_RS<Major::K, Major::K> {};
+#endif
 
 // The tensor cores truncate as they add, an error that grows with a sum's length. So these hold one step alone.
 template <int N>
@@ -70,8 +72,8 @@ class SplitSums {
   template <size_t... kIndex>
   __device__ void issue(const uint32_t (&a)[4], uint32_t weights, int slice, bool adds,
                         std::index_sequence<kIndex...>) {
-    SplitInstruction<N>::fma(a[0], a[1], a[2], a[3], descriptor_of<Major::K>(weights, slice), last_.values[kIndex]...,
-                             cute::SM90::GMMA::ScaleOut(adds));
+    SG_ON_DEVICE(SplitInstruction<N>::fma(a[0], a[1], a[2], a[3], descriptor_of<Major::K>(weights, slice),
+                                          last_.values[kIndex]..., cute::SM90::GMMA::ScaleOut(adds)));
   }
 
   Sums<N> last_;

@@ -4,16 +4,37 @@
 // operand has K along these rows. An MN-major one has a row for each k, and a panel for each 64 of M or N.
 #pragma once
 
-#include <cute/arch/mma_sm90_desc.hpp>
-#include <cute/arch/mma_sm90_gmma.hpp>
-#include <cute/arch/util.hpp>
+#include <type_traits>
 #include <utility>
 
+#include "instructions.cuh"
 #include "runtime.cuh"
+
+// nvcc reads each source twice, and its pass for the host would spend seconds on headers that only the device needs.
+#ifdef __CUDA_ARCH__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/mma_sm90_gmma.hpp>
+#define SG_ON_DEVICE(...) __VA_ARGS__
+#else
+#define SG_ON_DEVICE(...)
+#endif
 
 namespace sg {
 
+#ifdef __CUDA_ARCH__
 using cute::SM90::GMMA::Major;
+using float16 = __half;
+using bfloat16 = __nv_bfloat16;
+#else
+enum class Major { K, MN };
+enum float16 : uint16_t {};
+enum bfloat16 : uint16_t {};
+#endif
+using float32 = float;
+using Element = SG_ELEMENT;
 
 constexpr int kSlabRows = 64;  // the rows of one wgmma
 constexpr int kRowBytes = 128;
@@ -27,6 +48,7 @@ constexpr bool kFloat16 = std::is_same_v<Element, float16>, kSplits = std::is_sa
 template <int N, Major A, Major B>
 struct Instruction;
 
+#ifdef __CUDA_ARCH__
 #define SG_INSTRUCTION(N)                                                                                          \
   template <Major A, Major B>                                                                                      \
   struct Instruction<N, A, B> : std::conditional_t<kFloat16, cute::SM90::GMMA::MMA_64x##N##x16_F32F16F16_SS<A, B>, \
@@ -38,16 +60,15 @@ SG_INSTRUCTION(128)
 SG_INSTRUCTION(192)
 SG_INSTRUCTION(256)
 #undef SG_INSTRUCTION
+#endif
 
 // The 16 values of k from 16 * slice on.
 template <Major kMajor>
 __device__ inline uint64_t descriptor_of(uint32_t panel, int slice) {
-  cute::GmmaDescriptor descriptor;
-  descriptor.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::B128);
-  descriptor.bitfield.stride_byte_offset_ = 8 * kRowBytes >> 4;
-  descriptor.bitfield.leading_byte_offset_ = kMajor == Major::K ? 1 : kPanelBytes >> 4;
-  descriptor.reg32_[0] += (panel >> 4) + slice * (kMajor == Major::K ? 16 * sizeof(bfloat16) : 16 * kRowBytes) / 16;
-  return descriptor;
+  // PTX's matrix descriptor, which counts in 16 bytes: the start, the leading and the stride offset, and the swizzle.
+  constexpr uint32_t kLeading = kMajor == Major::K ? 1 : kPanelBytes >> 4, kStride = 8 * kRowBytes >> 4, kBy128 = 1;
+  const uint32_t start = (panel >> 4) + slice * (kMajor == Major::K ? 16 * sizeof(bfloat16) : 16 * kRowBytes) / 16;
+  return uint64_t(kBy128 << 30 | kStride) << 32 | (kLeading << 16) + start;
 }
 
 // In each 8 columns a thread holds two neighbours, in each of two rows.
@@ -73,13 +94,13 @@ struct Sums {
   // Keeps the compiler from moving a use of the sums across this point.
   __device__ void pin() {
 #pragma unroll
-    for (int at = 0; at < kCount; ++at) cute::warpgroup_fence_operand(values[at]);
+    for (int at = 0; at < kCount; ++at) SG_ON_DEVICE(cute::warpgroup_fence_operand(values[at]));
   }
 
  private:
   template <Major A, Major B, size_t... kIndex>
   __device__ void issue(uint64_t a, uint64_t b, std::index_sequence<kIndex...>) {
-    Instruction<N, A, B>::fma(a, b, values[kIndex]...);
+    SG_ON_DEVICE(Instruction<N, A, B>::fma(a, b, values[kIndex]...));
   }
 };
 

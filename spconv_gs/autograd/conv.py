@@ -138,13 +138,13 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (features, weight, rounded), call, products = ctx.saved_tensors, ctx.call, KERNELS
-        if not graph_is_kept():
-            ctx.call = None  # The maps go with the saved tensors.
         if is_grad_enabled() or transformed():
             products, rounded = DIFFERENTIABLE, None
         needs_features, needs_weight, needs_bias, _ = ctx.needs_input_grad
         gradient = gradient.contiguous()
         found = gradients(products, call, features, weight, gradient, needs_features, needs_weight, False, rounded)
+        if not graph_is_kept():
+            ctx.call = None  # The maps go with the saved tensors.
         return found[0], found[1], bias_gradient(gradient) if needs_bias else None, None
 
 

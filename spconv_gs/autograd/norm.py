@@ -71,8 +71,6 @@ class NormStep(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, mean, variance, weight, bias, residual, out, features, conv_weight, conv_bias, rounded = ctx.saved_tensors
         (kernels, eps, _, call), last, products = ctx.step, not graph_is_kept(), KERNELS
-        if last:
-            ctx.step = None  # The maps go with the saved tensors.
         needs_features, needs_conv_weight, needs_conv_bias, needs_weight, needs_bias, needs_residual, _ = (
             ctx.needs_input_grad
         )
@@ -95,6 +93,8 @@ class NormStep(torch.autograd.Function):
             of_features, of_conv_weight, _ = gradients(
                 products, call, features, conv_weight, of_x, needs_features, needs_conv_weight, False, rounded
             )
+        if last:
+            ctx.step = None  # The maps go with the saved tensors.
         return (
             of_features,
             of_conv_weight,

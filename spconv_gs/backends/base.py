@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from kernel_maps.geometry import Geometry
 from kernel_maps.segments import accumulator_dtype
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
@@ -120,9 +121,11 @@ class Kernel(NamedTuple):
 
     run: Callable[..., Tensor]
     description: str
+    # Says that it will run with such an epilogue, so that what it launches may compile together with other kernels.
+    expect: Callable[[Epilogue | None], None] = lambda epilogue: None
 
     def noting(self, note: str) -> "Kernel":
-        return Kernel(self.run, f"{self.description}; {note}")
+        return self._replace(description=f"{self.description}; {note}")
 
 
 class Plan:
@@ -156,6 +159,17 @@ class Gemm(NamedTuple):
     scatter: Tensor
     alpha: float
     beta: float
+
+
+class MapProblem(NamedTuple):
+    """One direction of a layer's map, whatever its voxels."""
+
+    device: torch.device
+    coords_dtype: torch.dtype
+    geometry: Geometry
+    reverse: bool
+    # The window that chooses its outputs, unless they are there already.
+    generates: Geometry | None
 
 
 class NormProblem(NamedTuple):
@@ -198,6 +212,9 @@ class Norm(ABC):
     """`activation((x - mean) / sqrt(variance + eps) * weight + bias + residual)`, for two rows or more."""
 
     problem: NormProblem
+
+    def expect(self, with_residual: bool, backward: bool) -> None:  # noqa: B027
+        """As `Kernel.expect`, for one pass."""
 
     @abstractmethod
     def forward(
@@ -246,6 +263,13 @@ class Backend(ABC):
 
     @abstractmethod
     def kernel(self, problem: Problem, which: Pass) -> Kernel: ...
+
+    def ahead(self) -> "Backend":
+        """The back end to ask for kernels that are only expected. Asking it launches nothing."""
+        return self
+
+    def expect_map(self, problem: MapProblem) -> None:  # noqa: B027
+        """As `Kernel.expect`, for the kernels that build a map."""
 
     def plan_norm(self, problem: NormProblem) -> Norm | None:
         """None where torch's own layers are the best that this back end has."""

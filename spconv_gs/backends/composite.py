@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from kernel_maps.sites import Sites
-from spconv_gs.backends.base import Backend, Norm, NormProblem
+from spconv_gs.backends.base import Backend, MapProblem, Norm, NormProblem
 
 
 class Composite(Backend):
@@ -22,6 +22,9 @@ class Composite(Backend):
     @cached_property
     def sites(self) -> type[Sites]:  # type: ignore[override]
         return self._for("map").sites
+
+    def expect_map(self, problem: MapProblem) -> None:
+        self._for("map").expect_map(problem)
 
     def plan_norm(self, problem: NormProblem) -> Norm | None:
         return self._for("norm").plan_norm(problem)

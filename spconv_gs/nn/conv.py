@@ -12,6 +12,7 @@ from spconv_gs._torch import weight_and_bias
 from spconv_gs.functional.conv import conv
 from spconv_gs.functional.maps import Onto
 from spconv_gs.nn.layouts import MarksLayout
+from spconv_gs.nn.upcoming import Upcoming
 from spconv_gs.nn.window import Windowed, check_numbers, geometry_of, with_output_size
 from spconv_gs.tensor import SparseTensor, check_sparse, on_grid, voxels_of
 
@@ -106,6 +107,10 @@ class _Convolution(Windowed, MarksLayout):
         weight, bias = weight_and_bias(self)
         features, grid = conv(x._features, x._grid, weight, bias, self._geometry, self.groups, inverse, onto)
         return on_grid(features, grid)
+
+    def _announce(self, upcoming: Upcoming) -> None:
+        channels, inverse = (self.in_channels, self.out_channels), isinstance(self, _InverseConv)
+        upcoming.convolution(self, self._geometry, channels, self.groups, inverse)
 
     def _by_group(self) -> torch.Tensor:
         return self.weight.unflatten(0, (self.groups, -1)).movedim(-1, 1 if self.transposed else 2)

@@ -25,6 +25,7 @@ from spconv_gs.functional.conv import prepare
 from spconv_gs.nn import conv, rowwise
 from spconv_gs.nn.norm import BatchNorm
 from spconv_gs.nn.sequential import applied
+from spconv_gs.nn.upcoming import Upcoming
 from spconv_gs.tensor import SparseTensor, on_grid, voxels_of
 
 _ACTIVATIONS: dict[Any, Any] = {
@@ -81,6 +82,19 @@ class FusedBlock(nn.Sequential):
             return y
         y = y if added is None else y._with_features(y.features + added)
         return y if activation is None else applied(activation, y)
+
+    def _announce(self, upcoming: Upcoming) -> None:
+        layer, norm, *rest = children(self).values()
+        if (bn := _plain_norm(norm)) is None or not (operands := upcoming.operands_of(layer)):
+            return
+        backend, device, dtype = operands
+        if type(layer) is rowwise.Linear and upcoming.axes:
+            upcoming.convolution(layer, _itself(upcoming.axes), (layer.in_features, layer.out_features))
+        if settings := _settings(bn, rest[0] if rest else None):
+            problem = _problem(device, dtype, bn.num_features, *settings[0])
+            if problem and (kernels := backend.plan_norm(problem)):
+                for with_residual in (False, True)[: 1 + len(rest)]:
+                    kernels.expect(with_residual, backward=False)
 
 
 def _with_convolution(
@@ -148,6 +162,15 @@ def _step(
         return None
     if residual is not None and residual.dtype is not dtype:
         return None
+    if not (settings := _settings(bn, module)):
+        return None
+    key, weight, bias, running = settings
+    kernels = _kernels(backends.requested(), like.device, dtype, channels, *key)
+    return kernels and (weight, bias, residual, Step(kernels, float(bn.eps), running, call))
+
+
+def _settings(bn: Any, module: Any) -> Any:
+    """`_problem`'s arguments after the first three, and the norm's weight, bias and buffers. None if it cannot fuse."""
     name, slope = None, 0.0
     if module is not None:
         name = _ACTIVATIONS.get(type(module))
@@ -159,9 +182,8 @@ def _step(
     if training and not bn.track_running_stats:
         mean = variance = batches = None
     terms = [None if term is None else (term.dtype, term.device) for term in (weight, bias, mean, variance, batches)]
-    kernels = _kernels(backends.requested(), like.device, dtype, channels, name, slope, training, *terms)
     running = None if mean is None else Running(mean, variance, batches, bn.momentum)
-    return kernels and (weight, bias, residual, Step(kernels, float(bn.eps), running, call))
+    return (name, slope, training, *terms), weight, bias, running
 
 
 def _plain_norm(norm: Any) -> Any:
@@ -170,8 +192,12 @@ def _plain_norm(norm: Any) -> Any:
 
 
 @functools.cache
-def _kernels(
-    request: str,
+def _kernels(request: str, device: torch.device, dtype: torch.dtype, *settings: Any) -> Norm | None:
+    problem = _problem(device, dtype, *settings)
+    return problem and backends.resolve(request, device, dtype).plan_norm(problem)
+
+
+def _problem(
     device: torch.device,
     dtype: torch.dtype,
     channels: int,
@@ -179,10 +205,9 @@ def _kernels(
     slope: float,
     training: bool,
     *terms: tuple[torch.dtype, torch.device] | None,
-) -> Norm | None:
+) -> NormProblem | None:
     # Torch's own layer names the devices in its error, and copes with buffers that were set to None one by one.
     if any(term and term[1] != device for term in terms) or len({term is None for term in terms[2:]}) > 1:
         return None
     activation, dtypes = name and Activation(name, float(slope)), tuple(term and term[0] for term in terms)
-    problem = NormProblem(device, channels, activation, dtype, dtypes, training or terms[2] is None)
-    return backends.resolve(request, device, dtype).plan_norm(problem)
+    return NormProblem(device, channels, activation, dtype, dtypes, training or terms[2] is None)

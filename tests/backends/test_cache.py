@@ -87,7 +87,7 @@ def test_eight_ranks_compile_each_kernel_once(project, monkeypatch):
     pytest.importorskip("triton", "3.6")
     from spconv_gs.backends.jit import binaries, expected
 
-    def write(variant, path):
+    def write(variant, worker, path):
         with (project / "builds").open("a") as log:
             print(variant.constants["N"], file=log)
         time.sleep(0.05)

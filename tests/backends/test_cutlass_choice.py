@@ -12,7 +12,7 @@ from hardware import nvidia_gpu
 from spconv_gs import __main__ as command
 from spconv_gs import backends
 from spconv_gs.backends import registry
-from spconv_gs.backends.cutlass import libraries, toolchain
+from spconv_gs.backends.cutlass import backend, libraries, toolchain
 from spconv_gs.backends.jit.build import BuildError
 
 GPU, HALF = torch.device("cuda", 0), torch.float16
@@ -41,7 +41,8 @@ def installed(monkeypatch, tmp_path):
 def gpu(monkeypatch):
     """Call it with a compute capability, for a GPU on which Triton runs."""
     # On a real GPU, other tests have loaded the real libraries.
-    monkeypatch.setattr(libraries, "loaded", functools.cache(libraries.loaded.__wrapped__))
+    monkeypatch.setattr(libraries, "library", functools.cache(libraries.library.__wrapped__))
+    monkeypatch.setattr(backend, "_faults", {})
     with contextlib.ExitStack() as stack:
         yield lambda major: stack.enter_context(nvidia_gpu(major))
 
@@ -62,7 +63,7 @@ def gpu(monkeypatch):
 )
 def test_the_choice(gpu, installed, monkeypatch, major, dtype, asked, layers, gemm):
     gpu(major), installed()
-    monkeypatch.setattr(libraries, "loaded", lambda *_: {})
+    monkeypatch.setattr(libraries, "load_family", lambda *_: None)
     with sg.use_backend(*asked.split(":")):
         chosen = backends.choose(GPU, dtype)
         assert (f"{chosen.name}:{chosen.dataflow}", backends.for_gemm(GPU, dtype).name) == (layers, gemm)
@@ -93,8 +94,10 @@ def test_a_broken_toolchain_warns_once_and_triton_runs(gpu, installed, fault, me
     with pytest.warns(
         UserWarning, match=f"uses Triton in place of its cutlass back end on cuda:0: .*{message}"
     ) as caught:
-        assert {backends.choose(GPU, HALF).name for _ in range(2)} == {"triton"}
+        assert {backends.for_gemm(GPU, HALF).name for _ in range(2)} == {"triton"}
     assert len(caught) == 1
+    with pytest.raises(BuildError, match=message):
+        libraries.library(libraries.FAMILIES["fused"][0], HALF, GPU)
 
 
 def test_a_missing_nvcc_is_named(installed, monkeypatch):

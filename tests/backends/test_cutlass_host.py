@@ -1,6 +1,5 @@
 """The host's side of Hopper's kernels, against a library that reads the packed structs as csrc/cuda/api.h says."""
 
-import collections
 import ctypes
 import struct
 from types import SimpleNamespace
@@ -13,10 +12,11 @@ from helpers import DEVICE, TOLERANCE, assert_close, cloud
 from kernel_maps.geometry import Geometry
 from spconv_gs.backends import vendors
 from spconv_gs.backends.base import Activation, Epilogue, Plan, Problem
-from spconv_gs.backends.cutlass import abi, fused, libraries, shapes
+from spconv_gs.backends.cutlass import abi, backend, fused, libraries, shapes
 from spconv_gs.backends.cutlass.backend import Cutlass
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
 from spconv_gs.backends.gpu_maps.tiles import tiles_of
+from spconv_gs.backends.jit.build import BuildError
 from spconv_gs.backends.reference import Reference
 from spconv_gs.backends.triton.backend import Triton
 
@@ -41,11 +41,15 @@ class Library:
 
     def __init__(self):
         self.calls, self.stream, self.capturing, self.error = [], 7, False, None
+        self.units, self.fault = [], None
 
     def sg_fused_scratch(self):
         return SCRATCH
 
     def function_of(self, unit, dtype, device):
+        if self.fault:
+            raise BuildError(self.fault)
+        self.units.append(unit)
         return lambda *structs: self.error or getattr(self, unit.source)(unit.shape, dtype, *structs)
 
     def fused_conv(self, shape, dtype, *structs):
@@ -111,11 +115,13 @@ class Library:
 @pytest.fixture
 def library(monkeypatch):
     library = Library()
-    monkeypatch.setattr(libraries, "loaded", lambda *_: collections.defaultdict(lambda: library))
+    monkeypatch.setattr(libraries, "library", lambda *_: library)
+    monkeypatch.setattr(libraries, "expect", lambda *_: None)
     monkeypatch.setattr(fused, "function_of", library.function_of)
     monkeypatch.setattr(fused, "current_stream", lambda index: library.stream)
     monkeypatch.setattr(fused, "is_capturing", lambda: library.capturing)
     monkeypatch.setattr(fused, "_scratches", {})
+    monkeypatch.setattr(backend, "_faults", {})
     monkeypatch.setattr(abi, "_layer", lambda index, *rest, pack=abi._layer: pack(0, *rest))
     with pretending(vendors.Target(vendors.HOPPER, "sm_90", PROCESSORS)):
         yield library
@@ -127,10 +133,10 @@ def table_of(rows, size=(3, 3)):
 
 
 class Layer:
-    def __init__(self, table, in_channels=16, out_channels=24, dtype=HALF):
+    def __init__(self, table, in_channels=16, out_channels=24, dtype=HALF, automatic=False):
         mode = "bf16x3" if dtype is torch.float32 else "ieee"
         problem = Problem.uniform(DEVICE, dtype, table.offsets, 1, in_channels, out_channels, mode)
-        self.plans = Plan(Cutlass("fused", dtype, Triton(), False), problem), Plan(Reference(), problem)
+        self.plans = Plan(Cutlass("fused", dtype, Triton(), automatic), problem), Plan(Reference(), problem)
         self.table, self.dtype, self.weight = (
             table,
             dtype,
@@ -259,7 +265,7 @@ def test_every_epilogue(library):
 def test_groups_and_blocks_of_columns_divide_the_processors(library, processors, groups, shares):
     problem = Problem.uniform(DEVICE, HALF, 3, groups, 8, 256)
     with pretending(vendors.Target(vendors.HOPPER, "sm_90", processors)):
-        launch = fused._Launch.of(problem, shapes.Shape(128, 128))
+        launch = fused._Launch.of(problem, shapes.Shape(128, 128), False)
     assert unpacked("SgSharing", launch.sharing).shares == shares
     assert launch.scratch_size == (shares > 1) * shares * groups * 2 * SCRATCH
 
@@ -267,5 +273,43 @@ def test_groups_and_blocks_of_columns_divide_the_processors(library, processors,
 def test_a_weight_gradients_blocks_divide_the_processors(library):
     layer = Layer(table_of(40, (1, 3)), 8, 136)
     with pretending(vendors.Target(vendors.HOPPER, "sm_90", 40)):
-        fused.wgrad(layer.plans[0].problem).run(layer.x, layer.gradient, layer.table, False, layer.weight)
+        fused.wgrad(layer.plans[0].problem, None).run(layer.x, layer.gradient, layer.table, False, layer.weight)
     assert library.calls[-1].shares == 20
+
+
+def passes_of(layer):
+    return [
+        ("conv", layer.x, layer.weight, layer.table, False, None),
+        ("transposed_conv", layer.gradient, layer.weight, layer.table, True, None),
+        ("wgrad", layer.x, layer.gradient, layer.table, False, layer.weight),
+    ]
+
+
+def test_each_pass_asks_for_its_own_library_at_its_first_call(library):
+    layer, shape = Layer(table_of(40, (1, 3)), 72, 72), shapes.Shape(256, 96)
+    units = [("fused_conv", shape, False), ("fused_conv", shape, True), ("fused_wgrad", shapes.Shape(128, 96), False)]
+    for call, unit in zip(passes_of(layer), units, strict=True):
+        assert not library.units
+        layer.check(*call)
+        assert set(library.units) == {unit}
+        library.units.clear()
+        layer.check(*call)
+
+
+def test_triton_runs_for_good_in_place_of_a_kernel_that_cannot_be_built(library):
+    layer, library.fault = Layer(table_of(40, (1, 3)), 72, 72, automatic=True), "nvcc failed"
+    with pytest.warns(UserWarning, match="uses Triton in place of its cutlass back end .*: nvcc failed") as caught:
+        for call in passes_of(layer):
+            layer.check(*call)
+    library.fault = None
+    for call in passes_of(layer):
+        layer.check(*call)
+    assert len(caught) == 1 and not library.calls
+    assert "cutlass declined: nvcc failed" in repr(Layer(layer.table, 72, 80, automatic=True).plans[0])
+
+
+def test_a_forced_kernel_that_cannot_be_built_raises(library):
+    layer, library.fault = Layer(table_of(40, (1, 3))), "nvcc failed"
+    for call in passes_of(layer):
+        with pytest.raises(RuntimeError, match=r"the cutlass back end cannot run .*: nvcc failed"):
+            layer.check(*call)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import struct
 import subprocess
 import sys
@@ -18,7 +19,9 @@ import triton.language as tl
 
 from spconv_gs.backends import launcher
 from spconv_gs.backends.jit import binaries, cache, expected
+from spconv_gs.backends.jit.compiler import Source, code_of
 from spconv_gs.backends.jit.launch import Launcher
+from spconv_gs.backends.jit.worker import Worker
 from stand_in_driver import last_launch, standing_in, variable
 
 pytestmark = pytest.mark.skipif("nvidia" not in triton.backends.backends, reason="this Triton is another vendor's")
@@ -172,7 +175,8 @@ def compiled(tmp_path, monkeypatch):
     monkeypatch.setenv(cache.VARIABLE, str(tmp_path / "ours"))
     monkeypatch.setattr(binaries, "_found", {})
     monkeypatch.setattr(expected, "_jobs", type(expected._jobs)())
-    monkeypatch.setattr(binaries.Variant, "compiled", lambda self: made.append(self.constants) or result)
+    monkeypatch.setattr(Worker, "compile", lambda self, source, _: code_of(pickle.loads(source).compiled()))
+    monkeypatch.setattr(Source, "compiled", lambda self: made.append(self.constants) or result)
     return made
 
 

@@ -29,7 +29,9 @@ def planned(monkeypatch):
 
     monkeypatch.setattr(torch, "empty", lambda *size, device, empty=torch.empty, **rest: empty(*size, **rest))
     monkeypatch.setattr(toolchain, "is_wanted", lambda: True)
-    monkeypatch.setattr(libraries, "loaded", mock.MagicMock())
+    monkeypatch.setattr(libraries, "load_family", mock.MagicMock())
+    monkeypatch.setattr(libraries, "library", mock.MagicMock())
+    monkeypatch.setattr(toolchain, "find", mock.Mock())
     return plan
 
 

@@ -71,9 +71,9 @@ def test_hoppers_kernels_hold_wgmma_and_spill_nothing(dtype):
         """The widest tiles are the shortest of registers."""
         return EVERYTHING or dtype is HALF or unit.shape.columns == 512 // dtype.itemsize
 
-    for (source, shape), path in built(["fused"], dtype, libraries.HOPPER, wanted).items():
+    for (source, shape, _), path in built(["fused"], dtype, libraries.HOPPER, wanted).items():
         kernels, instruction = kernels_of(path, "hopper"), f"HGMMA.64x{shape.columns}x16.F32"
-        assert len(kernels) == (2 if source == "fused_conv" and dtype is not torch.float32 else 1)
+        assert len(kernels) == 1
         for kernel in kernels:
             assert instruction + (" " if dtype is HALF else ".BF16 ") in kernel
             assert not re.search(r"\b(STL|LDL)\b", kernel), f"{source} {shape} spills"
@@ -86,7 +86,7 @@ def test_hoppers_kernels_hold_wgmma_and_spill_nothing(dtype):
 def test_only_hopper_gets_the_fused_kernels(monkeypatch):
     monkeypatch.setattr(libraries, "built", lambda wanted: [library.label for library in wanted])
     fused = [label for label in prebuild.build(["sm_80", "9.0", "sm_120"], [HALF, torch.float32]) if "fused" in label]
-    assert [label.split("-")[2:4] for label in fused] == [["sm_90a", "float16"]] * 9 + [["sm_90a", "float32"]] * 2
+    assert [label.split("-")[2:4] for label in fused] == [["sm_90a", "float16"]] * 14 + [["sm_90a", "float32"]] * 2
 
 
 def test_the_packed_structs_match_the_header():

@@ -51,13 +51,13 @@ def recording():
         names = self.function.arg_names
         if self.function.fn.__name__ == "search":  # It would take most of the time, and no launch depends on a table.
             pointers[names.index("entries")].fill_(-1)
-        elif self.function.fn.__module__.endswith(("hash_kernels", "static_maps")):
+        elif self.function.fn.__module__.endswith(("hash_kernels", "running_sums", "static_maps")):
             launch(self, programs, pointers, *numbers)
         elif "places" in names and pointers[names.index("places")] is not None:
             pointers[names.index("places")].zero_()  # Torch indexes with them.
 
-    def by_tensors(self, device, *dtypes, soon=False):
-        by_address(self, device, *dtypes, soon=soon)
+    def by_tensors(self, device, *dtypes):
+        by_address(self, device, *dtypes)
         return self.by_tensors(device, dtypes)
 
     with unchecked(), mock.patch.multiple(Launcher, __call__=record, by_address=by_tensors):

@@ -1,15 +1,20 @@
 """Convolutions and `gs_gemm` on CUTLASS."""
 
+import functools
+import warnings
+
 import torch
 
 from spconv_gs.backends.base import Backend, Gemm, Kernel, Pass, Problem
 from spconv_gs.backends.composite import Composite
-from spconv_gs.backends.cutlass import fused, gemms, libraries
+from spconv_gs.backends.cutlass import fused, gemms, libraries, toolchain
 from spconv_gs.backends.gpu_shared.padding import check_weights, with_padding
 from spconv_gs.backends.jit.build import BuildError
 
 # Groups are an axis of a launch.
 _MOST_GROUPS = 65535
+# Why a fused kernel could not be built or started. Layers that are planned afterwards do not try again.
+_faults: dict[torch.device, str] = {}
 
 
 class Cutlass(Composite):
@@ -25,9 +30,14 @@ class Cutlass(Composite):
         return self._fallback
 
     def refusal(self, device: torch.device) -> str | None:
-        """It builds what is missing from the cache."""
+        """The GEMMs are built now, if the cache lacks them. Each fused kernel waits for its first launch."""
+        if self._only_if_faster and device in _faults:
+            return _faults[device]
         try:
-            libraries.loaded(self.dataflow, self._dtype, device)
+            if self.dataflow == "fused":
+                toolchain.find()
+            else:
+                libraries.load_family(self.dataflow, self._dtype, device)
         except BuildError as error:
             return str(error)
         return None
@@ -43,6 +53,8 @@ class Cutlass(Composite):
             return f"it has no math mode {padded.precision}"
         if not self._only_if_faster:
             return None
+        if padded.device in _faults:
+            return _faults[padded.device]
         if which is Pass.WEIGHT_GRADIENT:
             # Narrow tiles side by side gather the same rows again, which loses on large clouds.
             faster = min(inputs, outputs) > 64 and (inputs > 128 or outputs <= 128)
@@ -63,12 +75,25 @@ class Cutlass(Composite):
             check_weights(padded, self.name)
             if padded.groups > _MOST_GROUPS:
                 raise ValueError(f"the cutlass back end takes up to {_MOST_GROUPS} groups, got {padded.groups}")
-            kernels = fused if self.dataflow == "fused" else gemms
-            if which is Pass.WEIGHT_GRADIENT:
-                kernel = kernels.wgrad(padded)
-            else:
-                kernel = kernels.conv(padded.seen_by(which), which is Pass.INPUT_GRADIENT)
+            kernel = self._own_kernel(padded, which)
         return with_padding(kernel, which, problem, padded)
+
+    def _own_kernel(self, padded: Problem, which: Pass) -> Kernel:
+        direction = padded.seen_by(which), which is Pass.INPUT_GRADIENT
+        if self.dataflow != "fused":
+            return gemms.wgrad(padded) if which is Pass.WEIGHT_GRADIENT else gemms.conv(*direction)
+        instead = functools.partial(self._instead, padded, which)
+        return fused.wgrad(padded, instead) if which is Pass.WEIGHT_GRADIENT else fused.conv(*direction, instead)
+
+    def _instead(self, padded: Problem, which: Pass, error: BuildError) -> Kernel:
+        """For a kernel whose first launch found that it cannot be built."""
+        device, is_news = padded.device, padded.device not in _faults
+        _faults.setdefault(device, str(error))
+        if not self._only_if_faster:
+            raise RuntimeError(f"the cutlass back end cannot run {self._dtype} on {device}: {error}") from None
+        if is_news:
+            warnings.warn(f"spconv_gs uses Triton in place of its cutlass back end on {device}: {error}", stacklevel=2)
+        return self._fallback.kernel(padded, which)
 
     def gs_gemm(self, gemm: Gemm) -> None:
         gemms.gs_gemm(gemm)

@@ -1,6 +1,7 @@
 """The fused dataflow on Hopper."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +14,13 @@ from spconv_gs.backends.cutlass.libraries import Unit, function_of
 from spconv_gs.backends.gpu_maps.sorting import SortRule
 from spconv_gs.backends.gpu_maps.tiles import addresses_in_batch, bundle_size
 from spconv_gs.backends.gpu_shared.shares import Multiplier, over_shares
-from spconv_gs.backends.gpu_shared.weights import preparer
+from spconv_gs.backends.gpu_shared.weights import expect_preparer, preparer
+from spconv_gs.backends.jit.build import BuildError
 from spconv_gs.backends.jit.launch import aligned, ceil_div, stream_of
 from spconv_gs.backends.vendors import target_of
+
+# Gives the kernel that runs in place of one that cannot be built.
+Instead = Callable[[BuildError], Kernel]
 
 _MOST_SHARES = 192
 # The `SgTiles` of a table that a launch has read, as it is and mirrored: for light layers, and for heavy ones.
@@ -29,36 +34,61 @@ class _Launch(NamedTuple):
     launch: abi.Function
     sharing: bytes
     scratch_size: int
-    # With so many rows, each share has a tile.
-    filling_rows: int
 
     @classmethod
-    def of(cls, problem: Problem, shape: shapes.Shape) -> "_Launch":
-        device, dtype, unit = problem.device, problem.input_dtype, Unit("fused_conv", shape)
-        blocks = problem.groups * ceil_div(problem.out_channels, shape.columns)
-        shares = min(max(target_of(device).processors // blocks, 1), _MOST_SHARES)
-        library = libraries.loaded("fused", dtype, device)[unit]
+    def of(cls, problem: Problem, shape: shapes.Shape, transposed: bool) -> "_Launch":
+        device, dtype, unit = problem.device, problem.input_dtype, Unit("fused_conv", shape, transposed)
+        library, (shares, blocks) = libraries.library(unit, dtype, device), _shares_and_blocks(problem, shape)
         scratch_size = library.sg_fused_scratch() * shares * blocks if shares > 1 else 0
         sharing = abi.sharing(shares, shapes.LEAST_STEPS, shapes.FINISH_STEPS)
-        return cls(function_of(unit, dtype, device), sharing, scratch_size, shares * shape.rows)
+        return cls(function_of(unit, dtype, device), sharing, scratch_size)
 
 
-def conv(problem: Problem, transposed: bool) -> Kernel:
+def _shares_and_blocks(problem: Problem, shape: shapes.Shape) -> tuple[int, int]:
+    blocks = problem.groups * ceil_div(problem.out_channels, shape.columns)
+    return min(max(target_of(problem.device).processors // blocks, 1), _MOST_SHARES), blocks
+
+
+def conv(problem: Problem, transposed: bool, instead: Instead) -> Kernel:
     device, dtype, index = problem.device, problem.input_dtype, problem.device.index
     channels, bundle = problem.groups * problem.out_channels, bundle_size(problem.offsets)
     large, small = shapes.conv_shapes(problem)
-    for_many, for_few = _Launch.of(problem, large), _Launch.of(problem, small)
     prepare = preparer(problem, transposed, interleaved=True)[0] if dtype is torch.float32 else None
     # Where a tile's sum is split depends on the order of the rows, so that must be the same in every call.
-    layer, rule = abi.layer(problem, transposed and prepare is None), SortRule.of(problem, by_rows=False)
-    key, many = _SETTLED[rule.heavy], for_many.filling_rows * 3 // 4
+    rule, as_transposed = SortRule.of(problem, by_rows=False), transposed and prepare is None
+    layer, key = abi.layer(problem, as_transposed), _SETTLED[rule.heavy]
+    # With so many rows, three in four shares have a tile.
+    many = _shares_and_blocks(problem, large)[0] * large.rows * 3 // 4
+    # The first call settles what runs: both launches, or else the substitute.
+    for_many: Any = None
+    for_few: Any = None
+    substitute: Kernel | None = None
+
+    def expect(_: Epilogue | None) -> None:
+        for shape in (large, small):
+            libraries.expect(Unit("fused_conv", shape, as_transposed), dtype, device)
+        rule.expect(problem)
+        if prepare is not None:
+            expect_preparer(problem, transposed, interleaved=True)
+
+    def first(*operands: Any) -> Tensor:
+        nonlocal for_many, for_few, substitute
+        if substitute is None:
+            try:
+                expect(None)
+                for_few, for_many = (_Launch.of(problem, shape, as_transposed) for shape in (small, large))
+            except BuildError as error:
+                substitute = instead(error)
+        return (run if substitute is None else substitute.run)(*operands)
 
     def run(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
+        if for_many is None:
+            return first(features, weight, table, mirrored, epilogue)
         at_features, at_weight = features.data_ptr(), weight.data_ptr()
         if (at_features | at_weight) & 15 or not (features.is_contiguous() and weight.is_contiguous()):
             return run(aligned(features), aligned(weight), table, mirrored, epilogue)
         stream = current_stream(index)
-        launch, sharing, scratch_size, _ = for_many if table.rows > many else for_few
+        launch, sharing, scratch_size = for_many if table.rows > many else for_few
         scratch = _scratches.get((index, stream))
         if scratch is None or scratch[2] < scratch_size or is_capturing():
             scratch = _new_scratch(device, stream, scratch_size)
@@ -80,12 +110,13 @@ def conv(problem: Problem, transposed: bool) -> Kernel:
             table.views[key] = abi.tiles(*found, False, True), abi.tiles(*found, True, True)
         return out
 
-    return Kernel(run, f"cutlass fused_conv, {large}" + f", or {small} up to {many} rows" * (small != large))
+    return Kernel(run, f"cutlass fused_conv, {large}" + f", or {small} up to {many} rows" * (small != large), expect)
 
 
-def wgrad(problem: Problem) -> Kernel:
+def wgrad(problem: Problem, instead: Instead) -> Kernel:
     shape, layer, index = shapes.wgrad_shape(problem), abi.layer(problem), problem.device.index
-    launch = function_of(Unit("fused_wgrad", shape), problem.input_dtype, problem.device)
+    library = Unit("fused_wgrad", shape), problem.input_dtype, problem.device
+    launch: Any = None
 
     def multiply(shares: int, _: int | None, features: int, gradient: int, sums: int, *tables: int) -> None:
         sources, targets, counts, plan, line_steps, _ = tables
@@ -95,7 +126,20 @@ def wgrad(problem: Problem) -> Kernel:
 
     blocks = problem.groups * ceil_div(problem.out_channels, shape.rows) * ceil_div(problem.in_channels, shape.columns)
     shares = target_of(problem.device).processors // blocks
-    return Kernel(over_shares(problem, Multiplier(multiply, 1, shares, shapes.STEP)), f"cutlass fused_wgrad, {shape}")
+    multiplier = Multiplier(multiply, 1, shares, shapes.STEP, lambda: libraries.expect(*library))
+    kernel = over_shares(problem, multiplier, f"cutlass fused_wgrad, {shape}")
+    chosen: Callable[..., Tensor]
+
+    def first(*operands: Any) -> Tensor:
+        nonlocal launch, chosen
+        try:
+            launch, chosen = function_of(*library), kernel.run
+        except BuildError as error:
+            chosen = instead(error).run
+        return chosen(*operands)
+
+    chosen = first
+    return kernel._replace(run=lambda *operands: chosen(*operands))
 
 
 def _new_scratch(device: torch.device, stream: int, size: int) -> tuple[Tensor, int, int]:

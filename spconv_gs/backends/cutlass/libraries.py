@@ -1,8 +1,10 @@
-"""The libraries that csrc/cuda compiles to. Each holds few kernels, so that a family of them builds in parallel."""
+"""The libraries that csrc/cuda compiles to. Each holds few kernels, so that a model builds only those it needs."""
 
 import ctypes
 import functools
+import os
 import sys
+import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,11 +14,13 @@ import torch
 
 from spconv_gs.backends.cutlass import abi, shapes, toolchain
 from spconv_gs.backends.cutlass.shapes import Shape
-from spconv_gs.backends.jit import build, cache, host
+from spconv_gs.backends.jit import build, cache, expected, host
 
 HOPPER = "sm_90a"
 # Each nvcc takes up to a gigabyte.
 _MOST_JOBS = 16
+# What the smallest library takes to build.
+_SECONDS = 3
 _FLAGS = [
     "-std=c++17",
     "-O3",
@@ -28,15 +32,20 @@ _FLAGS = [
 
 
 class Unit(NamedTuple):
-    """A source, which defines the function `sg_<source>`, and for Hopper's kernels a tile."""
+    """A source, which defines the function `sg_<source>`, and for Hopper's kernels a tile and a direction."""
 
     source: str
     shape: Shape | None = None
+    transposed: bool = False
+
+    @property
+    def size(self) -> float:
+        return self.shape.rows * self.shape.columns / 128**2 if self.shape else 0
 
 
 FAMILIES = {
     "fused": (
-        *(Unit("fused_conv", shape) for shape in shapes.CONV),
+        *(Unit("fused_conv", shape, transposed) for transposed in (False, True) for shape in shapes.CONV),
         *(Unit("fused_wgrad", shape) for shape in shapes.WGRAD),
     ),
     "per_offset": (Unit("offset_conv"), Unit("offset_wgrad")),
@@ -64,13 +73,13 @@ def units_of(family: str, dtype: torch.dtype) -> tuple[Unit, ...]:
 
 def library_of(unit: Unit, dtype: torch.dtype, architecture: str) -> build.Library:
     nvcc, headers, version = toolchain.find()
-    element, (source, shape) = str(dtype).removeprefix("torch."), unit
+    element, (source, shape, transposed) = str(dtype).removeprefix("torch."), unit
     flags = [*_FLAGS, f"-I{headers}", f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}"]
     # The nvcc of NVIDIA's wheels does not look where they keep the runtime.
     flags.append(f"-L{Path(nvcc).parents[1] / 'lib'}")
-    defines = {"element": element, **(shape._asdict() if shape else {})}
+    defines = {"element": element, **(shape._asdict() | {"transposed": int(transposed)} if shape else {})}
     flags += [f"-DSG_{name.upper()}={value}" for name, value in defines.items()]
-    name = f"{source}-{shape.rows}x{shape.columns}" if shape else source
+    name = f"{source}-{shape.rows}x{shape.columns}{'-transposed' * transposed}" if shape else source
     label = f"cutlass-{version}-{architecture}-{element}-{name}"
     return build.Library(label, [build.sources_of("cuda") / f"{source}.cu"], [nvcc], flags)
 
@@ -78,25 +87,54 @@ def library_of(unit: Unit, dtype: torch.dtype, architecture: str) -> build.Libra
 def built(libraries: Iterable[build.Library]) -> list[Path]:
     libraries = list(libraries)
     if missing := sum(not cache.is_intact(library.path()) for library in libraries):
-        toolchain.check_nvcc()
-        count = f"{missing} CUTLASS {'library' if missing == 1 else 'libraries'}"
-        print(f"spconv_gs is building {count} into {cache.cache_folder()}, once", file=sys.stderr, flush=True)
+        _announce(f"{missing} CUTLASS {'library' if missing == 1 else 'libraries'}", cache.cache_folder())
     with ThreadPoolExecutor(min(host.processors(), _MOST_JOBS)) as pool:
         return list(pool.map(build.Library.built, libraries))
 
 
+def expect(unit: Unit, dtype: torch.dtype, device: torch.device) -> None:
+    """Have it built along with the next kernel that a launch waits for."""
+    if not os.path.exists(path := _library_for(unit, dtype, device).path()):
+        expected.add(path, expected.Job(lambda _: _built(unit, dtype, device), _SECONDS + unit.size))
+
+
 @functools.cache
-def loaded(family: str, dtype: torch.dtype, device: torch.device) -> dict[Unit, ctypes.CDLL]:
-    """Raises a `BuildError` if the family cannot be built, or cannot run on the device."""
-    units, architecture = units_of(family, dtype), architecture_of(device)
-    paths = built(library_of(unit, dtype, architecture) for unit in units)
-    found = {unit: build.load(path) for unit, path in zip(units, paths, strict=True)}
-    if error := abi.function(found[units[0]], "check")(device.index):
+def library(unit: Unit, dtype: torch.dtype, device: torch.device) -> ctypes.CDLL:
+    """Raises a `BuildError` if it cannot be built, or cannot run on the device."""
+    if not os.path.exists(_library_for(unit, dtype, device).path()):
+        expect(unit, dtype, device)
+        expected.compile_all()
+    found = build.load(_built(unit, dtype, device))
+    if error := abi.function(found, "check")(device.index):
         advice = f"if {toolchain.find().nvcc} is newer than the driver, name another in CUDACXX"
         raise build.BuildError(f"its library cannot start on {device} ({error.decode()}); {advice}")
     return found
 
 
+def load_family(family: str, dtype: torch.dtype, device: torch.device) -> None:
+    built(_library_for(unit, dtype, device) for unit in units_of(family, dtype))
+    for unit in units_of(family, dtype):
+        library(unit, dtype, device)
+
+
 def function_of(unit: Unit, dtype: torch.dtype, device: torch.device) -> abi.Function:
-    family = next(family for family in FAMILIES if unit in units_of(family, dtype))
-    return abi.function(loaded(family, dtype, device)[unit], unit.source)
+    return abi.function(library(unit, dtype, device), unit.source)
+
+
+def _library_for(unit: Unit, dtype: torch.dtype, device: torch.device) -> build.Library:
+    return library_of(unit, dtype, architecture_of(device))
+
+
+def _built(unit: Unit, dtype: torch.dtype, device: torch.device) -> Path:
+    if not cache.is_intact((wanted := _library_for(unit, dtype, device)).path()):
+        with _announcing:
+            _announce_once("the CUTLASS libraries that this model needs", cache.cache_folder())
+    return wanted.built()
+
+
+def _announce(what: str, folder: Path) -> None:
+    toolchain.check_nvcc()
+    print(f"spconv_gs is building {what} into {folder}, once", file=sys.stderr, flush=True)
+
+
+_announce_once, _announcing = functools.cache(_announce), threading.Lock()

@@ -9,7 +9,9 @@ from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.sites import Sites, check_rows
 from kernel_maps.streams import StreamOrder
 from kernel_maps.table import Table
-from spconv_gs.backends.gpu_maps.levels import Levels, candidates_of
+from kernel_maps.taps import boxes_of
+from spconv_gs.backends.base import MapProblem
+from spconv_gs.backends.gpu_maps.levels import Levels, candidates_of, expect_index, expect_search, expect_sites
 from spconv_gs.backends.gpu_maps.map_history import (
     MOST_HALVINGS,
     NOTHING,
@@ -23,6 +25,16 @@ from spconv_gs.backends.gpu_maps.tiles import TableBatch
 
 # Beyond this, launches cost little beside the work, and a table of full size for every level costs much.
 _MOST_ROWS_PREDICTED = 2**20
+
+
+def expect_map(problem: MapProblem) -> None:
+    device, dtype, geometry, reverse, generates = problem
+    expect_index(device, len(geometry.size), dtype)
+    if generates is not None and generates.taps is None:
+        expect_sites(device, generates, dtype)
+    if not (reverse and geometry.kind == "submanifold" and geometry.is_symmetric):
+        for box in boxes_of(geometry):
+            expect_search(device, box, reverse == (geometry.kind == "transposed"), dtype)
 
 
 class Pyramid:
@@ -77,6 +89,8 @@ class HashedSites(Sites):
         (rows, columns), device = coords.shape, coords.device
         streams = StreamOrder(device)
         prediction, usage = predict((device, columns))
+        if prediction is NOTHING:
+            expect_index(device, columns - 1, coords.dtype)
         halvings = min(prediction.halvings, MOST_HALVINGS) if 0 < rows <= _MOST_ROWS_PREDICTED else 0
         levels = Levels(1 + halvings, rows, columns, device)
         levels.reset(rows, None if rows else Box.around(coords), shape)

@@ -13,7 +13,7 @@ from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
 from kernel_maps.table import ROW_ALIGNMENT
 from spconv_gs.backends.gpu_maps import hash_kernels as kernels
 from spconv_gs.backends.gpu_maps.parts import ends_of
-from spconv_gs.backends.gpu_maps.running_sums import accumulate
+from spconv_gs.backends.gpu_maps.running_sums import accumulate, expect_accumulate
 from spconv_gs.backends.gpu_maps.search_kernel import search
 from spconv_gs.backends.gpu_maps.tiles import TableBatch
 from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED, Launcher, ceil_div, power_of_two
@@ -152,6 +152,33 @@ def candidates_of(rows: int, geometry: Geometry) -> int:
             f"the limit is {MAX_CANDIDATES}"
         )
     return rows * taps
+
+
+def expect_index(device: torch.device, axes: int, coords: torch.dtype) -> None:
+    measure_box, _, itself = _for_axes(axes)
+    _reset.expect(device, torch.int64, torch.int32, torch.int64)
+    measure_box.expect(device, coords, torch.int64)
+    _expect_fill(device, itself, coords)
+
+
+def expect_sites(device: torch.device, geometry: Geometry, coords: torch.dtype) -> None:
+    _expect_fill(device, geometry, coords)
+    _count_sites.expect(device, torch.int32, torch.int32, torch.int64, torch.int32)
+    expect_accumulate(device)
+    _for_axes(len(geometry.size))[1].expect(
+        device, torch.int32, torch.int32, torch.int64, torch.int32, torch.int64, coords
+    )
+
+
+def expect_search(device: torch.device, geometry: Geometry, toward_fine: bool, coords: torch.dtype) -> None:
+    search = _searcher(geometry, toward_fine, geometry.size)
+    search.expect(device, coords, coords, *[torch.int64] * 3, torch.int32, torch.int32)
+
+
+def _expect_fill(device: torch.device, geometry: Geometry, coords: torch.dtype) -> None:
+    (insert, claim, _), pointers = _fillers(geometry), (coords, *[torch.int64] * 3)
+    insert.expect(device, *pointers)
+    claim.expect(device, *pointers, torch.int32, torch.int32)
 
 
 def window_of(geometry: Geometry, taps: Shape) -> tuple[int, ...]:

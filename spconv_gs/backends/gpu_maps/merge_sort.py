@@ -24,6 +24,10 @@ def merged(keys: Tensor, rows: Tensor, run: int) -> tuple[Tensor, Tensor]:
     return given
 
 
+def expect_merge(device: torch.device) -> None:
+    _merge.expect(device, *[torch.int32] * 4)
+
+
 @triton.jit
 def place_in_run(key: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     """Where each of a few keys goes, by comparing all with all."""

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernel_maps.table import ROW_ALIGNMENT, Arrangement, Table
-from spconv_gs.backends.gpu_maps.running_sums import accumulate
+from spconv_gs.backends.gpu_maps.running_sums import accumulate, expect_accumulate
 from spconv_gs.backends.gpu_maps.tiles import BatchedTable
 from spconv_gs.backends.jit.launch import Launcher, ceil_div, kernel
 
@@ -37,6 +37,14 @@ def pairs_of(table: Table) -> Pairs:
     _count(programs, (entries, places, unsorted, ends), tiles, blocks)
     _compact(programs, (unsorted, accumulate(ends), *pairs), tiles, blocks)
     return pairs
+
+
+def expect_pairs(device: torch.device) -> None:
+    """Of tables that are sorted, and of those that are not."""
+    for places in (torch.int32, None):
+        _count.expect(device, torch.int32, places, torch.int32, torch.int32)
+    expect_accumulate(device)
+    _compact.expect(device, *[torch.int32] * 5)
 
 
 @kernel

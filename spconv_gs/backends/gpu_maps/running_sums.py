@@ -1,5 +1,6 @@
 """Running sums of the counts of blocks, which tell each block where its results end."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -11,6 +12,10 @@ def accumulate(counts: Tensor) -> Tensor:
     lines, length = counts.shape
     _accumulate(lines, (counts,), length)
     return counts
+
+
+def expect_accumulate(device: torch.device) -> None:
+    _accumulate.expect(device, torch.int32)
 
 
 @kernel

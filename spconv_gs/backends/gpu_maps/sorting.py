@@ -8,7 +8,7 @@ import torch
 from kernel_maps.table import Table, View
 from spconv_gs._torch import is_capturing
 from spconv_gs.backends.base import Problem
-from spconv_gs.backends.gpu_maps.tiles import bundle_size, tiles_of
+from spconv_gs.backends.gpu_maps.tiles import bundle_size, expect_tiles, tiles_of
 
 # With so few offsets and weights, the sort costs more than the products that it saves.
 _UNSORTED_OFFSETS = 8
@@ -71,6 +71,10 @@ class SortRule(NamedTuple):
         if not (by_rows and offsets > 1 and (heavy or problem.input_dtype is torch.float32)):
             return cls(heavy)
         return cls(heavy, _SORT_WORK / (offsets * problem.groups * (weights + _GATHER_WORK)), True)
+
+    def expect(self, problem: Problem) -> None:
+        if self.heavy or self.most_rows < math.inf:
+            expect_tiles(problem.device, problem.offsets)
 
     def sorts(self, table: Table, sources: int) -> bool | None:
         """None is "not yet": a table between two levels mostly has one use, so it waits for a second.

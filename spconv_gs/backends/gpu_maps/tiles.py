@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kernel_maps.geometry import Shape
 from kernel_maps.table import ROW_ALIGNMENT, Arrangement, Table, View, Views
-from spconv_gs.backends.gpu_maps.merge_sort import merged, place_in_run
+from spconv_gs.backends.gpu_maps.merge_sort import expect_merge, merged, place_in_run
 from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS, Ends, ends_of, part_of, span_of
 from spconv_gs.backends.gpu_maps.sort_order import key_groups
 from spconv_gs.backends.jit.formulations import capped
@@ -120,6 +120,12 @@ def tiles_of(table: Table) -> tuple[Tiles, int]:
     if isinstance(table, BatchedTable):
         return table.batch.tiles(), table.first_block
     return TableBatch(table.entries, ends_of([table.pitch]), table.kernel_size).tiles(), 0
+
+
+def expect_tiles(device: torch.device, offsets: int) -> None:
+    for launch, pointers in zip((*_launchers(offsets), _schedule), (4, 6, 2), strict=True):
+        launch.expect(device, *[torch.int32] * pointers)
+    expect_merge(device)
 
 
 def addresses_in_batch(table: Table, arranged: bool) -> tuple[int, int, int]:

@@ -44,8 +44,18 @@ def with_padding(kernel: Kernel, which: Pass, problem: Problem, padded: Problem)
         result.view(blocks).copy_(out[:, :out_channels, :, :in_channels])
         return result
 
-    kernel = kernel._replace(run=wgrad if which is Pass.WEIGHT_GRADIENT else conv)
-    return kernel.noting(f"padded to {padded.in_channels} -> {padded.out_channels} channels")
+    def expect(epilogue: Epilogue | None) -> None:
+        inputs, outputs = zip(problem.seen_by(which).channels, padded.seen_by(which).channels, strict=True)
+        for before, after in (inputs, outputs if which is Pass.WEIGHT_GRADIENT else outputs[::-1]):
+            if before != after:
+                _resizer(before, after).expect(problem.device, problem.input_dtype, problem.input_dtype)
+        for term in epilogue[:3] if epilogue is not None and more_written else ():
+            if term is not None:
+                _resizer(*outputs).expect(problem.device, term.dtype, term.dtype)
+        kernel.expect(epilogue)
+
+    outer = Kernel(wgrad if which is Pass.WEIGHT_GRADIENT else conv, kernel.description, expect)
+    return outer.noting(f"padded to {padded.in_channels} -> {padded.out_channels} channels")
 
 
 def _pad(tensor: Tensor, groups: int, extra: int) -> Tensor:

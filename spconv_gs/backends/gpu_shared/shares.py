@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor, empty_like
 
 from kernel_maps.table import Table, View
-from spconv_gs.backends.base import Problem, Wgrad
-from spconv_gs.backends.gpu_maps.pairs import pairs_of
+from spconv_gs.backends.base import Epilogue, Kernel, Problem
+from spconv_gs.backends.gpu_maps.pairs import expect_pairs, pairs_of
 from spconv_gs.backends.gpu_shared.masks import below
 from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, power_of_two, stream_of
 from spconv_gs.backends.vendors import target_of
@@ -34,11 +34,13 @@ class Multiplier(NamedTuple):
     # As many as run at once.
     shares: int
     step: int
+    # Announces the launch's kernel.
+    expect: Callable[[], None]
 
 
-def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:
+def over_shares(problem: Problem, multiplier: Multiplier, description: str) -> Kernel:
     device, offsets, device_index = problem.device, problem.offsets, problem.device.index
-    multiply_at, blocks, shares, step = multiplier
+    multiply_at, blocks, shares, step, expect_multiply = multiplier
     # Every offset needs a share of its own, and spare ones to even them out.
     shares, elements = max(shares, offsets + offsets // 4), problem.groups * problem.in_channels * problem.out_channels
     vendor, _, processors, _ = target_of(device)
@@ -47,16 +49,14 @@ def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:
     sizes = {"IN_CHANNELS": problem.in_channels, "ELEMENTS": elements}
     add = Launcher(_add_shares, **sizes, BLOCK=block, SHARES=max(vendor.summed // block, 1))
     programs, adders, key = shares * blocks, offsets * ceil_div(elements, block), _division(shares, step)
-    adder = functools.cache(lambda result: add.by_address(device, torch.float32, torch.int32, result, soon=True))
-    if torch.is_grad_enabled():
-        adder(problem.weight_dtype)
+    adder = functools.cache(lambda result: add.by_address(device, torch.float32, torch.int32, result))
+    divide = _planner(power_of_two(offsets + 1))
     # Allocating like another tensor costs the host least.
     like_partials = torch.empty(1, dtype=torch.float32, device=device).expand(shares * elements)
 
     def divided(table: Table) -> tuple[Tensor, list[int]]:
         pairs = pairs_of(table)
         plan = pairs.counts.new_empty(offsets + 1)
-        divide = _planner(power_of_two(offsets + 1))
         divide(1, (pairs.counts, plan), offsets, shares, step, _LEAST_PAIRS_PER_SHARE // step)
         table.views[key] = found = plan, [part.data_ptr() for part in (*pairs, plan)]
         return found
@@ -75,7 +75,13 @@ def over_shares(problem: Problem, multiplier: Multiplier) -> Wgrad:
         adder(like.dtype)(adders, stream, sums, plan, out.data_ptr(), offsets)
         return out
 
-    return wgrad
+    def expect(_: Epilogue | None) -> None:
+        expect_pairs(device)
+        divide.expect(device, torch.int32, torch.int32)
+        expect_multiply()
+        add.expect(device, torch.float32, torch.int32, problem.weight_dtype)
+
+    return Kernel(wgrad, description, expect)
 
 
 @functools.cache

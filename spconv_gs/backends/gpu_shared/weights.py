@@ -31,9 +31,7 @@ def preparer(
     device, dtype, _, _, offsets, groups, in_channels, out_channels, precision = problem
     parts = PARTS.get(precision, 1)
     part_dtype = dtype if parts == 1 else torch.bfloat16
-    launch = _launcher(parts, transposed, interleaved).by_address(
-        device, dtype, part_dtype, soon=torch.is_grad_enabled()
-    )
+    launch = _launcher(parts, transposed, interleaved).by_address(device, dtype, part_dtype)
     programs = groups * offsets * ceil_div(out_channels, _BLOCK) * ceil_div(in_channels, _BLOCK)
     sizes = (groups, offsets, in_channels // 4, out_channels // 4)
     if interleaved:
@@ -47,6 +45,11 @@ def preparer(
         return prepared
 
     return prepare, part_dtype
+
+
+def expect_preparer(problem: Problem, transposed: bool, interleaved: bool = False) -> None:
+    parts, dtype = PARTS.get(problem.precision, 1), problem.input_dtype
+    _launcher(parts, transposed, interleaved).expect(problem.device, dtype, dtype if parts == 1 else torch.bfloat16)
 
 
 @functools.cache

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from triton._C import libtriton
-from triton.backends.compiler import GPUTarget
 
 from spconv_gs.backends.jit import cache, expected, releases, triton_cache
+from spconv_gs.backends.jit.compiler import Source, code_of
+from spconv_gs.backends.jit.worker import Worker
 from spconv_gs.backends.launcher import ABSENT, Binary
 
 # Part of each file's name, so that another layout of the files never reads these.
@@ -45,29 +46,31 @@ class Variant(NamedTuple):
 
     def binary(self) -> Binary:
         if not _is_compiled(name := self._file_name()):
-            expected.compile_all(functools.partial(self._fetched, name))
+            self.expect()
+            expected.compile_all()
         return self._fetched(name)
 
     def expect(self) -> None:
         """Have it compiled along with the next kernel that a launch waits for."""
         if not _is_compiled(name := self._file_name()):
-            expected.add(functools.partial(self._fetched, name))
+            seconds = 0.3 + self.constants.get("BM", 0) * self.constants.get("BN", 0) / 128**2
+            expected.add(name, expected.Job(functools.partial(self._fetched, name), seconds))
 
     def compiled(self) -> Any:
-        """Triton's own result, with every stage. Its JIT entry would give the same for aligned pointers."""
+        """Triton's own result, with every stage."""
+        return self._as_source().compiled()
+
+    def described(self, compiled: Any) -> Binary:
+        return Binary(*code_of(compiled), self._arguments())
+
+    def _as_source(self) -> Source:
         types = self._types()
         given = {name: kind for name, kind in types.items() if kind != "constexpr"}
         absent = {name: None for name in types if name not in given}
-        source = releases.source_of(self.function, given, absent | self.constants)
-        target = GPUTarget("cuda", int(self.architecture.removeprefix("sm_")), 32)
-        return triton.compile(source, target, self.options | {"debug": releases.is_debugging()})
+        return Source(self.function, given, absent | self.constants, self.options, self.architecture)
 
-    def described(self, compiled: Any) -> Binary:
-        facts = compiled.metadata
-        if releases.scratch_of(compiled):
-            raise RuntimeError(f"the kernel {facts.name} needs scratch memory, which the launcher does not give")
-        arguments = "".join("P" if kind.startswith("*") else _CODES[kind] for kind in self._types().values())
-        return Binary(compiled.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared, arguments)
+    def _arguments(self) -> str:
+        return "".join("P" if kind.startswith("*") else _CODES[kind] for kind in self._types().values())
 
     def _types(self) -> dict[str, str]:
         """Of a launch's arguments, as Triton writes them. An absent pointer is a constant."""
@@ -84,22 +87,28 @@ class Variant(NamedTuple):
         digest = hashlib.sha256(repr((_FORMAT, releases.key_of(self.function), self[1:], compiler, settings)).encode())
         return f"{self.function.__name__}-{self.architecture}-{digest.hexdigest()[:20]}.cubin"
 
-    def _fetched(self, name: str) -> Binary:
+    def _fetched(self, name: str, worker: Worker | None = None) -> Binary:
         if name not in _found:
+            write = functools.partial(self._write, worker)
             try:
                 cache.prepare(cache.cache_folder())
-                _found[name] = _read(cache.made_once(_path_of(name), self._write, 0o755))
+                _found[name] = _read(cache.made_once(_path_of(name), write, 0o755))
             except OSError as error:
                 with tempfile.TemporaryDirectory() as folder:
-                    self._write(path := Path(folder, name))
+                    write(path := Path(folder, name))
                     _found[name] = _read(path)
                 _warn_once(cache.cache_folder(), error)
         return _found[name]
 
-    def _write(self, path: Path) -> None:
+    def _write(self, worker: Worker | None, path: Path) -> None:
         """The cubin, which NVIDIA's tools still read, and then its description as one line of JSON."""
-        with triton_cache.guarded(path.parent):
-            description = self.described(self.compiled())._asdict()
+        if worker is None:
+            with triton_cache.guarded(path.parent):
+                binary = self.described(self.compiled())
+        else:
+            code: tuple[bytes, str, int, int] = worker.compile(self._as_source().pickled(), path.parent)
+            binary = Binary(*code, self._arguments())
+        description = binary._asdict()
         path.write_bytes(description.pop("cubin") + b"\n" + json.dumps(description).encode())
 
 

@@ -109,18 +109,19 @@ class Launcher:
             launch = self._launches[key] = self._on_gpu(pointers[0].device, key[1:])
         launch(programs, stream_of(index), *[None if each is None else each.data_ptr() for each in pointers], *numbers)
 
-    def by_address(self, device: torch.device, *dtypes: torch.dtype | None, soon: bool = False) -> Callable[..., None]:
+    def by_address(self, device: torch.device, *dtypes: torch.dtype | None) -> Callable[..., None]:
         """A cheaper `launch(programs, stream, *addresses, *numbers)`, for pointers of these dtypes.
 
-        The stream comes from `stream_of`. The caller keeps the tensors alive until the launch. A kernel that is
-        needed `soon` compiles together with others.
+        The stream comes from `stream_of`. The caller keeps the tensors alive until the launch.
         """
         if _THROUGH_JIT:
             return self.by_tensors(device, dtypes)
-        # ROCm's compiler is not known to bear threads.
-        if soon and NVIDIA:
-            self.variant(target_of(device), dtypes).expect()
         return self._on_gpu(device, dtypes)
+
+    def expect(self, device: torch.device, *dtypes: torch.dtype | None) -> None:
+        """A launch with pointers of these dtypes will follow, so its kernel may compile together with others."""
+        if NVIDIA:
+            self.variant(target_of(device), dtypes).expect()
 
     def by_tensors(self, device: torch.device, dtypes: _Dtypes) -> Callable[..., None]:
         """What `by_address` gives where a launch needs tensors."""

@@ -34,6 +34,13 @@ def offer_cache_manager(manager: type) -> None:
         vars(tritons_cache)["__cache_cls"] = manager
 
 
+def skip_hash_of_triton() -> None:
+    """For a process whose cache is a scratch folder. Hashing Triton's library takes as long as a kernel to compile."""
+    for module in (tritons_cache, triton.compiler.compiler):
+        if hasattr(module, "triton_key"):
+            module.triton_key = str
+
+
 def key_of(function: Any) -> str:
     """Of its source and its helpers'. Older releases leave out the global constants that they read."""
     key, read = function.cache_key, function.used_global_vals.items()

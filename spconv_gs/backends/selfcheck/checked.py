@@ -10,7 +10,7 @@ from spconv_gs.backends.base import Backend, Kernel, Pass, Precision, Problem
 from spconv_gs.backends.composite import Composite
 from spconv_gs.backends.reference import Reference
 from spconv_gs.backends.selfcheck.probes import Probe
-from spconv_gs.backends.selfcheck.verdicts import fault_of
+from spconv_gs.backends.selfcheck.verdicts import expect_check, fault_of
 from spconv_gs.backends.vendors import target_of
 
 
@@ -45,6 +45,12 @@ class Checked(Composite):
         """It tells of every family that inference uses."""
         names = {self._for(family).name for family in ("map", "convolution", "channelwise")}
         return " and ".join(sorted(names, reverse=True))
+
+    def ahead(self) -> Backend:
+        for family in ("map", "convolution"):
+            if (family, self._probe.precision) not in self._chosen:
+                expect_check(family, self._probe)
+        return self._probe.backend
 
     def kernel(self, problem: Problem, which: Pass) -> Kernel:
         backend = self._for("channelwise") if problem.depthwise else self._for("convolution", problem.precision)

@@ -10,9 +10,26 @@ from kernel_maps.geometry import Geometry
 from kernel_maps.sites import owned_coords
 from kernel_maps.sorted_sites import SortedSites
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Activation, Backend, Epilogue, Gemm, NormProblem, Plan, Precision, Problem, Running
+from spconv_gs.backends.base import (
+    Activation,
+    Backend,
+    Epilogue,
+    Gemm,
+    MapProblem,
+    NormProblem,
+    Pass,
+    Plan,
+    Precision,
+    Problem,
+    Running,
+)
 
-_CUBE = Geometry.of("submanifold", 3, 3)
+_CUBE, _HALVING = Geometry.of("submanifold", 3, 3), Geometry.of("regular", 3, 2, 2)
+# The groups, the channels within one, and the window. For convolutions, a first layer with a large window, and one
+# whose channels take several tiles and leave the last part full.
+_Layer = tuple[int, int, int, Geometry]
+_CONVOLUTIONS = (1, 4, 16, Geometry.of("submanifold", 3, (1, 5, 7))), (1, 72, 80, _CUBE)
+_DEPTHWISE = (24, 1, 1, _CUBE)
 _RELU = Activation("relu")
 _EPS, _MOMENTUM = 1e-5, 0.1
 
@@ -39,16 +56,37 @@ def _coords() -> Tensor:
 
 
 def _maps(probe: Probe) -> list[Tensor]:
-    sites, halving = probe.backend.sites.index(_coords().to(probe.device), None, None), Geometry.of("regular", 3, 2, 2)
-    coarse = sites.generate(halving, None)
-    tables = sites.search(sites, _CUBE, True), sites.search(coarse, halving, True), coarse.search(sites, halving, False)
+    sites = probe.backend.sites.index(_coords().to(probe.device), None, None)
+    coarse = sites.generate(_HALVING, None)
+    tables = (
+        sites.search(sites, _CUBE, True),
+        sites.search(coarse, _HALVING, True),
+        coarse.search(sites, _HALVING, False),
+    )
     return [coarse.coords, *(table.entries for table in tables)]
 
 
-def _layer(probe: Probe, groups: int, in_channels: int, out_channels: int, window: Geometry = _CUBE) -> list[Tensor]:
-    table = probe.table(window)
-    sizes = (table.offsets, groups, in_channels, out_channels)
-    plan = Plan(probe.backend, Problem.uniform(probe.device, probe.dtype, *sizes, probe.precision))
+def _expect_maps(probe: Probe) -> None:
+    for geometry, reverse, generates in [(_CUBE, False, None), (_HALVING, False, _HALVING), (_HALVING, True, None)]:
+        probe.backend.expect_map(MapProblem(probe.device, torch.int32, geometry, reverse, generates))
+
+
+def _plan(probe: Probe, layer: _Layer) -> Plan:
+    return Plan(
+        probe.backend, Problem.uniform(probe.device, probe.dtype, layer[3].offsets, *layer[:3], probe.precision)
+    )
+
+
+def _expect_layers(probe: Probe, *layers: _Layer) -> None:
+    term = torch.empty(0, dtype=probe.dtype, device="cpu")
+    for layer in layers:
+        for which, kernel in _plan(probe, layer).kernels.items():
+            kernel.expect(Epilogue(None, term, term, _RELU) if which is Pass.FORWARD else None)
+
+
+def _layer(probe: Probe, layer: _Layer) -> list[Tensor]:
+    groups, in_channels, out_channels, window = layer
+    table, plan = probe.table(window), _plan(probe, layer)
     x, gradient = (
         probe.random(table.rows, groups * in_channels, seed=1),
         probe.random(table.rows, groups * out_channels, seed=2),
@@ -65,8 +103,7 @@ def _layer(probe: Probe, groups: int, in_channels: int, out_channels: int, windo
 
 
 def _convolution(probe: Probe) -> list[Tensor]:
-    """A first layer with a large window, and one whose channels take several tiles and leave the last part full."""
-    return [*_layer(probe, 1, 4, 16, Geometry.of("submanifold", 3, (1, 5, 7))), *_layer(probe, 1, 72, 80)]
+    return [result for layer in _CONVOLUTIONS for result in _layer(probe, layer)]
 
 
 def _channelwise(probe: Probe) -> list[Tensor]:
@@ -74,7 +111,7 @@ def _channelwise(probe: Probe) -> list[Tensor]:
     x = probe.random(table.rows, 24, seed=1)
     peaks, winners = backend.max_pool(x, table)
     pools = [backend.sum_pool(x, table, None), peaks, winners, backend.max_pool_gradient(x, table, winners, None)]
-    return [*pools, *_layer(probe, 24, 1, 1)]
+    return [*pools, *_layer(probe, _DEPTHWISE)]
 
 
 def _norm(probe: Probe) -> list[Tensor]:
@@ -91,6 +128,8 @@ def _norm(probe: Probe) -> list[Tensor]:
         backward = torch.ops.aten.native_batch_norm_backward
         gradients = backward(gradient, x, weight, None, None, *moments, True, _EPS, [True] * 3)
     else:
+        for is_backward in (False, True):
+            kernels.expect(False, is_backward)
         out, *moments = kernels.forward(x, weight, bias, None, Running(mean, variance, batches, _MOMENTUM), _EPS)
         gradients = kernels.backward([gradient, x, *moments, weight, bias, None, None], _EPS, False, False)[:3]
     return [out, mean, variance, *gradients]
@@ -111,4 +150,10 @@ FAMILIES: dict[str, Callable[[Probe], list[Tensor]]] = {
     "channelwise": _channelwise,
     "norm": _norm,
     "gs_gemm": _gs_gemm,
+}
+# Each announces kernels that its family's probe will launch.
+EXPECTED: dict[str, Callable[[Probe], None]] = {
+    "map": _expect_maps,
+    "convolution": lambda probe: _expect_layers(probe, *_CONVOLUTIONS),
+    "channelwise": lambda probe: _expect_layers(probe, _DEPTHWISE),
 }

@@ -4,15 +4,17 @@ import contextlib
 import functools
 import hashlib
 import json
+import os
 from pathlib import Path
 
 import torch
 
 from spconv_gs._torch import no_dispatch_modes
+from spconv_gs.backends.jit import expected
 from spconv_gs.backends.jit.build import code_in, sources_of
 from spconv_gs.backends.jit.cache import cache_folder, is_trusted, prepare
 from spconv_gs.backends.reference import Reference
-from spconv_gs.backends.selfcheck.probes import FAMILIES, Probe
+from spconv_gs.backends.selfcheck.probes import EXPECTED, FAMILIES, Probe
 from spconv_gs.backends.vendors import target_of
 
 # The largest error, as a share of the largest value: a few roundings of the result.
@@ -44,6 +46,12 @@ def fault_of(family: str, probe: Probe) -> str | None:
     return fault
 
 
+def expect_check(family: str, probe: Probe) -> None:
+    """Announces the kernels that `fault_of` would launch."""
+    if family in EXPECTED and not os.path.exists(_path_of(family, probe)):
+        EXPECTED[family](probe)
+
+
 def _prepare_for(path: Path) -> None:
     prepare(cache_folder())
     prepare(path.parent, 0o755)
@@ -51,6 +59,8 @@ def _prepare_for(path: Path) -> None:
 
 def _mismatch(family: str, probe: Probe) -> str | None:
     with contextlib.ExitStack() as stack:
+        expect_check(family, probe)
+        stack.enter_context(expected.predicted())
         # It runs in the middle of the caller's first layer, whose settings must not reach it.
         for context in (no_dispatch_modes(), torch.no_grad(), torch.device("cpu")):
             stack.enter_context(context)

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Backend, Gemm, Kernel, Norm, NormProblem, Pass, Problem
-from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
+from spconv_gs.backends.base import Backend, Gemm, Kernel, MapProblem, Norm, NormProblem, Pass, Problem
+from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites, expect_map
 from spconv_gs.backends.gpu_shared.padding import check_weights, with_padding
 from spconv_gs.backends.jit import releases, triton_cache
 from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED
@@ -59,6 +59,9 @@ class Triton(Backend):
             dataflow = conv.fused if self.dataflow == "fused" else conv.per_offset
             kernel = dataflow(padded.seen_by(which), which is Pass.INPUT_GRADIENT)
         return with_padding(kernel, which, problem, padded)
+
+    def expect_map(self, problem: MapProblem) -> None:
+        expect_map(problem)
 
     def plan_norm(self, problem: NormProblem) -> Norm:
         return TritonNorm(problem)

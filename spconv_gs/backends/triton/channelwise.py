@@ -27,7 +27,13 @@ def depthwise(problem: Problem) -> Kernel:
         by_offset = weight.reshape(-1, table.offsets).T
         return weighted_sum(features, table, aligned(by_offset.flip(0) if mirrored else by_offset), None, epilogue)
 
-    return Kernel(conv, described(_weighted_sum, problem, channelwise_tile(problem.groups)))
+    def expect(epilogue: Epilogue | None) -> None:
+        dtype, epilogue = problem.input_dtype, epilogue or Epilogue()
+        terms = [None if term is None else term.dtype for term in epilogue[:3]]
+        launch = _launcher(_weighted_sum, problem.groups, **constants_of(epilogue.activation))
+        launch.expect(problem.device, dtype, torch.int32, None, dtype, dtype, None, *terms)
+
+    return Kernel(conv, described(_weighted_sum, problem, channelwise_tile(problem.groups)), expect)
 
 
 def weighted_sum(

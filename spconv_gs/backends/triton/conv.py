@@ -13,7 +13,7 @@ from spconv_gs.backends.gpu_maps.pairs import pairs_of
 from spconv_gs.backends.gpu_maps.sorting import SortRule, is_narrow
 from spconv_gs.backends.gpu_maps.tiles import address_of_entries, bundle_size, tiles_of
 from spconv_gs.backends.gpu_shared.products import PARTS
-from spconv_gs.backends.gpu_shared.weights import needs_preparing, preparer
+from spconv_gs.backends.gpu_shared.weights import expect_preparer, needs_preparing, preparer
 from spconv_gs.backends.jit.launch import Launcher, addresses_of, aligned, ceil_div, stream_of
 from spconv_gs.backends.triton import conv_kernels, targets
 from spconv_gs.backends.triton.activations import constants_of
@@ -32,15 +32,28 @@ def fused(problem: Problem, transposed: bool) -> Kernel:
     function, constants, prepare, weight_dtype = conv_kernels.narrow_conv, {}, None, dtype
     if not narrow:
         if needs_preparing(problem, transposed):
-            (prepare, weight_dtype), transposed = preparer(problem, transposed), False
+            prepare, weight_dtype = preparer(problem, transposed)
         function = conv_kernels.fused_conv
-        constants = {"GROUPS": groups, "TRANSPOSED": transposed, "BUNDLE": bundle_size(offsets), "TAIL": tile.tail}
+        as_transposed = transposed and prepare is None
+        constants = {"GROUPS": groups, "TRANSPOSED": as_transposed, "BUNDLE": bundle_size(offsets), "TAIL": tile.tail}
+
+    def bound(activation: Activation | None) -> Launcher:
+        return bind(function, problem, tile, **constants, **constants_of(activation))
+
+    def pointers(*terms: torch.dtype | None) -> tuple[torch.dtype | None, ...]:
+        return dtype, weight_dtype, dtype, *terms, *[torch.int32] * (1 if narrow else 3)
 
     @functools.cache
     def launcher(activation: Activation | None, *terms: torch.dtype | None) -> Callable[..., None]:
-        pointers = (dtype, weight_dtype, dtype, *terms, *[torch.int32] * (1 if narrow else 3))
-        bound = bind(function, problem, tile, **constants, **constants_of(activation))
-        return bound.by_address(device, *pointers, soon=torch.is_grad_enabled())
+        return bound(activation).by_address(device, *pointers(*terms))
+
+    def expect(epilogue: Epilogue | None) -> None:
+        terms, activation = (epilogue or Epilogue())[:3], epilogue and epilogue.activation
+        bound(activation).expect(device, *pointers(*(None if term is None else term.dtype for term in terms)))
+        if prepare is not None:
+            expect_preparer(problem, transposed)
+        if not narrow:
+            rule.expect(problem)
 
     def arguments_for(table: Table, sources: int) -> _Arguments:
         sizes = (table.rows, table.pitch // tile_rows, offsets)
@@ -86,7 +99,7 @@ def fused(problem: Problem, transposed: bool) -> Kernel:
         launch(programs, stream, at_features, at_weight, out.data_ptr(), *at_terms, *arguments)
         return out
 
-    return Kernel(conv, described(function, problem, tile))
+    return Kernel(conv, described(function, problem, tile), expect)
 
 
 @functools.cache

@@ -34,19 +34,20 @@ class TritonNorm(Norm):
         merged = {"CHANNELS": channels, "SHARES": power_of_two(self._most_shares), "BN": _MERGED_CHANNELS}
         activated = tiled | constants_of(activation)
         terms = (*((_SUMS, _SUMS) if batch_statistics else running[:2]), weight, bias)
-        sums, training = _SUMS if batch_statistics else None, torch.is_grad_enabled()
+        sums = _SUMS if batch_statistics else None
+        self._announcers: dict[Callable[..., None], Callable[[], None]] = {}
 
         def bound(function: Any, constants: dict[str, Any], *dtypes: Any) -> Callable[..., None]:
-            return Launcher(function, tile.warps, **constants).by_address(device, *dtypes, soon=training)
+            launcher = Launcher(function, tile.warps, **constants)
+            launch = launcher.by_address(device, *dtypes)
+            self._announcers[launch] = functools.partial(launcher.expect, device, *dtypes)
+            return launch
 
         def optional(*absent: bool) -> list[torch.dtype | None]:
             return [None if each else dtype for each in absent]
 
         @functools.cache
         def normaliser(no_residual: bool) -> Callable[..., None]:
-            if training:
-                keeps_residual, keeps_out = (False, False) if no_residual else problem.kept(True, True)
-                differentiators(not keeps_residual, not keeps_out, not no_residual)
             return bound(kernels.normalise, activated, dtype, *terms, *optional(no_residual), dtype, count)
 
         @functools.cache
@@ -73,6 +74,16 @@ class TritonNorm(Norm):
             kernels.merge_moments, merged | {"BM": tile.m}, _SUMS, _SUMS, _SUMS, *running, count
         )
         self._merge_gradients = bound(kernels.merge_gradients, merged, _SUMS, _SUMS, _SUMS)
+
+    def expect(self, with_residual: bool, backward: bool) -> None:
+        if backward:
+            residual, out = self.problem.kept(True, True) if with_residual else (None, None)
+            launches = [*self._differentiators(not residual, not out, with_residual), self._merge_gradients]
+        else:
+            moments = [self._partial_moments, self._merge_moments] * self.problem.batch_statistics
+            launches = [*moments, self._normaliser(not with_residual)]
+        for launch in launches:
+            self._announcers[launch]()
 
     def forward(
         self,

@@ -1,5 +1,7 @@
 """The weight gradient's products: each program sums one block of the weight over one share of the pairs."""
 
+import functools
+
 import torch
 import triton.language as tl
 
@@ -27,11 +29,12 @@ def plan_wgrad(problem: Problem) -> Kernel:
         multiply = bind(_partial_sums, problem, tile, GROUPS=groups, TAIL=tile.tail)
         blocks = groups * ceil_div(out_channels, tile.m) * ceil_div(in_channels, tile.columns)
     pointers = (dtype, dtype, torch.float32, *[torch.int32] * 4)
-    launch = multiply.by_address(problem.device, *pointers, soon=torch.is_grad_enabled())
+    launch = multiply.by_address(problem.device, *pointers)
+    expect = functools.partial(multiply.expect, problem.device, *pointers)
     # With little more than a share for each offset, the heaviest would run long after the rest.
     rounds = ceil_div(3 * problem.offsets * blocks, 2 * programs) if problem.precision in PARTS else 1
-    run = over_shares(problem, Multiplier(launch, blocks, rounds * programs // blocks, tile.k))
-    return Kernel(run, described(multiply.function, problem, tile))
+    multiplier = Multiplier(launch, blocks, rounds * programs // blocks, tile.k, expect)
+    return over_shares(problem, multiplier, described(multiply.function, problem, tile))
 
 
 @kernel

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from kernel_maps.geometry import MAX_OFFSETS, PerAxis
 from spconv_gs._torch import parameters
-from spconv_gs.compat.minkowski.kernels import KernelGenerator, between
+from spconv_gs.compat.minkowski.kernels import KernelGenerator, between, cells_of, geometry_of
 from spconv_gs.compat.minkowski.modes import ConvolutionMode
 from spconv_gs.compat.minkowski.tensor import SparseTensor, check_tensor
 from spconv_gs.compat.minkowski.windowed import Onto, Windowed
 from spconv_gs.functional.conv import conv, pointwise
+from spconv_gs.nn.upcoming import Upcoming
 
 
 class Convolution(Windowed):
@@ -70,6 +71,17 @@ class Convolution(Windowed):
         start, end = (coarse.grid, grid) if self.is_transpose else (grid, coarse.grid)
         onto = None if geometry.kind == "submanifold" else end
         return input._on(target, conv(input._F, start, weight, bias, geometry, groups, self.is_transpose, onto)[0])
+
+    def _announce(self, upcoming: Upcoming) -> None:
+        """For voxels whose unit is their stride, as it is unless the program has given them another."""
+        if self.use_mm:
+            return
+        window, ones, expands = self.kernel_generator.window(), (1,) * self.dimension, False
+        geometry = window.submanifold
+        if geometry is None or self.is_transpose or (expands := self.kernel_generator.expand_coordinates):
+            geometry = geometry_of("regular", window, ones, window.stride, ones)
+        channels, generates = (self.in_channels, self.out_channels), None if expands else cells_of(window.stride, ones)
+        upcoming.convolution(self, geometry, channels, self._groups, self.is_transpose, generates)
 
     def extra_repr(self) -> str:
         return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"

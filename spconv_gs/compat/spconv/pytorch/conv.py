@@ -19,6 +19,7 @@ from spconv_gs.functional.conv import conv, pointwise
 from spconv_gs.grid import Grid
 from spconv_gs.nn.conv import initialise, weight_shape
 from spconv_gs.nn.layouts import MarksLayout
+from spconv_gs.nn.upcoming import Upcoming
 
 
 class SparseConvolution(MarksLayout, WindowedModule):
@@ -99,6 +100,13 @@ class SparseConvolution(MarksLayout, WindowedModule):
                     output.indice_dict = keys_on(voxels, input.indice_dict)
                     self._keyed(output, voxels, grid)
         return output if add_input is None else output + add_input
+
+    def _announce(self, upcoming: Upcoming) -> None:
+        windowed = (each for each in upcoming.modules if isinstance(each, WindowedModule) and not each.subm)
+        keyed = (each for each in windowed if each.indice_key == self.indice_key and not getattr(each, "inverse", 0))
+        if not self.conv1x1 and (first := next(keyed, None) if self.inverse else self) is not None:
+            channels = self.in_channels, self.out_channels
+            upcoming.convolution(self, first._geometry, channels, self.groups, self.inverse)
 
     def _undone(self, x: SparseConvTensor, grid: Grid, weight: Tensor, bias: Tensor | None) -> SparseConvTensor:
         partner = self._partner(x, grid)

@@ -84,6 +84,7 @@ const char* sg_offset_conv(const SgLayer* layer, const SgPairs* pairs, const SgO
 // `out` is the weight's gradient in fp32. `scratch` holds `shares * out_channels * in_channels` floats.
 const char* sg_offset_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgOperands* operands, int32_t shares);
 
+// A library takes transposed layers if SG_TRANSPOSED, activations beyond SG_RELU if SG_ANY_ACTIVATION, or else neither.
 // A transposed layer's epilogue, if any, has a residual and no activation. In fp32 no layer is transposed, and the
 // weight is split as split_sums.cuh says, with its inputs filled up with zeros to a multiple of 32. `scratch` may hold
 // anything. With more than one share it needs this many bytes for each thread block.

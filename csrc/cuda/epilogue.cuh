@@ -157,13 +157,13 @@ __device__ inline void finish_chunk(Sums<N>& sums, int chunk, const int (&rows)[
 }
 
 // Calls `finish` with the least form that covers the epilogue, as an integral constant. An input gradient has
-// none, or else a residual.
+// none, or else a residual. The last form is most of a kernel's code, so it has a library of its own.
 template <bool kForward, class Finish>
 __device__ inline void in_least_form(const Epilogue& epilogue, Finish finish) {
-  if (!epilogue.given)
-    finish(std::integral_constant<Form, kPlain>());
-  else if (kForward && epilogue.activation > SG_RELU)
+  if constexpr (SG_ANY_ACTIVATION)
     finish(std::integral_constant<Form, kAnyActivation>());
+  else if (!epilogue.given)
+    finish(std::integral_constant<Form, kPlain>());
   else if (!kForward || epilogue.residual)
     finish(std::integral_constant<Form, kResidual>());
   else

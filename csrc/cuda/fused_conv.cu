@@ -125,6 +125,8 @@ const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const 
   if (layer->transposed && epilogue && (!epilogue->residual || epilogue->activation))
     return "the input gradient's epilogue has a residual and no activation";
   if (bool(layer->transposed) != SG_TRANSPOSED) return "this library was built for the other direction";
+  if ((epilogue && epilogue->activation > SG_RELU) != SG_ANY_ACTIVATION)
+    return "this library was built for other activations";
   if (sharing->shares < 1 || sharing->shares > kMostShares) return "the number of shares is out of range";
   const OnDevice on(layer->device);
   if (on.error) return message_of(on.error);

@@ -265,7 +265,7 @@ def test_every_epilogue(library):
 def test_groups_and_blocks_of_columns_divide_the_processors(library, processors, groups, shares):
     problem = Problem.uniform(DEVICE, HALF, 3, groups, 8, 256)
     with pretending(vendors.Target(vendors.HOPPER, "sm_90", processors)):
-        launch = fused._Launch.of(problem, shapes.Shape(128, 128), False)
+        launch = fused._Launch.of(problem, shapes.Shape(128, 128), None)
     assert unpacked("SgSharing", launch.sharing).shares == shares
     assert launch.scratch_size == (shares > 1) * shares * groups * 2 * SCRATCH
 
@@ -287,8 +287,10 @@ def passes_of(layer):
 
 def test_each_pass_asks_for_its_own_library_at_its_first_call(library):
     layer, shape = Layer(table_of(40, (1, 3)), 72, 72), shapes.Shape(256, 96)
-    units = [("fused_conv", shape, False), ("fused_conv", shape, True), ("fused_wgrad", shapes.Shape(128, 96), False)]
-    for call, unit in zip(passes_of(layer), units, strict=True):
+    units = [("fused_conv", shape, variant) for variant in ("any_activation", None, "transposed")]
+    units.append(("fused_wgrad", shapes.Shape(128, 96), None))
+    activated = ("conv", layer.x, layer.weight, layer.table, False, Epilogue(activation=Activation("silu")))
+    for call, unit in zip([activated, *passes_of(layer)], units, strict=True):
         assert not library.units
         layer.check(*call)
         assert set(library.units) == {unit}

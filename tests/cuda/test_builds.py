@@ -86,7 +86,7 @@ def test_hoppers_kernels_hold_wgmma_and_spill_nothing(dtype):
 def test_only_hopper_gets_the_fused_kernels(monkeypatch):
     monkeypatch.setattr(libraries, "built", lambda wanted: [library.label for library in wanted])
     fused = [label for label in prebuild.build(["sm_80", "9.0", "sm_120"], [HALF, torch.float32]) if "fused" in label]
-    assert [label.split("-")[2:4] for label in fused] == [["sm_90a", "float16"]] * 14 + [["sm_90a", "float32"]] * 2
+    assert [label.split("-")[2:4] for label in fused] == [["sm_90a", "float16"]] * 19 + [["sm_90a", "float32"]] * 4
 
 
 def test_the_packed_structs_match_the_header():

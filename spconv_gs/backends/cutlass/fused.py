@@ -1,5 +1,6 @@
 """The fused dataflow on Hopper."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from kernel_maps.table import Table, View
 from spconv_gs._torch import current_stream, is_capturing
 from spconv_gs.backends.base import Epilogue, Kernel, Problem
 from spconv_gs.backends.cutlass import abi, libraries, shapes
-from spconv_gs.backends.cutlass.libraries import Unit, function_of
+from spconv_gs.backends.cutlass.libraries import Unit, Variant, function_of
 from spconv_gs.backends.gpu_maps.sorting import SortRule
 from spconv_gs.backends.gpu_maps.tiles import addresses_in_batch, bundle_size
 from spconv_gs.backends.gpu_shared.shares import Multiplier, over_shares
@@ -36,8 +37,8 @@ class _Launch(NamedTuple):
     scratch_size: int
 
     @classmethod
-    def of(cls, problem: Problem, shape: shapes.Shape, transposed: bool) -> "_Launch":
-        device, dtype, unit = problem.device, problem.input_dtype, Unit("fused_conv", shape, transposed)
+    def of(cls, problem: Problem, shape: shapes.Shape, variant: Variant) -> "_Launch":
+        device, dtype, unit = problem.device, problem.input_dtype, Unit("fused_conv", shape, variant)
         library, (shares, blocks) = libraries.library(unit, dtype, device), _shares_and_blocks(problem, shape)
         scratch_size = library.sg_fused_scratch() * shares * blocks if shares > 1 else 0
         sharing = abi.sharing(shares, shapes.LEAST_STEPS, shapes.FINISH_STEPS)
@@ -49,7 +50,7 @@ def _shares_and_blocks(problem: Problem, shape: shapes.Shape) -> tuple[int, int]
     return min(max(target_of(problem.device).processors // blocks, 1), _MOST_SHARES), blocks
 
 
-def conv(problem: Problem, transposed: bool, instead: Instead) -> Kernel:
+def conv(problem: Problem, transposed: bool, instead: Instead, any_activation: bool = False) -> Kernel:
     device, dtype, index = problem.device, problem.input_dtype, problem.device.index
     channels, bundle = problem.groups * problem.out_channels, bundle_size(problem.offsets)
     large, small = shapes.conv_shapes(problem)
@@ -59,14 +60,19 @@ def conv(problem: Problem, transposed: bool, instead: Instead) -> Kernel:
     layer, key = abi.layer(problem, as_transposed), _SETTLED[rule.heavy]
     # With so many rows, three in four shares have a tile.
     many = _shares_and_blocks(problem, large)[0] * large.rows * 3 // 4
+    variant: Variant = "transposed" if as_transposed else "any_activation" if any_activation else None
+    # Activations beyond ReLU have libraries of their own.
+    activated = None if variant else functools.cache(lambda: conv(problem, transposed, instead, True))
     # The first call settles what runs: both launches, or else the substitute.
     for_many: Any = None
     for_few: Any = None
     substitute: Kernel | None = None
 
-    def expect(_: Epilogue | None) -> None:
+    def expect(epilogue: Epilogue | None) -> None:
+        if epilogue and activated and epilogue.activation and epilogue.activation.name != "relu":
+            return activated().expect(None)
         for shape in (large, small):
-            libraries.expect(Unit("fused_conv", shape, as_transposed), dtype, device)
+            libraries.expect(Unit("fused_conv", shape, variant), dtype, device)
         rule.expect(problem)
         if prepare is not None:
             expect_preparer(problem, transposed, interleaved=True)
@@ -76,12 +82,14 @@ def conv(problem: Problem, transposed: bool, instead: Instead) -> Kernel:
         if substitute is None:
             try:
                 expect(None)
-                for_few, for_many = (_Launch.of(problem, shape, as_transposed) for shape in (small, large))
+                for_few, for_many = (_Launch.of(problem, shape, variant) for shape in (small, large))
             except BuildError as error:
                 substitute = instead(error)
         return (run if substitute is None else substitute.run)(*operands)
 
     def run(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
+        if epilogue is not None and activated and epilogue.activation and epilogue.activation.name != "relu":
+            return activated().run(features, weight, table, mirrored, epilogue)
         if for_many is None:
             return first(features, weight, table, mirrored, epilogue)
         at_features, at_weight = features.data_ptr(), weight.data_ptr()

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -31,12 +31,17 @@ _FLAGS = [
 ]
 
 
+# A convolution that is not a forward pass with at most a ReLU.
+Variant = Literal["transposed", "any_activation"] | None
+_VARIANTS: tuple[Variant, ...] = (None, "transposed", "any_activation")
+
+
 class Unit(NamedTuple):
-    """A source, which defines the function `sg_<source>`, and for Hopper's kernels a tile and a direction."""
+    """A source, which defines the function `sg_<source>`, and for Hopper's kernels a tile and a variant."""
 
     source: str
     shape: Shape | None = None
-    transposed: bool = False
+    variant: Variant = None
 
     @property
     def size(self) -> float:
@@ -45,7 +50,7 @@ class Unit(NamedTuple):
 
 FAMILIES = {
     "fused": (
-        *(Unit("fused_conv", shape, transposed) for transposed in (False, True) for shape in shapes.CONV),
+        *(Unit("fused_conv", shape, variant) for variant in _VARIANTS for shape in shapes.CONV),
         *(Unit("fused_wgrad", shape) for shape in shapes.WGRAD),
     ),
     "per_offset": (Unit("offset_conv"), Unit("offset_wgrad")),
@@ -67,19 +72,20 @@ def exists(family: str, architecture: str) -> bool:
 
 def units_of(family: str, dtype: torch.dtype) -> tuple[Unit, ...]:
     if family == "fused" and dtype is torch.float32:
-        return tuple(Unit("fused_conv", shape) for shape in shapes.SPLIT_CONV)
+        return tuple(Unit("fused_conv", shape, variant) for variant in _VARIANTS[::2] for shape in shapes.SPLIT_CONV)
     return FAMILIES[family]
 
 
 def library_of(unit: Unit, dtype: torch.dtype, architecture: str) -> build.Library:
     nvcc, headers, version = toolchain.find()
-    element, (source, shape, transposed) = str(dtype).removeprefix("torch."), unit
+    element, (source, shape, variant) = str(dtype).removeprefix("torch."), unit
     flags = [*_FLAGS, f"-I{headers}", f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}"]
     # The nvcc of NVIDIA's wheels does not look where they keep the runtime.
     flags.append(f"-L{Path(nvcc).parents[1] / 'lib'}")
-    defines = {"element": element, **(shape._asdict() | {"transposed": int(transposed)} if shape else {})}
+    defines = {"element": element, **(shape._asdict() if shape else {})}
+    defines |= {each: int(each == variant) for each in _VARIANTS if each and source == "fused_conv"}
     flags += [f"-DSG_{name.upper()}={value}" for name, value in defines.items()]
-    name = f"{source}-{shape.rows}x{shape.columns}{'-transposed' * transposed}" if shape else source
+    name = f"{source}-{shape.rows}x{shape.columns}" + f"-{variant}" * bool(variant) if shape else source
     label = f"cutlass-{version}-{architecture}-{element}-{name}"
     return build.Library(label, [build.sources_of("cuda") / f"{source}.cu"], [nvcc], flags)
 

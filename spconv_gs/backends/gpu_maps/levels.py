@@ -12,9 +12,9 @@ from kernel_maps.box import Box
 from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
 from kernel_maps.table import ROW_ALIGNMENT
 from spconv_gs.backends.gpu_maps import hash_kernels as kernels
+from spconv_gs.backends.gpu_maps import search_kernel
 from spconv_gs.backends.gpu_maps.parts import ends_of
 from spconv_gs.backends.gpu_maps.running_sums import accumulate, expect_accumulate
-from spconv_gs.backends.gpu_maps.search_kernel import search
 from spconv_gs.backends.gpu_maps.tiles import TableBatch
 from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED, Launcher, ceil_div, power_of_two
 
@@ -205,7 +205,7 @@ def _fillers(geometry: Geometry) -> tuple[Launcher, Launcher, int]:
 @functools.cache
 def _searcher(geometry: Geometry, toward_fine: bool, taps: Shape) -> Launcher:
     window = _window(geometry, toward_fine, taps)
-    return Launcher(search, _SEARCH_WARPS, **window, LINE_TAPS=taps[-1], BLOCK_TAPS=_SEARCH_TAPS)
+    return Launcher(search_kernel.search, _SEARCH_WARPS, **window, LINE_TAPS=taps[-1], BLOCK_TAPS=_SEARCH_TAPS)
 
 
 @functools.cache

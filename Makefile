@@ -7,11 +7,25 @@ INSTALL = $(RUN) $(PIP) --constraint constraints.txt
 SUITE = -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 ENGINE_TESTS = $(foreach name,conv layers fused maps errors,tests/engine/test_$(name).py)
 
-.PHONY: demo test test-gpu test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-systems test-oldest report lint wheel
+.PHONY: demo demo-runtime test test-runtime test-gpu test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-systems test-oldest report lint wheel
 
 demo: $(VENV)/examples.installed
 	$(RUN) -m spconv_gs segmentation train --out runs/demo.pt --overwrite
 	$(RUN) -m spconv_gs segmentation predict runs/demo.pt runs/demo_synthetic/val.laz runs/demo_predicted.laz --overwrite
+
+# SCAN is a KITTI .bin, and MODEL a file that export_unet.py wrote. By default both are made up.
+MODEL ?= runs/label_scan/unet.sg
+SCAN ?= runs/label_scan/street.bin
+demo-runtime: $(MODEL)
+	cmake -S csrc/runtime -B build/runtime/native -DCMAKE_INSTALL_PREFIX=$(abspath build/runtime/native-installed)
+	cmake --build build/runtime/native --parallel 2 --target install
+	cmake -S examples/label_scan -B build/runtime/native-example -DCMAKE_PREFIX_PATH=$(abspath build/runtime/native-installed)
+	cmake --build build/runtime/native-example
+	mkdir -p runs/label_scan
+	build/runtime/native-example/label_scan $(MODEL) $(SCAN) runs/label_scan/scan.label
+
+runs/label_scan/unet.sg: examples/label_scan/export_unet.py | $(VENV)/examples.installed
+	$(RUN) $< $@
 
 test: $(VENV)/dev.installed
 	$(RUN) $(SUITE)
@@ -29,6 +43,9 @@ test-sanitized: $(VENV)/dev.installed
 
 test-cuda: $(VENV)/dev.installed $(PORTS)/cuda.installed
 	PYTHONPATH=$(abspath $(PORTS))/cuda $(RUN) -m pytest tests/cuda/test_builds.py
+
+test-runtime: $(VENV)/dev.installed $(PORTS)/cuda.installed
+	PYTHONPATH=$(abspath $(PORTS))/cuda $(RUN) -m pytest $(addprefix tests/runtime/test_,on_a_cpu.py on_a_gpu.py runtime_builds.py)
 
 test-ports:
 	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-gpu-ports test-ascend

@@ -3,6 +3,7 @@
 from spconv_gs import convert, io, migration, models, nn, stored_classes
 from spconv_gs.backends import use_backend
 from spconv_gs.batching import collate
+from spconv_gs.exporting import Voxelizer, export
 from spconv_gs.functional.lookup import coarsen, isin, lookup, take
 from spconv_gs.functional.pool import broadcast
 from spconv_gs.gemm import gs_gemm
@@ -19,6 +20,7 @@ migration.install()
 __version__ = "0.1.0"
 __all__ = [
     "SparseTensor",
+    "Voxelizer",
     "broadcast",
     "build_maps",
     "cat",
@@ -26,6 +28,7 @@ __all__ = [
     "collate",
     "convert",
     "devoxelize",
+    "export",
     "gs_gemm",
     "io",
     "isin",

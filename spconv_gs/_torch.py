@@ -20,6 +20,7 @@ from torch.fx._pytree import register_pytree_flatten_spec
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_mode_stack
 
@@ -81,6 +82,14 @@ REPLICATE, IS_REPLICA = "_replicate_for_data_parallel", "_is_replica"
 _CHECKS_TAKE_NO_MESSAGE = torch.__version__ < "2.11"
 # The child of FullyShardedDataParallel, of checkpoint_wrapper and of torch.compile.
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+
+
+class DispatchMode(TorchDispatchMode):
+    """For code that is never compiled. Torch's own would import Dynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def check(condition: Any, message: Callable[[], str] | None = None) -> None:

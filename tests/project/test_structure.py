@@ -17,6 +17,7 @@ from processes import ROOT
 LAYERS = [
     "__init__ __main__ migration stored_classes selfcheck prebuild segmentation benchmarks",
     "compat",
+    "exporting",
     "inference",
     "models convert",
     "nn",

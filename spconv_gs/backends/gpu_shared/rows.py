@@ -1,0 +1,150 @@
+"""Small kernels over the rows of a padded pass, for what an exported model cannot leave to torch."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, power_of_two
+
+_ELEMENTS, _ROWS = 2048, 256
+
+
+def join(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """The channels of each part in turn, converted to `dtype`. A launch takes two parts."""
+    rows, widths = len(parts[0]), [part.shape[1] for part in parts]
+    out = parts[0].new_empty(rows, sum(widths), dtype=dtype)
+    for at in range(0, len(parts), 2):
+        first, second, *_ = *map(aligned, parts[at : at + 2]), None
+        launch = _joiner(widths[at], sum(widths[at + 1 : at + 2]), sum(widths[:at]), sum(widths))
+        launch(ceil_div(rows, launch.constants["ROWS"]), (out, first, second), rows)
+    return out
+
+
+def reorder(coords: Tensor, order: Sequence[int], factors: Sequence[int]) -> Tensor:
+    """`coords[:, order] * factors`."""
+    out, columns = torch.empty_like(coords), torch.tensor([*order, *factors], dtype=torch.int32, device=coords.device)
+    _launch_reorder(ceil_div(coords.numel(), _ELEMENTS), (out, coords, columns), coords.numel(), len(order))
+    return out
+
+
+def dense(features: Tensor, coords: Tensor, count: Tensor, sizes: Sequence[int]) -> Tensor:
+    """[samples, channels, *shape], from the first `count` rows, no two of which share a site."""
+    (rows, channels), (samples, *shape) = features.shape, sizes
+    out, launch = features.new_zeros(samples, channels, *shape), _scatterer(channels, len(sizes))
+    pointers = (out, aligned(features), coords, count, torch.tensor(sizes, device=out.device))
+    blocks = ceil_div(rows, launch.constants["ROWS"]) * ceil_div(channels, launch.constants["BLOCK"])
+    launch(blocks, pointers, rows, math.prod(shape))
+    return out
+
+
+def shares(entries: Tensor) -> Tensor:
+    """For each row of a table, 1 over the number of its sources, if it has any."""
+    offsets, pitch = entries.shape
+    out = entries.new_empty(pitch, dtype=torch.float32)
+    _launch_shares(ceil_div(pitch, _ROWS), (out, entries), offsets, pitch)
+    return out
+
+
+def clamp_count(count: Tensor, out: Tensor, most: int) -> None:
+    """To between 1 and `most`."""
+    _launch_clamp(1, (out, count), most)
+
+
+@functools.cache
+def _joiner(first: int, second: int, start: int, width: int) -> Launcher:
+    block = min(max(math.gcd(first, second, 128), 32), power_of_two(max(first, second)))
+    return Launcher(_join, FIRST=first, SECOND=second, START=start, WIDTH=width, ROWS=_ELEMENTS // block, BLOCK=block)
+
+
+@functools.cache
+def _scatterer(channels: int, columns: int) -> Launcher:
+    block = min(power_of_two(channels), 16)
+    return Launcher(_scatter, CHANNELS=channels, COLUMNS=columns, ROWS=128, BLOCK=block)
+
+
+@kernel
+def _join(
+    out: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    rows: tl.int64,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    START: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    out += row * WIDTH + START
+    for start in range(0, FIRST, BLOCK):
+        column = start + tl.arange(0, BLOCK)[None, :]
+        live = (row < rows) & (column < FIRST)
+        tl.store(out + column, tl.load(first + row * FIRST + column, live).to(tl.float32), live)
+    if SECOND > 0:
+        for start in range(0, SECOND, BLOCK):
+            column = start + tl.arange(0, BLOCK)[None, :]
+            live = (row < rows) & (column < SECOND)
+            tl.store(out + FIRST + column, tl.load(second + row * SECOND + column, live).to(tl.float32), live)
+
+
+@kernel
+def _reorder(
+    out: tl.tensor, coords: tl.tensor, columns: tl.tensor, size: tl.int64, width: tl.int32, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    column = at % width
+    values = tl.load(coords + at - column + tl.load(columns + column), at < size, 0)
+    tl.store(out + at, values * tl.load(columns + width + column), at < size)
+
+
+@kernel
+def _scatter(
+    out: tl.tensor,
+    features: tl.tensor,
+    coords: tl.tensor,
+    count: tl.tensor,
+    sizes: tl.tensor,
+    capacity: tl.int64,
+    plane: tl.int64,
+    CHANNELS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The host learns too late of a bad cloud, so rows outside the shape are left out."""
+    BLOCKS: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside, place = row < tl.minimum(tl.load(count), capacity), row * 0
+    for column in tl.static_range(COLUMNS):
+        position, size = tl.load(coords + row * COLUMNS + column, inside, 0), tl.load(sizes + column)
+        inside &= (position >= 0) & (position < size)
+        place = place * size + position
+        if column == 0:
+            place *= CHANNELS
+    live = inside & (channel < CHANNELS)
+    tl.store(out + place + channel * plane, tl.load(features + row * CHANNELS + channel, live), live)
+
+
+@kernel
+def _shares(out: tl.tensor, entries: tl.tensor, offsets: tl.int32, pitch: tl.int64, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    sources = tl.zeros((BLOCK,), tl.int32)
+    for offset in range(offsets):
+        sources += (tl.load(entries + offset * pitch + row, row < pitch, -1) >= 0).to(tl.int32)
+    tl.store(out + row, 1 / tl.maximum(sources, 1).to(tl.float32), row < pitch)
+
+
+@kernel
+def _clamp(out: tl.tensor, count: tl.tensor, most: tl.int64, LEAST: tl.constexpr) -> None:
+    tl.store(out, tl.minimum(tl.maximum(tl.load(count), LEAST), most))
+
+
+_launch_reorder = Launcher(_reorder, BLOCK=_ELEMENTS)
+_launch_shares = Launcher(_shares, BLOCK=_ROWS)
+_launch_clamp = Launcher(_clamp, 1, LEAST=1)

@@ -1,5 +1,7 @@
 """From a trace's steps to a network's. Whatever does not depend on the cloud is worked out here, on the example."""
 
+import copy
+import dataclasses
 import math
 from typing import Any
 
@@ -15,7 +17,7 @@ from spconv_gs.inference import steps
 from spconv_gs.inference.affine import folded
 from spconv_gs.inference.calls import Call, Check
 from spconv_gs.inference.lowering import _on_features
-from spconv_gs.inference.values import Value, Values, resolved, values_in
+from spconv_gs.inference.values import Value, Values, mapped, resolved, values_in
 
 # A later level has room for the example's share of the voxels, times this.
 _HEADROOM = 1.25
@@ -199,8 +201,14 @@ class Frozen:
             return self._add(Scatter(new_value(out.dtype, None, *out.shape), dense.features, dense.coords, dense.sizes))
         if name in _CONVERSIONS and varying == [call.args[0]]:
             return self._rows(varying[0], self._like(out, self.root).dtype)
-        # Those before the first sparse layer.
-        step = _on_features(call, name.removesuffix("_"), out) if len(out.shape) == 2 else None
+        if len(out.shape) != 2 or out.dtype not in _FLOATS or not all(value in self.own for value in varying):
+            return None
+        # The engine makes no step of those before the first sparse layer, nor of those that mix dtypes.
+        widened = {value: copy.copy(value) for value in varying}
+        for value, wide in widened.items():
+            wide.dtype, self.own[wide] = out.dtype, self._rows(value, out.dtype)
+        args = mapped(lambda leaf: widened.get(leaf, leaf) if type(leaf) is Value else leaf, call.args)
+        step = _on_features(dataclasses.replace(call, args=args), name.removesuffix("_"), out)
         if isinstance(step, steps.Join) and out.shape[0] != step.parts[0].shape[0]:
             return None
         return None if step is None else self._layer(step, values)

@@ -76,7 +76,9 @@ class Traced:
             step.run(values)
             visit(step, values)
 
-        values = StepList(self._steps, self.outputs.values()).run(self.values, run_and_visit)
+        # Each step knows whether it was recorded under autocast.
+        with torch.autocast(self.device.type, enabled=False):
+            values = StepList(self._steps, self.outputs.values()).run(self.values, run_and_visit)
         tolerance = max((_TOLERANCES.get(dtype, 1e-6) for dtype in self._dtypes), default=0)
         if not all(agree(values[value], self._own_result[name], tolerance) for name, value in self.outputs.items()):
             raise self.refusal("its trace gave another result than its own code, which does what a trace cannot see")

@@ -6,18 +6,21 @@ import functools
 import json
 import struct
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
 import torch
 import triton
 from c_runtime import BUILDS, call
+from exported_models import MOST, Exported
 
 from compile_ahead import Launch, bound
 from spconv_gs.backends.launcher import ABSENT
 from spconv_gs.exporting import gpu
 
 HERE = Path(__file__).parent
+_folder = tempfile.TemporaryDirectory()
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 
 
@@ -43,6 +46,13 @@ def variable(name):
 
 def describing():
     return mock.patch.object(gpu, "RECORDER", [sys.executable, str(HERE / "described_kernels.py")])
+
+
+@functools.cache
+def exported(name, dtype, max_voxels=MOST):
+    """For sm_87. Tests share them, as each takes a process."""
+    with describing():
+        return Exported(name, Path(tempfile.mkdtemp(dir=_folder.name)), dtype, target="sm_87", max_voxels=max_voxels)
 
 
 @functools.cache

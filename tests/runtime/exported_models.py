@@ -197,11 +197,11 @@ class Exported:
         assert_same(context(*inputs), expected)
 
 
-def assert_same(got, expected):
+def assert_same(got, expected, for_fp32=3e-5):
     assert got.keys() == expected.keys()
     for name, want in expected.items():
         own, want = got[name].cpu(), want.cpu().as_subclass(torch.Tensor)
         assert (own.dtype, own.shape) == (want.dtype, want.shape), name
-        tolerance = {torch.int32: 0, torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}[want.dtype]
+        tolerance = {torch.int32: 0, torch.float32: for_fp32, torch.float16: 4e-3, torch.bfloat16: 4e-2}[want.dtype]
         error = float((own.double() - want.double()).norm() / want.double().norm())
         assert error <= tolerance, f"{name} is off by {error}"

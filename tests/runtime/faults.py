@@ -15,7 +15,7 @@ def _edited(row, values):
 
 
 # For the case "head", exported with `CAPACITIES`.
-CAPACITIES = [MOST, 60]
+CAPACITIES = (MOST, 60)
 OF_VOXELS = {
     "NO_VOXELS: level 0 has no voxels": lambda: cloud(0, SHAPE),
     "NO_VOXELS: level 1 has no voxels": lambda: _edited(0, (0, 1, 1, 1))[:1],

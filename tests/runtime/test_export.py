@@ -33,6 +33,9 @@ def export(model, path, example=None, **options):
     ("then", "cause"),
     [
         (lambda _, y: y.features.softmax(1), r"test_export.py:\d+: the runtime has no `softmax`"),
+        (lambda _, y: torch.cat([y.features, y.features]), "the runtime has no `cat`"),
+        (lambda _, y: y.features * y.features, "the runtime has no `mul`"),
+        (lambda _, y: torch.add(y.features, y.features, alpha=2), "the runtime has no `add`"),
         (lambda _, y: y.features[:, :2], "the runtime has no `getitem`"),
         (lambda _, y: y.features - y.features.mean(0), "the runtime has no `mean`"),
         (lambda _, y: y if len(y.features) < 90 else y * 2, r"test_export.py:\d+: it branches on what differs"),

@@ -11,16 +11,17 @@ import pytest
 import torch
 from c_runtime import Context, Failed, Plan
 from emulated_gpu import running, variable
-from exported_models import CASES, MOST, Exported, assert_same
+from exported_models import CASES, MOST, Assorted, Exported, assert_same
 
 import spconv_gs as sg
 from helpers import DEVICE, EVERYTHING, cloud, needs_gpu
+from networks import scene, settled
 from spconv_gs.backends.cutlass import toolchain
 
 REAL = DEVICE.type == "cuda"
 emulated = pytest.mark.skipif(REAL, reason="it needs the stand-in for the driver")
-# Between them they have every kernel.
-USUAL = [("assorted", torch.float32), ("minkowski", torch.float16), ("cropped points", torch.float16)]
+# With the other tests, they have every kernel.
+USUAL = [("minkowski", torch.float32), ("cropped points", torch.float16)]
 EVERY = [(name, dtype) for name in CASES for dtype in (torch.float32, torch.float16)] + [
     ("head", torch.bfloat16)
 ] * REAL
@@ -28,8 +29,7 @@ EVERY = [(name, dtype) for name in CASES for dtype in (torch.float32, torch.floa
 
 @contextlib.contextmanager
 def on_gpu(name, folder, dtype=torch.float16, **options):
-    with contextlib.nullcontext() if REAL else emulated_gpu.describing():
-        exported = Exported(name, folder, dtype, target="cuda" if REAL else "sm_87", **options)
+    exported = Exported(name, folder, dtype, **options) if REAL else emulated_gpu.exported(name, dtype, **options)
     with contextlib.nullcontext() if REAL else running(87):
         yield exported, Context(Plan(exported.path), device=DEVICE)
 
@@ -68,10 +68,26 @@ def test_contexts_run_at_once_on_their_streams_and_take_host_memory(tmp_path):
         list(pool.map(work, [DEVICE, DEVICE, "cpu"]))
 
 
-@pytest.fixture(scope="module")
-def path(tmp_path_factory):
-    with emulated_gpu.describing():
-        return Exported("cropped points", tmp_path_factory.mktemp("driver"), target="sm_87").path
+def test_autocast(tmp_path):
+    model, x = settled(Assorted()), scene("native", 90)
+    with torch.no_grad(), torch.autocast(DEVICE.type, torch.float16):
+        expected = CASES["assorted"].expected(model(x))
+        with contextlib.nullcontext() if REAL else emulated_gpu.describing():
+            sg.export(model, x, tmp_path / "a.sg", max_voxels=100, target="cuda" if REAL else "sm_87")
+    with contextlib.nullcontext() if REAL else running(87):
+        assert_same(Context(Plan(tmp_path / "a.sg"), device=DEVICE)(x.features, x.coords), expected, 4e-3)
+
+
+def test_what_leans_on_torch_is_refused(tmp_path):
+    model = torch.nn.Sequential(sg.nn.SubMConv2d(4, 4, 3), sg.nn.MaxPool2d(12, 12, 6)).to(DEVICE)
+    with pytest.raises(ValueError, match=r"^cannot export for sm_87: MaxPool2d: on a GPU this step needs torch's `"):
+        sg.export(model, scene("native", 90), tmp_path / "a.sg", max_voxels=100, target="sm_87")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def path():
+    return emulated_gpu.exported("cropped points", torch.float16).path
 
 
 @emulated

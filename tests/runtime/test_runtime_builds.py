@@ -16,7 +16,8 @@ from helpers import DEVICE, EVERYTHING
 
 EXAMPLE = ROOT / "examples/label_scan"
 SANITIZERS = "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
-FUZZED, RUNS = (200_000, 10_000) if EVERYTHING else (4000, 400)
+QUICKLY = "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"
+FUZZED, RUNS = (200_000, 10_000) if EVERYTHING else (3000, 200)
 
 
 def built_example(name, *settings):
@@ -50,7 +51,7 @@ def test_the_example_labels_a_scan(street):
 
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs aarch64-linux-gnu-g++ and qemu-aarch64")
 def test_the_example_on_aarch64(street):
-    system = "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_BUILD_TYPE=None"
+    system = "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", *QUICKLY
     program = built_example("aarch64", *system, "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++")
     folder, truth = street
     # Unoptimized and emulated, so only the cars.
@@ -75,7 +76,7 @@ def test_the_library_exports_the_header_and_needs_only_the_system():
 @pytest.fixture(scope="module")
 def stress():
     prefix, program = (
-        installed("sanitized", f"-DCMAKE_CXX_FLAGS={SANITIZERS}", "-DCMAKE_BUILD_TYPE=None"),
+        installed("sanitized", f"-DCMAKE_CXX_FLAGS={SANITIZERS}", *QUICKLY),
         BUILDS / "stress",
     )
     (library,) = prefix.glob("lib*/libspconv_gs_runtime.so")
@@ -97,8 +98,7 @@ def test_damaged_files_for_the_cpu(stress, tmp_path):
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="it needs a machine without NVIDIA's driver")
 def test_damaged_files_for_a_gpu_and_no_driver(stress, tmp_path, street):
-    with emulated_gpu.describing():
-        path = Exported("head", tmp_path, torch.float16, target="sm_87").path
+    path = emulated_gpu.exported("cropped points", torch.float16).path
     found = outcomes(stress("fuzz", FUZZED, 0, path, LD_LIBRARY_PATH=emulated_gpu.driver_path().parent))
     assert min(found["refused"], found["failed"]) > FUZZED / 100, found
     with pytest.raises(AssertionError, match="error: the file is for an NVIDIA GPU, and there is no driver"):

@@ -4,6 +4,7 @@ They are recorded in a process of its own, which takes the CPU for the target. S
 process keeps its plans, streams and memory as they are.
 """
 
+import importlib.util
 import os
 import pickle
 import re
@@ -20,7 +21,7 @@ from spconv_gs.backends.base import Precision
 from spconv_gs.exporting.network import Network, Unexportable
 
 RECORDER = [sys.executable, "-m", f"{__name__}.recorder"]
-# The recorder's exit code for an `Unexportable`, whose message is then all of its output.
+# The recorder's exit code for a `ValueError`, whose message is then all of its output.
 REFUSED = 3
 _ARCHITECTURES = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
 # An H100's. Only Hopper's kernels are sized by it, and they are right with any.
@@ -47,6 +48,8 @@ def target_named(name: str) -> vendors.Target | None:
         target = vendors.Target(vendors.gpu_vendor(name), name, _PROCESSORS)
     if target.architecture not in (known := [f"sm_{number}" for number in _ARCHITECTURES]):
         raise ValueError(f"target must be cpu, cuda or one of {', '.join(known)}, got {target.architecture!r}")
+    if importlib.util.find_spec("triton") is None:
+        raise ValueError(f"a file for a GPU needs Triton to compile it: {vendors.how_to_install(torch.device('cpu'))}")
     return target
 
 

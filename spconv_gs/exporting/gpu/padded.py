@@ -82,7 +82,7 @@ class Passes:
                     engine(step, values)
                 else:
                     values[step.writes[0]] = made
-            except Unexportable as refusal:
+            except ValueError as refusal:
                 raise Unexportable(f"{step.place}{refusal}") from None
         return values
 

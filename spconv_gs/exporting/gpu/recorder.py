@@ -14,7 +14,7 @@ from spconv_gs.exporting.gpu.commands import Command, Event, Launch, Recording
 from spconv_gs.exporting.gpu.padded import Passes
 from spconv_gs.exporting.gpu.tensors import Tensors, holds_addresses
 from spconv_gs.exporting.memory import Buffer, lay_out
-from spconv_gs.exporting.network import Layer, Unexportable
+from spconv_gs.exporting.network import Layer
 from spconv_gs.inference import capture
 
 _WORKING, _CONSTANTS, _PINNED = range(3)
@@ -158,7 +158,7 @@ def main() -> None:
     job = pickle.load(sys.stdin.buffer)
     try:
         file_of(job).write(job.path)
-    except Unexportable as refusal:
+    except ValueError as refusal:
         print(refusal)
         sys.exit(REFUSED)
 

@@ -29,7 +29,7 @@ struct Convolution {
   const int32_t* sources = pairs.sources + pairs.starts[first_offset * pairs.blocks];
   const int32_t* sources_end = pairs.sources + pairs.starts[(first_offset + offsets) * pairs.blocks];
   bool skips_zeros = skipping_pays(channels, features, sources, sources_end);
-  Panels panels{channels.out_channels, skips_zeros ? kMostSkippingVectors : kMostVectors};
+  Panels panels = skips_zeros ? skipping_panels(channels.out_channels) : Panels(channels.out_channels);
   int64_t columns = channels.groups * panels.count;
   int64_t matrix_floats = channels.in_channels * panels.floats;
   // [column, offset, in_channels, panel], and one matrix more, so that what is fetched ahead always exists.
@@ -58,18 +58,31 @@ struct Convolution {
     }
   }
 
-  template <int Vectors>
-  void add_skipping(Products products, int64_t group, int64_t first_block, int64_t end_block) const {
+  int64_t live_in(int64_t column) const {
+    return std::min(channels.out_channels - column % panels.count * panels.floats, panels.floats);
+  }
+
+  // The panels share each list of terms.
+  void add_skipping(Products products, int64_t column, int64_t together, int64_t first_block, int64_t end_block,
+                    int64_t sums_stride, Terms& terms) const {
+    const int64_t column_floats = offsets * matrix_floats, end_channel = channels.in_channels;
     for (int64_t offset = first_offset; offset < first_offset + offsets; offset++, products.weights += matrix_floats) {
       const int64_t* starts = pairs.starts + offset * pairs.blocks;
       const int64_t first = starts[first_block], count = starts[end_block] - first;
-      for (int64_t k = 0; count && k < channels.in_channels; k += nonzeros.span) {
+      for (int64_t k = 0; count && k < end_channel; k += nonzeros.span) {
         Products span = products;
         span.features += k;
-        span.in_channels = std::min(nonzeros.span, channels.in_channels - k);
-        span.weights += k * panels.floats;
-        multiply_span<Vectors>(span, panels.floats, nonzeros.of(group, k), pairs.sources + first, pairs.targets + first,
-                               count);
+        terms.list(span, sums_stride, nonzeros.of(column / panels.count, k), pairs.sources + first,
+                   pairs.targets + first, count);
+        const float* weights = products.weights + k * panels.floats;
+        const int64_t length = std::min(nonzeros.span, end_channel - k);
+        for (int64_t panel = 0; panel < together; panel++) {
+          const float* own = weights + panel * column_floats;
+          const float* later = panel + 1 < together ? own + column_floats : weights + length * panels.floats;
+          with_constant<kMostSkippingVectors>(ceil_div(live_in(column + panel), kLanes), [&](auto Vectors) {
+            multiply_span<Vectors>(terms, own, length, panels.floats, panel * panels.floats, later);
+          });
+        }
       }
     }
   }
@@ -98,31 +111,30 @@ struct Convolution {
     }
   }
 
-  void compute(int64_t column, int64_t first_block, int64_t end_block, float* sums) const {
-    const int64_t first_row = first_block * SG_BLOCK_ROWS;
+  // For so many panels of one group, from `column` on.
+  void compute(int64_t column, int64_t together, int64_t first_block, int64_t end_block, float* sums,
+               Terms& terms) const {
+    const int64_t first_row = first_block * SG_BLOCK_ROWS, group = column / panels.count;
     const int64_t rows = std::min(end_block * SG_BLOCK_ROWS, pairs.rows) - first_row;
-    const int64_t first = column % panels.count * panels.floats,
-                  live = std::min(channels.out_channels - first, panels.floats);
-    const int64_t channel = column / panels.count * channels.out_channels + first;
-    std::fill_n(sums, rows * panels.floats, 0.0f);
-    const Products products{features + column / panels.count * channels.in_channels,
+    const int64_t first = column % panels.count * panels.floats, channel = group * channels.out_channels + first;
+    const int64_t live = std::min(channels.out_channels - first, together * panels.floats);
+    const int64_t out_stride = channels.groups * channels.out_channels, start = first_row * out_stride + channel;
+    const int64_t stride = together * panels.floats;
+    std::fill_n(sums, rows * stride, 0.0f);
+    const Products products{features + group * channels.in_channels,
                             channels.groups * channels.in_channels,
                             channels.in_channels,
                             packed + column * offsets * matrix_floats,
                             sums,
                             first_row};
     if (skips_zeros) {
-      with_constant<kMostSkippingVectors>(ceil_div(live, kLanes), [&](auto Vectors) {
-        add_skipping<Vectors>(products, column / panels.count, first_block, end_block);
-      });
+      add_skipping(products, column, together, first_block, end_block, stride, terms);
     } else {
       with_constant<kMostVectors>(panels.vectors,
                                   [&](auto Vectors) { add_tiles<Vectors>(products, first_block, end_block); });
     }
-    for (int64_t row = 0; row < rows; row++) {
-      const int64_t at = (first_row + row) * channels.groups * channels.out_channels + channel;
-      finish(epilogue, sums + row * panels.floats, live, channel, at, out);
-    }
+    for (int64_t row = 0; row < rows; row++)
+      finish(epilogue, sums + row * stride, live, channel, start + row * out_stride, out);
   }
 
   void run(const sg_pool& pool) {
@@ -135,11 +147,13 @@ struct Convolution {
     });
     nonzeros.find(pool, features, needs_zeros);
     const int64_t wanted_tasks = pool.threads > 1 ? pool.threads * kLeastTasksPerThread : 1;
-    const int64_t blocks = std::clamp<int64_t>(pairs.blocks * columns / wanted_tasks, 1, kMostBlocks);
-    run_workers(pool, ceil_div(pairs.blocks, blocks) * columns, [&] {
-      return [&, sums = Buffer<float>(blocks * SG_BLOCK_ROWS * panels.floats)](int64_t task) {
-        const int64_t first_block = task / columns * blocks;
-        compute(task % columns, first_block, std::min(first_block + blocks, pairs.blocks), sums);
+    const int64_t together = skips_zeros ? panels.count : 1, across = columns / together;
+    const int64_t blocks = std::clamp<int64_t>(pairs.blocks * across / wanted_tasks, 1, kMostBlocks);
+    const int64_t rows = blocks * SG_BLOCK_ROWS;
+    run_workers(pool, ceil_div(pairs.blocks, blocks) * across, [&] {
+      return [&, sums = Buffer<float>(together * rows * panels.floats), terms = Terms(rows)](int64_t task) mutable {
+        const int64_t first_block = task / across * blocks, end_block = std::min(first_block + blocks, pairs.blocks);
+        compute(task % across * together, together, first_block, end_block, sums, terms);
       };
     });
   }

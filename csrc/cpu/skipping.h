@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #ifdef __linux__
 #include <unistd.h>
@@ -36,6 +37,13 @@ inline bool skipping_pays(const sg_channels& channels, const float* features, co
     nonzero += std::count_if(row, row + stride, [](float value) { return value != 0; });
   }
   return nonzero < kSkippingDensity * rows * stride;
+}
+
+// A narrower panel leaves more of the first cache free, as long as it keeps the multipliers busy.
+inline Panels skipping_panels(int64_t channels) {
+  constexpr int64_t kEnoughVectors = 8;
+  const int64_t vectors = ceil_div(channels, kLanes), count = std::max<int64_t>(vectors / kEnoughVectors, 1);
+  return Panels(channels, std::min<int64_t>(ceil_div(vectors, count), kMostSkippingVectors));
 }
 
 // `count` is whole vectors.
@@ -113,11 +121,49 @@ class Nonzeros {
   const Buffer<uint64_t> words_;
 };
 
+// One span of one pair.
+struct Term {
+  uint64_t bits;
+  const float* factors;
+  float* sums;
+};
+
+// The terms of one offset in a task, by their numbers of bits. The processor then foresees where each one's loop ends.
+// Their rows are distinct, so their order changes no sum.
+class Terms {
+ public:
+  static constexpr int64_t kAhead = 3;
+
+  explicit Terms(int64_t most) : words_(most), terms_(most + kAhead) {}
+
+  void list(const Products& p, int64_t sums_stride, const uint64_t* words, const int32_t* sources,
+            const int32_t* targets, int64_t pairs) {
+    int32_t places[kMostSpan + 1] = {};
+    for (int64_t pair = 0; pair < pairs; pair++) places[__builtin_popcountll(words_[pair] = words[sources[pair]])]++;
+    // Those without a bit go last, and are left out.
+    count = pairs - places[0];
+    for (int32_t bits = kMostSpan, place = 0; bits >= 0; bits--) place += std::exchange(places[bits], place);
+    for (int64_t pair = 0; pair < pairs; pair++) {
+      const uint64_t bits = words_[pair];
+      terms_[places[__builtin_popcountll(bits)]++] = {bits, p.features + sources[pair] * p.stride,
+                                                      p.sums + (targets[pair] - p.first_row) * sums_stride};
+    }
+    std::fill_n(terms_ + count, kAhead, terms_[0]);
+  }
+
+  // `kAhead` more follow the last, to be fetched.
+  const Term* begin() const { return terms_; }
+  int64_t count = 0;
+
+ private:
+  Buffer<uint64_t> words_;
+  Buffer<Term> terms_;
+};
+
 // Adds `factors[n]` times line n of a panel to the sums at `at`, for each bit n.
 template <int Vectors>
 __attribute__((always_inline)) inline void add_chosen_lines(uint64_t bits, const float* factors, const float* lines,
                                                             int64_t pitch, float* at) {
-  if (!bits) return;
   Vector sums[Vectors];
   SG_UNROLLED for (int v = 0; v < Vectors; v++)
     sums[v] = load(at + v * kLanes);
@@ -133,31 +179,24 @@ __attribute__((always_inline)) inline void add_chosen_lines(uint64_t bits, const
     store(at + v * kLanes, sums[v]);
 }
 
-// One span of each pair, for the first `Vectors` of a panel that is `pitch` wide. Meanwhile it fetches the rows of
-// later pairs, the next pair's sums, and the weights that follow.
+// For the first `Vectors` of a panel that is `pitch` wide. Meanwhile it fetches the factors and the sums of later terms,
+// and as many weights from `later` on as it reads.
 template <int Vectors>
-__attribute__((noinline)) void multiply_span(const Products p, int64_t pitch, const uint64_t* words,
-                                             const int32_t* sources, const int32_t* targets, int64_t pairs) {
-  constexpr int64_t kPairsAhead = 3, kWeightLinesPerPair = kLanes / 2;
-  const float *later = p.weights + p.in_channels * pitch, *later_end = later + p.in_channels * pitch;
-  auto sums_of = [&](int64_t pair) { return p.sums + (targets[pair] - p.first_row) * pitch; };
-  uint64_t bits = words[sources[0]];
-  for (int64_t pair = 0; pair < pairs; pair++) {
-    const int64_t next = std::min(pair + 1, pairs - 1), ahead = sources[std::min(pair + kPairsAhead, pairs - 1)];
-    __builtin_prefetch(words + ahead);
+__attribute__((noinline)) void multiply_span(const Terms& terms, const float* weights, int64_t span, int64_t pitch,
+                                             int64_t column, const float* later) {
+  constexpr int64_t kWeightLinesPerTerm = kLanes / 2;
+  const float* later_end = later + span * pitch;
+  for (const Term *term = terms.begin(), *end = term + terms.count; term < end; term++) {
     SG_UNROLLED for (int64_t n = 0; n < kMostSpan; n += kLineFloats) {
-      if (n < p.in_channels) __builtin_prefetch(p.features + ahead * p.stride + n);
+      if (n < span) __builtin_prefetch(term[Terms::kAhead].factors + n);
     }
     SG_UNROLLED for (int64_t n = 0; n < Vectors * kLanes; n += kLineFloats)
-      __builtin_prefetch(sums_of(next) + n);
+      __builtin_prefetch(term[2].sums + column + n);
     if (later < later_end) {
-      SG_UNROLLED for (int n = 0; n < kWeightLinesPerPair; n++, later += kLineFloats)
+      SG_UNROLLED for (int n = 0; n < kWeightLinesPerTerm; n++, later += kLineFloats)
         __builtin_prefetch(later, 0, 2);
     }
-    // Read a pair early, so that the end of each loop is known before its products are done.
-    const uint64_t next_bits = words[sources[next]];
-    add_chosen_lines<Vectors>(bits, p.features + sources[pair] * p.stride, p.weights, pitch, sums_of(pair));
-    bits = next_bits;
+    add_chosen_lines<Vectors>(term->bits, term->factors, weights, pitch, term->sums + column);
   }
 }
 

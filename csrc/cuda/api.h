@@ -13,6 +13,8 @@ extern "C" {
 
 // Channels are counted within a group. The weight is [groups * out_channels, offsets, in_channels], or, when
 // `transposed`, [groups * in_channels, offsets, out_channels].
+// A fused convolution of one group also takes [offsets, in_channels, out_channels], when that is SG_OFFSETS_FIRST.
+enum { SG_OFFSETS_FIRST = 2 };
 typedef struct {
   int64_t device, offsets, groups, in_channels, out_channels, transposed;
 } SgLayer;

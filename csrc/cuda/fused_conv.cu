@@ -58,7 +58,10 @@ inline const char* describe_weights(CUtensorMap& map, const SgLayer& layer, cons
   const cuuint64_t inner = layer.transposed ? layer.out_channels : in_channels,
                    outer = in_channels * layer.out_channels / inner;
   const cuuint64_t sizes[] = {inner, cuuint64_t(layer.offsets), outer, cuuint64_t(layer.groups)};
-  const cuuint64_t line = inner * sizeof(Element), strides[] = {line, line * sizes[1], line * sizes[1] * outer};
+  const bool offsets_first = layer.transposed == SG_OFFSETS_FIRST;
+  const cuuint64_t line = inner * sizeof(Element);
+  const cuuint64_t strides[] = {line * (offsets_first ? outer : 1), line * (offsets_first ? 1 : sizes[1]),
+                                line * sizes[1] * outer};
   const cuuint32_t box[] = {kStepDepth, 1, cuuint32_t(box_rows), 1}, ones[] = {1, 1, 1, 1};
   const auto type = kSplits ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   const CUresult result =

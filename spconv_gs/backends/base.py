@@ -123,6 +123,8 @@ class Kernel(NamedTuple):
     description: str
     # Says that it will run with such an epilogue, so that what it launches may compile together with other kernels.
     expect: Callable[[Epilogue | None], None] = lambda epilogue: None
+    # The kernel that it hands a weight which lies as [offsets, in, out]. None where it copies that.
+    for_offsets_first: Callable[[Epilogue | None], "Kernel | None"] = lambda epilogue: None
 
     def noting(self, note: str) -> "Kernel":
         return self._replace(description=f"{self.description}; {note}")

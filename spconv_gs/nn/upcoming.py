@@ -48,20 +48,27 @@ class Upcoming:
         groups: int = 1,
         inverse: bool = False,
         generates: Geometry | None = None,
+        offsets_first: bool = False,
     ) -> None:
-        """`generates` is the window that chooses the outputs, if that is not the layer's own."""
+        """`generates` is the window that chooses the outputs, if that is not the layer's own.
+
+        With `offsets_first`, the weight lies as [offsets, in, out].
+        """
         if not (operands := self.operands_of(layer)):
             return
         (backend, device, dtype), bias = operands, parameters(layer).get("bias")
         precision = planning.fp32_precision() if dtype is torch.float32 else "ieee"
         sizes = (math.prod(geometry.kernel_shape), groups, channels[0] // groups, channels[1] // groups)
         problem = Problem.uniform(device, dtype, *sizes, precision)
-        if (key := (problem, bias is None, geometry, inverse)) not in self._seen:
+        if (key := (problem, bias is None, geometry, inverse, offsets_first)) not in self._seen:
             self._seen.add(key)
             keeps_sites = inverse or geometry.kind == "submanifold"
             window = None if keeps_sites else (generates or geometry).reach
             backend.expect_map(MapProblem(device, self._coords, geometry, inverse, window))
-            backend.kernel(problem, Pass.FORWARD).expect(None if bias is None else Epilogue(None, bias))
+            kernel, epilogue = backend.kernel(problem, Pass.FORWARD), None if bias is None else Epilogue(None, bias)
+            # Autocast's copy has the usual layout.
+            in_place = offsets_first and next(layer.parameters()).dtype is dtype
+            ((in_place and kernel.for_offsets_first(epilogue)) or kernel).expect(epilogue)
 
 
 def announce(device_type: str = "cuda") -> None:

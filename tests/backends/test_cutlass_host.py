@@ -78,6 +78,8 @@ class Library:
         return kept
 
     def _weight(self, layer, address, dtype):
+        if layer.transposed == 2:
+            return at(address, dtype, layer.offsets, layer.in_channels, layer.out_channels).float().permute(2, 0, 1)
         if layer.transposed:
             return at(address, dtype, layer.in_channels, layer.offsets, layer.out_channels).float().transpose(0, 2)
         if dtype is not torch.float32:
@@ -275,6 +277,15 @@ def test_a_weight_gradients_blocks_divide_the_processors(library):
     with pretending(vendors.Target(vendors.HOPPER, "sm_90", 40)):
         fused.wgrad(layer.plans[0].problem, None).run(layer.x, layer.gradient, layer.table, False, layer.weight)
     assert library.calls[-1].shares == 20
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_weight_that_lies_offsets_first_is_copied_only_for_an_epilogue(library, biased):
+    layer, epilogue = Layer(table_of(40, (1, 3))), Epilogue(None, torch.randn(24)) if biased else None
+    weight = layer.weight.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+    layer.check("conv", layer.x, weight, layer.table, True, epilogue)
+    assert (library.calls[-1].operands.factor == weight.data_ptr()) != biased
+    assert {unit.variant for unit in library.units} == {None if biased else "transposed"}
 
 
 def passes_of(layer):

@@ -18,7 +18,9 @@ from helpers import (
     skip_if_slow_on_a_cpu,
     sparse,
 )
+from kernel_maps.geometry import Geometry
 from oracle import cube
+from spconv_gs.functional.conv import conv
 
 USUAL = {"SubMConv": cube(3), "Conv": cube(2, 2), "ConvTranspose": cube(2, 2), "InverseConv": cube(2, 2)}
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -138,6 +140,18 @@ def test_any_memory_layout(engine):
     layer.bias.data = torch.cat([wide.new_zeros(1), layer.bias.data])[1:]
     for features in (wide[:, 1:33:2], misaligned):
         assert torch.equal(layer(sg.SparseTensor(features, coords.long().T.contiguous().T)).features, want)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bias"), [(torch.float16, False), (torch.float16, True), (torch.float32, True)], ids=str
+)
+def test_a_weight_that_lies_offsets_first(engine, dtype, bias):
+    """As MinkowskiEngine's and spconv 1.x's do. Kernels read it in place."""
+    x, geometry = sparse(cloud(50, (7, 6)), 72, dtype), Geometry.of("submanifold", 2, (1, 3))
+    weight = torch.randn(3, 72, 80).to(DEVICE, dtype).permute(2, 0, 1)
+    term = torch.randn(80).to(DEVICE, dtype) if bias else None
+    got, want = (conv(x.features, x._grid, each, term, geometry, 1)[0] for each in (weight, weight.contiguous()))
+    assert_close(got, want, TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("channels", [5, 16])

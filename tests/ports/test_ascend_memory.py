@@ -24,7 +24,7 @@ def describe(source):
 def describe_tile(source):
     """The 950's compiler takes seconds for a kernel, so it gets one of each name, and each tile of a product."""
     name, types, constants = describe(source)
-    kept = ("PRECISION", "TRANSPOSED", "BM", "BN", "BK") if "PRECISION" in constants else ()
+    kept = ("PRECISION", "LAYOUT", "BM", "BN", "BK") if "PRECISION" in constants else ()
     return name, types[:1], {key: constants.get(key) for key in kept}
 
 

@@ -42,7 +42,9 @@ class Ascend(Triton):
     def kernel(self, problem: Problem, which: Pass) -> Kernel:
         if (weights := problem.groups * problem.in_channels * problem.out_channels) > MOST_DIVIDED:
             raise ValueError(f"on Ascend a layer takes up to {MOST_DIVIDED} weights for each offset, got {weights}")
-        inner, description, _ = self._depthwise(problem, which) if problem.depthwise else super().kernel(problem, which)
+        inner, description, *_ = (
+            self._depthwise(problem, which) if problem.depthwise else super().kernel(problem, which)
+        )
 
         def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
             return inner(features, gradient, _with_spare_rows(table), swapped, like)
@@ -51,7 +53,7 @@ class Ascend(Triton):
 
     def _depthwise(self, problem: Problem, which: Pass) -> Kernel:
         channels, padded = problem.groups, problem.groups + _missing(problem.groups)
-        inner, description, _ = super().kernel(problem._replace(groups=padded), which)
+        inner, description, *_ = super().kernel(problem._replace(groups=padded), which)
 
         def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
             if epilogue is not None:

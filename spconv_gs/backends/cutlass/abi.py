@@ -29,9 +29,9 @@ def _packer(name: str) -> Callable[..., bytes]:
 _layer, pairs, tiles, sharing, epilogue, operands, gemm = map(_packer, FIELDS)
 
 
-def layer(problem: Problem, transposed: bool = False) -> bytes:
+def layer(problem: Problem, layout: int = 0) -> bytes:
     return _layer(
-        problem.device.index, problem.offsets, problem.groups, problem.in_channels, problem.out_channels, transposed
+        problem.device.index, problem.offsets, problem.groups, problem.in_channels, problem.out_channels, layout
     )
 
 

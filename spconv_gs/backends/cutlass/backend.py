@@ -9,6 +9,7 @@ from spconv_gs.backends.base import Backend, Gemm, Kernel, Pass, Problem
 from spconv_gs.backends.composite import Composite
 from spconv_gs.backends.cutlass import fused, gemms, libraries, toolchain
 from spconv_gs.backends.gpu_shared.padding import check_weights, with_padding
+from spconv_gs.backends.gpu_shared.weights import TRANSPOSED, USUAL
 from spconv_gs.backends.jit.build import BuildError
 
 # Groups are an axis of a launch.
@@ -79,7 +80,7 @@ class Cutlass(Composite):
         return with_padding(kernel, which, problem, padded)
 
     def _own_kernel(self, padded: Problem, which: Pass) -> Kernel:
-        direction = padded.seen_by(which), which is Pass.INPUT_GRADIENT
+        direction = padded.seen_by(which), TRANSPOSED if which is Pass.INPUT_GRADIENT else USUAL
         if self.dataflow != "fused":
             return gemms.wgrad(padded) if which is Pass.WEIGHT_GRADIENT else gemms.conv(*direction)
         instead = functools.partial(self._instead, padded, which)

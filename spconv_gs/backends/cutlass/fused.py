@@ -15,7 +15,7 @@ from spconv_gs.backends.cutlass.libraries import Unit, Variant, function_of
 from spconv_gs.backends.gpu_maps.sorting import SortRule
 from spconv_gs.backends.gpu_maps.tiles import addresses_in_batch, bundle_size
 from spconv_gs.backends.gpu_shared.shares import Multiplier, over_shares
-from spconv_gs.backends.gpu_shared.weights import expect_preparer, preparer
+from spconv_gs.backends.gpu_shared.weights import OFFSETS_FIRST, USUAL, expect_preparer, offsets_first_strides, preparer
 from spconv_gs.backends.jit.build import BuildError
 from spconv_gs.backends.jit.launch import aligned, ceil_div, stream_of
 from spconv_gs.backends.vendors import target_of
@@ -50,19 +50,21 @@ def _shares_and_blocks(problem: Problem, shape: shapes.Shape) -> tuple[int, int]
     return min(max(target_of(problem.device).processors // blocks, 1), _MOST_SHARES), blocks
 
 
-def conv(problem: Problem, transposed: bool, instead: Instead, any_activation: bool = False) -> Kernel:
+def conv(problem: Problem, layout: int, instead: Instead, any_activation: bool = False) -> Kernel:
     device, dtype, index = problem.device, problem.input_dtype, problem.device.index
     channels, bundle = problem.groups * problem.out_channels, bundle_size(problem.offsets)
     large, small = shapes.conv_shapes(problem)
-    prepare = preparer(problem, transposed, interleaved=True)[0] if dtype is torch.float32 else None
+    prepare = preparer(problem, layout, interleaved=True)[0] if dtype is torch.float32 else None
     # Where a tile's sum is split depends on the order of the rows, so that must be the same in every call.
-    rule, as_transposed = SortRule.of(problem, by_rows=False), transposed and prepare is None
-    layer, key = abi.layer(problem, as_transposed), _SETTLED[rule.heavy]
+    rule, as_read = SortRule.of(problem, by_rows=False), layout if prepare is None else USUAL
+    layer, key = abi.layer(problem, as_read), _SETTLED[rule.heavy]
     # With so many rows, three in four shares have a tile.
     many = _shares_and_blocks(problem, large)[0] * large.rows * 3 // 4
-    variant: Variant = "transposed" if as_transposed else "any_activation" if any_activation else None
+    variant: Variant = "transposed" if as_read != USUAL else "any_activation" if any_activation else None
     # Activations beyond ReLU have libraries of their own.
-    activated = None if variant else functools.cache(lambda: conv(problem, transposed, instead, True))
+    activated = None if variant else functools.cache(lambda: conv(problem, layout, instead, True))
+    strides, as_it_lies = offsets_first_strides(problem, layout), layout == OFFSETS_FIRST
+    offsets_first = functools.cache(lambda: conv(problem, OFFSETS_FIRST, instead, any_activation))
     # The first call settles what runs: both launches, or else the substitute.
     for_many: Any = None
     for_few: Any = None
@@ -75,7 +77,11 @@ def conv(problem: Problem, transposed: bool, instead: Instead, any_activation: b
             libraries.expect(Unit("fused_conv", shape, variant), dtype, device)
         rule.expect(problem)
         if prepare is not None:
-            expect_preparer(problem, transposed, interleaved=True)
+            expect_preparer(problem, layout, interleaved=True)
+
+    def for_offsets_first(epilogue: Epilogue | None) -> Kernel | None:
+        """In half precision that is the input gradient's library, which has no such epilogue."""
+        return offsets_first() if strides and (epilogue is None or prepare is not None) else None
 
     def first(*operands: Any) -> Tensor:
         nonlocal for_many, for_few, substitute
@@ -90,11 +96,13 @@ def conv(problem: Problem, transposed: bool, instead: Instead, any_activation: b
     def run(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
         if epilogue is not None and activated and epilogue.activation and epilogue.activation.name != "relu":
             return activated().run(features, weight, table, mirrored, epilogue)
+        at_features, at_weight = features.data_ptr(), weight.data_ptr()
+        if (at_features | at_weight) & 15 or not (features.is_contiguous() and (weight.is_contiguous() or as_it_lies)):
+            if weight.stride() == strides and not at_weight & 15 and (kernel := for_offsets_first(epilogue)):
+                return kernel.run(features, weight, table, mirrored, epilogue)
+            return run(aligned(features), weight if as_it_lies else aligned(weight), table, mirrored, epilogue)
         if for_many is None:
             return first(features, weight, table, mirrored, epilogue)
-        at_features, at_weight = features.data_ptr(), weight.data_ptr()
-        if (at_features | at_weight) & 15 or not (features.is_contiguous() and weight.is_contiguous()):
-            return run(aligned(features), aligned(weight), table, mirrored, epilogue)
         stream = current_stream(index)
         launch, sharing, scratch_size = for_many if table.rows > many else for_few
         scratch = _scratches.get((index, stream))
@@ -118,7 +126,8 @@ def conv(problem: Problem, transposed: bool, instead: Instead, any_activation: b
             table.views[key] = abi.tiles(*found, False, True), abi.tiles(*found, True, True)
         return out
 
-    return Kernel(run, f"cutlass fused_conv, {large}" + f", or {small} up to {many} rows" * (small != large), expect)
+    description = f"cutlass fused_conv, {large}" + f", or {small} up to {many} rows" * (small != large)
+    return Kernel(run, description, expect, for_offsets_first)
 
 
 def wgrad(problem: Problem, instead: Instead) -> Kernel:

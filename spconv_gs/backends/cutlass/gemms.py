@@ -23,10 +23,10 @@ def gs_gemm(gemm: Gemm) -> None:
         abi.fail(error)
 
 
-def conv(problem: Problem, transposed: bool) -> Kernel:
+def conv(problem: Problem, layout: int) -> Kernel:
     launch, layer = (
         function_of(Unit("offset_conv"), problem.input_dtype, problem.device),
-        abi.layer(problem, transposed),
+        abi.layer(problem, layout),
     )
 
     def run(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:

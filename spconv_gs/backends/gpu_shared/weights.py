@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -15,14 +16,25 @@ from spconv_gs.backends.gpu_shared.products import PARTS, split
 from spconv_gs.backends.jit.launch import Launcher, ceil_div, kernel
 
 _BLOCK = 32
+# How a kernel finds a weight: as [out, offsets, in], as [in, offsets, out], or, with one group, as [offsets, in, out].
+# The second is the input gradient's view of the first. The third is how other libraries store theirs.
+USUAL, TRANSPOSED, OFFSETS_FIRST = range(3)
+_OFFSETS_FIRST = tl.constexpr(OFFSETS_FIRST)
 
 
-def needs_preparing(problem: Problem, transposed: bool) -> bool:
-    return problem.precision in PARTS or (transposed and problem.precision == "tf32")
+def offsets_first_strides(problem: Problem, layout: int) -> tuple[int, int, int] | None:
+    """Those of a weight [out, offsets, in] that a forward pass can read as OFFSETS_FIRST, and so need not copy."""
+    if layout != USUAL or problem.groups > 1:
+        return None
+    return 1, problem.in_channels * problem.out_channels, problem.out_channels
+
+
+def needs_preparing(problem: Problem, layout: int) -> bool:
+    return problem.precision in PARTS or (layout != USUAL and problem.precision == "tf32")
 
 
 def preparer(
-    problem: Problem, transposed: bool, interleaved: bool = False
+    problem: Problem, layout: int, interleaved: bool = False
 ) -> tuple[Callable[[int, int | None], Tensor], torch.dtype]:
     """From a weight's address and a stream to [parts, groups * out_channels, offsets, in_channels], and its dtype.
 
@@ -31,7 +43,7 @@ def preparer(
     device, dtype, _, _, offsets, groups, in_channels, out_channels, precision = problem
     parts = PARTS.get(precision, 1)
     part_dtype = dtype if parts == 1 else torch.bfloat16
-    launch = _launcher(parts, transposed, interleaved).by_address(device, dtype, part_dtype)
+    launch = _launcher(parts, layout, interleaved).by_address(device, dtype, part_dtype)
     programs = groups * offsets * ceil_div(out_channels, _BLOCK) * ceil_div(in_channels, _BLOCK)
     sizes = (groups, offsets, in_channels // 4, out_channels // 4)
     if interleaved:
@@ -47,14 +59,22 @@ def preparer(
     return prepare, part_dtype
 
 
-def expect_preparer(problem: Problem, transposed: bool, interleaved: bool = False) -> None:
+def expect_preparer(problem: Problem, layout: int, interleaved: bool = False) -> None:
     parts, dtype = PARTS.get(problem.precision, 1), problem.input_dtype
-    _launcher(parts, transposed, interleaved).expect(problem.device, dtype, dtype if parts == 1 else torch.bfloat16)
+    _launcher(parts, layout, interleaved).expect(problem.device, dtype, dtype if parts == 1 else torch.bfloat16)
 
 
 @functools.cache
-def _launcher(parts: int, transposed: bool, interleaved: bool) -> Launcher:
-    return Launcher(_prepare_weight, PARTS=parts, TRANSPOSED=transposed, INTERLEAVED=interleaved, BLOCK=_BLOCK)
+def _launcher(parts: int, layout: int, interleaved: bool) -> Launcher:
+    return Launcher(_prepare_weight, PARTS=parts, LAYOUT=layout, INTERLEAVED=interleaved, BLOCK=_BLOCK)
+
+
+@triton.jit
+def line_of(
+    group: tl.tensor, k: tl.tensor, offset: tl.tensor, in_channels: tl.tensor, offsets: tl.tensor, LAYOUT: tl.constexpr
+) -> tl.tensor:
+    """Where the outputs of an input channel lie side by side, in the layouts that have them so."""
+    return offset * in_channels + k if LAYOUT == _OFFSETS_FIRST else (group * in_channels + k) * offsets + offset
 
 
 @kernel
@@ -66,7 +86,7 @@ def _prepare_weight(
     in_quads: tl.int32,
     out_quads: tl.int32,
     PARTS: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    LAYOUT: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -79,9 +99,8 @@ def _prepare_weight(
     offset, group = program // (k_blocks * n_blocks) % offsets, program // (k_blocks * n_blocks * offsets)
     line = (group * out_channels + n) * offsets + offset
     at, live = line * in_channels + k, (k < in_channels) & (n < out_channels)
-    values = tl.load(
-        weight + (((group * in_channels + k) * offsets + offset) * out_channels + n if TRANSPOSED else at), live, 0.0
-    )
+    stored = line_of(group, k, offset, in_channels, offsets, LAYOUT) * out_channels + n if LAYOUT else at
+    values = tl.load(weight + stored, live, 0.0)
     if PARTS == 1:
         tl.store(prepared + at, values, live)
     else:

@@ -9,6 +9,7 @@ from kernel_maps.table import Table
 from spconv_gs.backends.base import Backend, Gemm, Kernel, MapProblem, Norm, NormProblem, Pass, Problem
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites, expect_map
 from spconv_gs.backends.gpu_shared.padding import check_weights, with_padding
+from spconv_gs.backends.gpu_shared.weights import TRANSPOSED, USUAL
 from spconv_gs.backends.jit import releases, triton_cache
 from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED
 from spconv_gs.backends.triton import channelwise, conv
@@ -57,7 +58,7 @@ class Triton(Backend):
             kernel = plan_wgrad(padded)
         else:
             dataflow = conv.fused if self.dataflow == "fused" else conv.per_offset
-            kernel = dataflow(padded.seen_by(which), which is Pass.INPUT_GRADIENT)
+            kernel = dataflow(padded.seen_by(which), TRANSPOSED if which is Pass.INPUT_GRADIENT else USUAL)
         return with_padding(kernel, which, problem, padded)
 
     def expect_map(self, problem: MapProblem) -> None:

@@ -13,7 +13,14 @@ from spconv_gs.backends.gpu_maps.pairs import pairs_of
 from spconv_gs.backends.gpu_maps.sorting import SortRule, is_narrow
 from spconv_gs.backends.gpu_maps.tiles import address_of_entries, bundle_size, tiles_of
 from spconv_gs.backends.gpu_shared.products import PARTS
-from spconv_gs.backends.gpu_shared.weights import expect_preparer, needs_preparing, preparer
+from spconv_gs.backends.gpu_shared.weights import (
+    OFFSETS_FIRST,
+    USUAL,
+    expect_preparer,
+    needs_preparing,
+    offsets_first_strides,
+    preparer,
+)
 from spconv_gs.backends.jit.launch import Launcher, addresses_of, aligned, ceil_div, stream_of
 from spconv_gs.backends.triton import conv_kernels, targets
 from spconv_gs.backends.triton.activations import constants_of
@@ -23,19 +30,19 @@ from spconv_gs.backends.vendors import Tile, target_of
 _Arguments = tuple[tuple[int, ...], ...]
 
 
-def fused(problem: Problem, transposed: bool) -> Kernel:
+def fused(problem: Problem, layout: int) -> Kernel:
     device, dtype, offsets, groups = problem.device, problem.input_dtype, problem.offsets, problem.groups
-    narrow = is_narrow(offsets, problem.in_channels) and groups == 1 and not transposed
+    narrow = is_narrow(offsets, problem.in_channels) and groups == 1 and layout == USUAL
     tile = targets.narrow_tile(problem) if narrow else targets.conv_tile(problem)
     channels, blocks = groups * problem.out_channels, groups * ceil_div(problem.out_channels, tile.columns)
     tile_rows, device_index, rule = tile.m, device.index, SortRule.of(problem, by_rows=True)
     function, constants, prepare, weight_dtype = conv_kernels.narrow_conv, {}, None, dtype
     if not narrow:
-        if needs_preparing(problem, transposed):
-            prepare, weight_dtype = preparer(problem, transposed)
+        if needs_preparing(problem, layout):
+            prepare, weight_dtype = preparer(problem, layout)
         function = conv_kernels.fused_conv
-        as_transposed = transposed and prepare is None
-        constants = {"GROUPS": groups, "TRANSPOSED": as_transposed, "BUNDLE": bundle_size(offsets), "TAIL": tile.tail}
+        as_read = layout if prepare is None else USUAL
+        constants = {"GROUPS": groups, "LAYOUT": as_read, "BUNDLE": bundle_size(offsets), "TAIL": tile.tail}
 
     def bound(activation: Activation | None) -> Launcher:
         return bind(function, problem, tile, **constants, **constants_of(activation))
@@ -51,7 +58,7 @@ def fused(problem: Problem, transposed: bool) -> Kernel:
         terms, activation = (epilogue or Epilogue())[:3], epilogue and epilogue.activation
         bound(activation).expect(device, *pointers(*(None if term is None else term.dtype for term in terms)))
         if prepare is not None:
-            expect_preparer(problem, transposed)
+            expect_preparer(problem, layout)
         if not narrow:
             rule.expect(problem)
 
@@ -73,11 +80,15 @@ def fused(problem: Problem, transposed: bool) -> Kernel:
         return found
 
     plain, key = launcher(None, None, None, None), _arguments(tile_rows, narrow, rule.heavy)
+    strides, as_it_lies = None if narrow else offsets_first_strides(problem, layout), layout == OFFSETS_FIRST
+    offsets_first = functools.cache(lambda: fused(problem, OFFSETS_FIRST))
 
     def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
         at_features, at_weight = features.data_ptr(), weight.data_ptr()
-        if (at_features | at_weight) & 15 or not (features.is_contiguous() and weight.is_contiguous()):
-            return conv(aligned(features), aligned(weight), table, mirrored, epilogue)
+        if (at_features | at_weight) & 15 or not (features.is_contiguous() and (weight.is_contiguous() or as_it_lies)):
+            if weight.stride() == strides and not at_weight & 15:
+                return offsets_first().run(features, weight, table, mirrored, epilogue)
+            return conv(aligned(features), weight if as_it_lies else aligned(weight), table, mirrored, epilogue)
         arguments = (table.views.get(key) or arguments_for(table, features.shape[0]))[mirrored]
         programs, stream, rows = table.pitch // tile_rows * blocks, stream_of(device_index), table.rows
         if prepare is not None:
@@ -99,7 +110,7 @@ def fused(problem: Problem, transposed: bool) -> Kernel:
         launch(programs, stream, at_features, at_weight, out.data_ptr(), *at_terms, *arguments)
         return out
 
-    return Kernel(conv, described(function, problem, tile), expect)
+    return Kernel(conv, described(function, problem, tile), expect, lambda _: offsets_first() if strides else None)
 
 
 @functools.cache
@@ -107,11 +118,11 @@ def _arguments(tile_rows: int, narrow: bool, heavy: bool) -> View[_Arguments]:
     return View()
 
 
-def per_offset(problem: Problem, transposed: bool) -> Kernel:
+def per_offset(problem: Problem, layout: int) -> Kernel:
     if problem.precision in PARTS:
         problem = problem._replace(precision="ieee")
     offsets, tile = problem.offsets, targets.offset_tile(problem)
-    constants = {"GROUPS": problem.groups, "TRANSPOSED": transposed, "ROLLED": target_of(problem.device).vendor.rolled}
+    constants = {"GROUPS": problem.groups, "LAYOUT": layout, "ROLLED": target_of(problem.device).vendor.rolled}
     launch = bind(conv_kernels.offset_conv, problem, tile, **constants)
     blocks = problem.groups * ceil_div(problem.out_channels, tile.n)
 

@@ -1,8 +1,8 @@
 """Gather-GEMM kernels. A program computes BM rows by BN channels of one group, BK input channels a step.
 
-Channels are counted within a group. The weight is [GROUPS * OUT_CHANNELS, offsets, IN_CHANNELS], or, when TRANSPOSED,
-[GROUPS * IN_CHANNELS, offsets, OUT_CHANNELS], so the input gradient needs no copy of it. Tile sizes are powers of two,
-so for a count such as 96 a program takes a TAIL of further channels.
+Channels are counted within a group. The weight is [GROUPS * OUT_CHANNELS, offsets, IN_CHANNELS], or in another LAYOUT
+of weights.py, so the input gradient needs no copy of it. Tile sizes are powers of two, so for a count such as 96 a
+program takes a TAIL of further channels.
 """
 
 import triton
@@ -12,6 +12,7 @@ from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS
 from spconv_gs.backends.gpu_maps.tiles import SCHEDULE_WORDS_PER_BLOCK, count_bits
 from spconv_gs.backends.gpu_shared.masks import below
 from spconv_gs.backends.gpu_shared.products import dot, dot_with_parts
+from spconv_gs.backends.gpu_shared.weights import line_of
 from spconv_gs.backends.jit.formulations import readable, scattered
 from spconv_gs.backends.jit.launch import kernel
 from spconv_gs.backends.triton.activations import activate
@@ -54,14 +55,14 @@ def _multiply(
     IN_CHANNELS: tl.constexpr,
     OUT_CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    LAYOUT: tl.constexpr,
     PRECISION: tl.constexpr,
     COLUMNS: tl.constexpr,
     BK: tl.constexpr,
 ) -> tl.tensor:
     """In a precision that splits, the weight is that of `weights.preparer`."""
-    if TRANSPOSED:
-        at = ((group * IN_CHANNELS + k[:, None]) * offsets + offset) * OUT_CHANNELS + n[None, :]
+    if LAYOUT:
+        at = line_of(group, k[:, None], offset, IN_CHANNELS, offsets, LAYOUT) * OUT_CHANNELS + n[None, :]
     else:
         at = ((group * OUT_CHANNELS + n[None, :]) * offsets + offset) * IN_CHANNELS + k[:, None]
     live = below(k, IN_CHANNELS, BK)[:, None] & below(n, OUT_CHANNELS, COLUMNS)[None, :]
@@ -122,7 +123,7 @@ def fused_conv(
     IN_CHANNELS: tl.constexpr,
     OUT_CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    LAYOUT: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -171,7 +172,7 @@ def fused_conv(
             IN_CHANNELS,
             OUT_CHANNELS,
             GROUPS,
-            TRANSPOSED,
+            LAYOUT,
             PRECISION,
             BN + TAIL,
             BK,
@@ -179,7 +180,7 @@ def fused_conv(
         if TAIL > 0:
             tail_sums = _multiply(
                 tail_sums, x, weight, offset, offsets, group, k, tail,
-                IN_CHANNELS, OUT_CHANNELS, GROUPS, TRANSPOSED, PRECISION, BN + TAIL, BK,
+                IN_CHANNELS, OUT_CHANNELS, GROUPS, LAYOUT, PRECISION, BN + TAIL, BK,
             )  # fmt: skip
     row = tl.where(arranged != 0, tl.load(order + place), place)
     channel, live = group * OUT_CHANNELS + n, below(n, OUT_CHANNELS, BN + TAIL)
@@ -264,7 +265,7 @@ def offset_conv(
     IN_CHANNELS: tl.constexpr,
     OUT_CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    LAYOUT: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -283,7 +284,7 @@ def offset_conv(
             x = gather(features, source, group * IN_CHANNELS, k, below(k, IN_CHANNELS, BK), GROUPS * IN_CHANNELS)
             sums = _multiply(
                 sums, x, weight, weight_offset, offsets, group, k, n,
-                IN_CHANNELS, OUT_CHANNELS, GROUPS, TRANSPOSED, PRECISION, BN, BK,
+                IN_CHANNELS, OUT_CHANNELS, GROUPS, LAYOUT, PRECISION, BN, BK,
             )  # fmt: skip
         channel, live = group * OUT_CHANNELS + n, below(n, OUT_CHANNELS, BN)
         row, live_rows = scattered(target, target >= 0, tiles * BM)

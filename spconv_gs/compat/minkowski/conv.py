@@ -81,7 +81,7 @@ class Convolution(Windowed):
         if geometry is None or self.is_transpose or (expands := self.kernel_generator.expand_coordinates):
             geometry = geometry_of("regular", window, ones, window.stride, ones)
         channels, generates = (self.in_channels, self.out_channels), None if expands else cells_of(window.stride, ones)
-        upcoming.convolution(self, geometry, channels, self._groups, self.is_transpose, generates)
+        upcoming.convolution(self, geometry, channels, self._groups, self.is_transpose, generates, offsets_first=True)
 
     def extra_repr(self) -> str:
         return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"

@@ -65,7 +65,7 @@ class SparseConvolution(version_2.SparseConvolution):
         weight, bias = weight_and_bias(self)
         if self.conv1x1:
             return input.replace_feature(pointwise(features, grid, weight.reshape(self.in_channels, -1).T, bias))
-        weight = weight.movedim(-1, 0).contiguous()
+        weight = weight.flatten(0, -3).permute(2, 0, 1)
         if self.inverse:
             output = self._undone(input, grid, weight, bias)
         else:
@@ -89,17 +89,17 @@ class SparseConvolution(version_2.SparseConvolution):
         """A key's first layer fixes its map. A later one puts its leading offsets' weights on that, in their order."""
         if not (self.subm and first.kind == "submanifold") or first.offsets > self._geometry.offsets:
             raise self._key_in_use(first)
-        return weight.flatten(1, -2)[:, : first.offsets].unflatten(1, first.size).contiguous()
+        return weight[:, : first.offsets]
 
     def _off_centre_sums(
         self, features: Tensor, grid: Grid, weight: Tensor, bias: Tensor | None, window: Geometry
     ) -> Tensor:
         """The middle offset still joins each row to itself."""
-        middle, flat, ndim = window.offsets // 2, weight.flatten(1, -2), self.ndim
-        others = torch.cat([flat[:, :middle], torch.zeros_like(flat[:, :1]), flat[:, middle + 1 :]], 1)
-        around, _ = conv(features, grid, others.view_as(weight), bias, window, self.groups, onto=grid)
-        own = flat[:, middle].unflatten(1, [*[1] * ndim, -1]).contiguous()
-        return around + conv(features, grid, own, None, Geometry.of("submanifold", ndim, 1), self.groups)[0]
+        middle = window.offsets // 2
+        others = torch.cat([weight[:, :middle], torch.zeros_like(weight[:, :1]), weight[:, middle + 1 :]], 1)
+        around, _ = conv(features, grid, others, bias, window, self.groups, onto=grid)
+        own, itself = weight[:, middle : middle + 1], Geometry.of("submanifold", self.ndim, 1)
+        return around + conv(features, grid, own, None, itself, self.groups)[0]
 
 
 class _Forward(SparseConvolution):

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 def kaiming_normal_(tensor: Tensor, a: float = 0, mode: Any = "fan_in", nonlinearity: Any = "leaky_relu") -> Tensor:
     """Of a kernel [offsets, in, out]. One with two axes counts as [out, in], as in MinkowskiEngine."""
-    in_torchs_layout = tensor.permute(2, 1, 0) if tensor.ndim == 3 else tensor
-    values = nn.init.kaiming_normal_(tensor.new_empty(in_torchs_layout.shape), a, mode, nonlinearity)
+    if tensor.ndim != 3 or mode.lower() not in ("fan_in", "fan_out"):  # Torch names the modes in its error.
+        return nn.init.kaiming_normal_(tensor, a, mode, nonlinearity)
+    offsets, in_channels, out_channels = tensor.shape
+    fan = offsets * (in_channels if mode.lower() == "fan_in" else out_channels)
     with torch.no_grad():
-        # In the order of their drawing, so that one seed gives MinkowskiEngine's values.
-        return tensor.copy_(values.view(tensor.shape))
+        return tensor.normal_(0, nn.init.calculate_gain(nonlinearity, a) / fan**0.5)

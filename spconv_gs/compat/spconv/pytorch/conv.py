@@ -105,8 +105,8 @@ class SparseConvolution(MarksLayout, WindowedModule):
         windowed = (each for each in upcoming.modules if isinstance(each, WindowedModule) and not each.subm)
         keyed = (each for each in windowed if each.indice_key == self.indice_key and not getattr(each, "inverse", 0))
         if not self.conv1x1 and (first := next(keyed, None) if self.inverse else self) is not None:
-            channels = self.in_channels, self.out_channels
-            upcoming.convolution(self, first._geometry, channels, self.groups, self.inverse)
+            channels, offsets_first = (self.in_channels, self.out_channels), self._weight_layout == "RSCK"
+            upcoming.convolution(self, first._geometry, channels, self.groups, self.inverse, None, offsets_first)
 
     def _undone(self, x: SparseConvTensor, grid: Grid, weight: Tensor, bias: Tensor | None) -> SparseConvTensor:
         partner = self._partner(x, grid)

@@ -1,4 +1,4 @@
-// The forward pass and the input gradient. A task owns some output rows by one panel of channels, and adds each
+// The forward pass and the input gradient. A task owns some output rows by a few panels of channels, and adds each
 // offset's products to them in turn.
 //
 // Every output is summed by offset and then by channel, however rows fall into tasks and tiles, and whether or not
@@ -14,6 +14,8 @@ namespace {
 
 // More rows reuse each offset's weights more often, until their sums no longer fit in the second cache.
 constexpr int64_t kMostBlocks = 8;
+// Panels that skip zeros share the work of listing a task's terms.
+constexpr int64_t kMostTogether = 6;
 constexpr int64_t kLeastTasksPerThread = 8;
 
 struct Convolution {
@@ -137,6 +139,14 @@ struct Convolution {
       finish(epilogue, sums + row * stride, live, channel, start + row * out_stride, out);
   }
 
+  // As long as enough tasks are left with enough rows.
+  int64_t panels_together(int64_t wanted_tasks) const {
+    int64_t together = skips_zeros ? kMostTogether : 1;
+    const int64_t most = pairs.blocks * columns / (wanted_tasks * kMostBlocks / 2);
+    while (together > 1 && (panels.count % together || together > most)) together--;
+    return together;
+  }
+
   void run(const sg_pool& pool) {
     prefer_huge_pages(out, pairs.rows * channels.groups * channels.out_channels);
     // Zero times a weight that is not finite is NaN, which must reach the output.
@@ -147,11 +157,11 @@ struct Convolution {
     });
     nonzeros.find(pool, features, needs_zeros);
     const int64_t wanted_tasks = pool.threads > 1 ? pool.threads * kLeastTasksPerThread : 1;
-    const int64_t together = skips_zeros ? panels.count : 1, across = columns / together;
+    const int64_t together = panels_together(wanted_tasks), across = columns / together;
     const int64_t blocks = std::clamp<int64_t>(pairs.blocks * across / wanted_tasks, 1, kMostBlocks);
     const int64_t rows = blocks * SG_BLOCK_ROWS;
     run_workers(pool, ceil_div(pairs.blocks, blocks) * across, [&] {
-      return [&, sums = Buffer<float>(together * rows * panels.floats), terms = Terms(rows)](int64_t task) mutable {
+      return [&, sums = Buffer<float>(together * rows * panels.floats), terms = Terms(skips_zeros * rows)](int64_t task) mutable {
         const int64_t first_block = task / across * blocks, end_block = std::min(first_block + blocks, pairs.blocks);
         compute(task % across * together, together, first_block, end_block, sums, terms);
       };

@@ -179,8 +179,8 @@ __attribute__((always_inline)) inline void add_chosen_lines(uint64_t bits, const
     store(at + v * kLanes, sums[v]);
 }
 
-// For the first `Vectors` of a panel that is `pitch` wide. Meanwhile it fetches the factors and the sums of later terms,
-// and as many weights from `later` on as it reads.
+// For the first `Vectors` of a panel that is `pitch` wide. Meanwhile it fetches the factors and the sums of later
+// terms, and as many weights from `later` on as it reads.
 template <int Vectors>
 __attribute__((noinline)) void multiply_span(const Terms& terms, const float* weights, int64_t span, int64_t pitch,
                                              int64_t column, const float* later) {

@@ -156,7 +156,7 @@ def test_merging_runs_is_a_stable_sort(count):
     keys = torch.tensor([0, 1, 2, 77, 2**31 - 2], dtype=torch.int32)[torch.randint(5, (count,))].to(DEVICE)
     runs, order = keys.view(-1, 64).sort(stable=True)
     rows = order + torch.arange(0, count, 64, device=DEVICE)[:, None]
-    got, want = merged(runs.flatten(), rows.flatten().int(), 64), keys.sort(stable=True)
+    got, want = merged(runs.flatten(), rows.flatten().int(), 64, count), keys.sort(stable=True)
     assert torch.equal(got[0], want.values) and torch.equal(got[1].long(), want.indices)
 
 

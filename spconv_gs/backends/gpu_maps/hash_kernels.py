@@ -10,7 +10,15 @@ import triton
 import triton.language as tl
 
 from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS, span_of
-from spconv_gs.backends.gpu_maps.probing import FLIP, STEP, find, first_slot_of, home_of
+from spconv_gs.backends.gpu_maps.probing import (
+    FLIP,
+    SLOTS_PER_WORD,
+    STEP,
+    find,
+    first_slot_of,
+    home_of,
+    place_in_filter,
+)
 from spconv_gs.backends.gpu_maps.site_keys import CROWDED, HEADER_WORDS, HIGH, LOW, REPEATS, ROWS, SHAPE, window_key
 from spconv_gs.backends.jit.launch import kernel
 
@@ -19,6 +27,7 @@ from spconv_gs.backends.jit.launch import kernel
 def reset(
     keys: tl.tensor,
     owners: tl.tensor,
+    filters: tl.tensor,
     headers: tl.tensor,
     levels: tl.int32,
     rows: tl.int64,
@@ -31,6 +40,8 @@ def reset(
     slot = program.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(keys + slot, 0)
     tl.store(owners + slot, 0)
+    WORDS: tl.constexpr = BLOCK // SLOTS_PER_WORD
+    tl.store(filters + program.to(tl.int64) * WORDS + tl.arange(0, WORDS), 0)
     if program < levels:
         header = headers + program * HEADER_WORDS
         tl.store(header + ROWS, tl.where(program == 0, rows, 0))
@@ -116,6 +127,7 @@ def claim(
     headers: tl.tensor,
     keys: tl.tensor,
     owners: tl.tensor,
+    filters: tl.tensor,
     slots: tl.tensor,
     source_level: tl.int32,
     capacity: tl.int32,
@@ -134,8 +146,11 @@ def claim(
     )
     # In a full table, the search for a key that was left out might never end.
     key = tl.where(tl.load(headers + level * HEADER_WORDS + REPEATS) == CROWDED, 0, key)
-    slot, found = find(keys + first_slot_of(level, last_slot), key, last_slot)
-    earlier = tl.atomic_max(owners + first_slot_of(level, last_slot) + slot, candidate ^ FLIP, found, sem="relaxed")
+    first_slot = first_slot_of(level, last_slot)
+    slot, found = find(keys + first_slot, key, key > 0, last_slot)
+    earlier = tl.atomic_max(owners + first_slot + slot, candidate ^ FLIP, found, sem="relaxed")
+    word, bit = place_in_filter(key, last_slot)
+    tl.atomic_or(filters + first_slot // SLOTS_PER_WORD + word, 1 << bit, found & (earlier == 0), sem="relaxed")
     tl.store(slots + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.where(found, slot, -1))
     if tl.max(tl.where(found, earlier, 0)) > 0:
         tl.atomic_max(headers + level * HEADER_WORDS + REPEATS, 1, sem="relaxed")

@@ -14,15 +14,17 @@ from kernel_maps.table import ROW_ALIGNMENT
 from spconv_gs.backends.gpu_maps import hash_kernels as kernels
 from spconv_gs.backends.gpu_maps import search_kernel
 from spconv_gs.backends.gpu_maps.parts import ends_of
+from spconv_gs.backends.gpu_maps.probing import SLOTS_PER_WORD
 from spconv_gs.backends.gpu_maps.running_sums import accumulate, expect_accumulate
 from spconv_gs.backends.gpu_maps.tiles import TableBatch
-from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED, Launcher, ceil_div, power_of_two
+from spconv_gs.backends.jit.launch import Launcher, ceil_div, power_of_two
+from spconv_gs.backends.vendors import ASCEND, INTERPRETER, Vendor, target_of
 
 _BLOCK = 256
 _RESET_BLOCK = 2048
 _BOX_BLOCK = 1024
-# One warp needs no barrier between probes. The interpreter and an NPU pay for each step, so they take more at once.
-_SEARCH_WARPS, _SEARCH_TAPS = 1, 4 if INTERPRETED or ASCEND else 1
+# One warp needs no barrier between probes.
+_SEARCH_WARPS = 1
 _FULLEST, _MOST_PROBES = 0.7, 256
 MAX_CANDIDATES = 2**30
 
@@ -55,6 +57,7 @@ class Levels:
         self.levels, self.columns, self._last_slot = levels, columns, slots - 1
         self._keys = torch.empty(levels * slots, dtype=torch.int64, device=device)
         self._owners = torch.empty(levels * slots, dtype=torch.int32, device=device)
+        self._filters = self._owners.new_empty(levels * slots // SLOTS_PER_WORD.value)
         self.headers = self._keys.new_empty(levels, kernels.HEADER_WORDS.value) if headers is None else headers
         self.coords: list[Tensor] = []
 
@@ -69,7 +72,8 @@ class Levels:
         self._reset(0, 0, *INSIDE_OUT, *(0,) * MAX_DIMENSIONS)
 
     def _reset(self, *numbers: int) -> None:
-        _reset(self.levels * (self._last_slot + 1) // _RESET_BLOCK, (self._keys, self._owners, self.headers), *numbers)
+        pointers = (self._keys, self._owners, self._filters, self.headers)
+        _reset(self.levels * (self._last_slot + 1) // _RESET_BLOCK, pointers, *numbers)
 
     def index(self, coords: Tensor) -> Tensor:
         """Take `coords` as level 0, and insert their halvings into the other levels. Returns as `fill` does."""
@@ -89,7 +93,7 @@ class Levels:
         slots = self._owners.new_empty(self.levels, blocks * _BLOCK)
         pointers, sizes = (coords, source.headers, self.headers, self._keys), (level, rows, blocks, self._last_slot)
         insert(self.levels * blocks, pointers, *sizes, _MOST_PROBES if may_crowd else 2**31 - 1)
-        claim(self.levels * blocks, (*pointers, self._owners, slots), *sizes)
+        claim(self.levels * blocks, (*pointers, self._owners, self._filters, slots), *sizes)
         return slots
 
     def count(self, slots: Tensor) -> Tensor:
@@ -135,9 +139,10 @@ class Levels:
         ends, offsets = ends_of([coords.shape[0] for coords in queries]), math.prod(taps)
         entries = self._owners.new_empty(ends[-1] * ROW_ALIGNMENT * offsets)
         coords = (queries[0], queries[len(queries) > 1])
-        pointers = (*coords, query_headers, self.headers, self._keys, self._owners, entries)
+        pointers = (*coords, query_headers, self.headers, self._keys, self._owners, self._filters, entries)
         programs = ends[-1] * offsets // taps[-1]
-        _searcher(geometry, toward_fine, taps)(programs, pointers, query_level, level, self._last_slot, *ends)
+        search = _searcher(target_of(entries.device).vendor, geometry, toward_fine, taps)
+        search(programs, pointers, query_level, level, self._last_slot, *ends)
         return TableBatch(entries, ends, taps)
 
 
@@ -156,7 +161,7 @@ def candidates_of(rows: int, geometry: Geometry) -> int:
 
 def expect_index(device: torch.device, axes: int, coords: torch.dtype) -> None:
     measure_box, _, itself = _for_axes(axes)
-    _reset.expect(device, torch.int64, torch.int32, torch.int64)
+    _reset.expect(device, torch.int64, torch.int32, torch.int32, torch.int64)
     measure_box.expect(device, coords, torch.int64)
     _expect_fill(device, itself, coords)
 
@@ -171,14 +176,14 @@ def expect_sites(device: torch.device, geometry: Geometry, coords: torch.dtype) 
 
 
 def expect_search(device: torch.device, geometry: Geometry, toward_fine: bool, coords: torch.dtype) -> None:
-    search = _searcher(geometry, toward_fine, geometry.size)
-    search.expect(device, coords, coords, *[torch.int64] * 3, torch.int32, torch.int32)
+    search = _searcher(target_of(device).vendor, geometry, toward_fine, geometry.size)
+    search.expect(device, coords, coords, *[torch.int64] * 3, *[torch.int32] * 3)
 
 
 def _expect_fill(device: torch.device, geometry: Geometry, coords: torch.dtype) -> None:
     (insert, claim, _), pointers = _fillers(geometry), (coords, *[torch.int64] * 3)
     insert.expect(device, *pointers)
-    claim.expect(device, *pointers, torch.int32, torch.int32)
+    claim.expect(device, *pointers, *[torch.int32] * 3)
 
 
 def window_of(geometry: Geometry, taps: Shape) -> tuple[int, ...]:
@@ -203,9 +208,10 @@ def _fillers(geometry: Geometry) -> tuple[Launcher, Launcher, int]:
 
 
 @functools.cache
-def _searcher(geometry: Geometry, toward_fine: bool, taps: Shape) -> Launcher:
-    window = _window(geometry, toward_fine, taps)
-    return Launcher(search_kernel.search, _SEARCH_WARPS, **window, LINE_TAPS=taps[-1], BLOCK_TAPS=_SEARCH_TAPS)
+def _searcher(vendor: Vendor, geometry: Geometry, toward_fine: bool, taps: Shape) -> Launcher:
+    """On a GPU, taps in turn share the filter's word. Elsewhere each step has a cost of its own."""
+    window, at_once = _window(geometry, toward_fine, taps), 4 if vendor is ASCEND or vendor is INTERPRETER else 1
+    return Launcher(search_kernel.search, _SEARCH_WARPS, **window, LINE_TAPS=taps[-1], BLOCK_TAPS=at_once)
 
 
 @functools.cache

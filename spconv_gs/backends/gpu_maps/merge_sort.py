@@ -14,11 +14,14 @@ from spconv_gs.backends.jit.launch import Launcher, ceil_div, kernel
 _WAYS, _BLOCK = 4, 128
 
 
-def merged(keys: Tensor, rows: Tensor, run: int) -> tuple[Tensor, Tensor]:
-    """`run` is a power of two. Keys are below 2^31 - 1. Both tensors are overwritten."""
+def merged(keys: Tensor, rows: Tensor, run: int, enough: int) -> tuple[Tensor, Tensor]:
+    """Into runs of `enough` keys or more. `run` is a power of two.
+
+    Keys are below 2^31 - 1. Both tensors are overwritten.
+    """
     count = keys.shape[0]
     given, spare = (keys, rows), (torch.empty_like(keys), torch.empty_like(rows))
-    while run < count:
+    while run < min(count, enough):
         _merge(ceil_div(count, _BLOCK), given + spare, count, run.bit_length() - 1)
         given, spare, run = spare, given, run * _WAYS
     return given

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS, part_of, span_of
-from spconv_gs.backends.gpu_maps.probing import FLIP, find, first_slot_of
+from spconv_gs.backends.gpu_maps.probing import FLIP, SLOTS_PER_WORD, find, first_slot_of, place_in_filter
 from spconv_gs.backends.gpu_maps.site_keys import (
     CROWDED,
     HEADER_WORDS,
@@ -26,6 +26,7 @@ def search(
     headers: tl.tensor,
     keys: tl.tensor,
     owners: tl.tensor,
+    filters: tl.tensor,
     entries: tl.tensor,
     query_level: tl.int32,
     level: tl.int32,
@@ -59,11 +60,18 @@ def search(
     position = tl.load(coords + row.to(tl.int64) * (AXES + 1) + AXES, valid, 0).to(tl.int64)
     keys += first_slot_of(level + part, last_slot)
     owners += first_slot_of(level + part, last_slot)
+    filters += first_slot_of(level + part, last_slot) // SLOTS_PER_WORD
     entries += (start.to(tl.int64) * TAPS + first_tap.to(tl.int64) * blocks) * BLOCK_ROWS
+    held_word, bits = tl.full((BLOCK_TAPS, BLOCK_ROWS), -1, tl.int32), tl.zeros((BLOCK_TAPS, BLOCK_ROWS), tl.int32)
     for first in range(0, LINE_TAPS, BLOCK_TAPS):
         tap = (first + tl.arange(0, BLOCK_TAPS))[:, None]
         site, exists = along_axis(position, tap, low, WINDOW, AXES, AXES - 1, TOWARD_FINE)
         live = below(tap, LINE_TAPS, BLOCK_TAPS)
-        slot, found = find(keys, stored(line * extent + site, inside & exists & (site < extent) & live), last_slot)
+        wanted = inside & exists & (site < extent) & live
+        key = stored(line * extent + site)
+        word, bit = place_in_filter(key, last_slot)
+        fresh = wanted & (word != held_word)
+        held_word, bits = tl.where(fresh, word, held_word), tl.where(fresh, tl.load(filters + word, fresh, 0), bits)
+        slot, found = find(keys, key, wanted & ((bits >> bit & 1) != 0), last_slot)
         source = tl.where(found, tl.load(owners + slot, found, 0) ^ FLIP, -1)
         tl.store(entries + tap.to(tl.int64) * blocks * BLOCK_ROWS + row, source, live)

@@ -24,7 +24,7 @@ def window_key(
 ) -> tl.tensor:
     """The stored key of the site at one tap of a row's window, or 0 if it is outside the header's box."""
     key, inside = key_along(coords, row, tap, valid, header, halvings, AXES, WINDOW, TOWARD_FINE, AXES)
-    return stored(key, inside)
+    return tl.where(inside, stored(key), 0)
 
 
 @triton.jit
@@ -60,9 +60,9 @@ def bounds_of(header: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def stored(key: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def stored(key: tl.tensor) -> tl.tensor:
     # A box beyond the limit is refused after the read-back; until then its keys must only stay positive.
-    return tl.where(inside, (key & (2**62 - 1)) + 1, 0)
+    return (key & (2**62 - 1)) + 1
 
 
 @triton.jit

@@ -65,13 +65,14 @@ class TableBatch:
             blocks, device = ends[-1], entries.device
             keys, masks = entries.new_empty(blocks * ROW_ALIGNMENT), entries.new_empty(2 * blocks)
             sort_keys, arrange = _launchers(self.offsets)
-            rows = torch.empty_like(keys)
-            sort_keys(2 * blocks, (entries, _key_groups(self.kernel_size, device), keys, rows), *ends)
-            keys, sorted_rows = merged(keys, rows, SMALL_TILE.value)
+            rows, row_masks = torch.empty_like(keys), torch.empty_like(keys)
+            sort_keys(2 * blocks, (entries, _key_groups(self.kernel_size, device), keys, rows, row_masks), *ends)
+            # In a run with a tile for each possible mask, few tiles are mixed.
+            keys, sorted_rows = merged(keys, rows, SMALL_TILE.value, SMALL_TILE.value << self.offsets)
             places = torch.empty_like(keys)
             schedule = entries.new_empty(SCHEDULE_WORDS_PER_BLOCK.value * blocks)
             tiles = Tiles(torch.empty_like(entries), keys, schedule, places)
-            arrange(2 * blocks, (entries, sorted_rows, tiles.entries, tiles.order, places, masks), *ends)
+            arrange(2 * blocks, (entries, row_masks, sorted_rows, tiles.entries, tiles.order, places, masks), *ends)
             _schedule(64 * (ends.index(blocks) + 1), (masks, schedule), *ends)
             self._tiles = tiles
             # Freed memory is reused by the stream that allocated it, which would not wait for another's sort.
@@ -123,7 +124,7 @@ def tiles_of(table: Table) -> tuple[Tiles, int]:
 
 
 def expect_tiles(device: torch.device, offsets: int) -> None:
-    for launch, pointers in zip((*_launchers(offsets), _schedule), (4, 6, 2), strict=True):
+    for launch, pointers in zip((*_launchers(offsets), _schedule), (5, 7, 2), strict=True):
         launch.expect(device, *[torch.int32] * pointers)
     expect_merge(device)
 
@@ -178,6 +179,7 @@ def _sort_keys(
     groups: tl.tensor,
     keys: tl.tensor,
     rows: tl.tensor,
+    row_masks: tl.tensor,
     end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
     OFFSETS: tl.constexpr,
     BUNDLE: tl.constexpr,
@@ -191,6 +193,7 @@ def _sort_keys(
         at = first_row * OFFSETS + capped(offset, OFFSETS) * pitch + row[None, :]
         source = tl.maximum(source, tl.load(entries + at, offset < OFFSETS, -1))
     mask = tl.sum((source >= 0).to(tl.int32) << bundle, 0)
+    tl.store(row_masks + first_row + row, mask)
     key = tl.sum(((mask[None, :] & tl.load(groups + bundle)) != 0).to(tl.int32) << bundle, 0)
     # Its rank in Gray order, where neighbours differ in few offsets.
     for shift in tl.static_range(5):
@@ -203,6 +206,7 @@ def _sort_keys(
 @kernel
 def _arrange(
     entries: tl.tensor,
+    row_masks: tl.tensor,
     sorted_rows: tl.tensor,
     arranged: tl.tensor,
     order: tl.tensor,
@@ -217,14 +221,14 @@ def _arrange(
     row = tl.load(sorted_rows + first_row + place) - first_row
     tl.store(order + first_row + place, row)
     tl.store(places + first_row + row, place)
-    used = tl.full((32, SMALL_TILE), -1, tl.int32)
+    # Scattered loads set the time, and most entries are absent.
+    used = tl.load(row_masks + first_row + row)[None, :] >> bundle[:, None] & 1
     for member in range(BUNDLE):
         offset = bundle[:, None] * BUNDLE + member
         line = first_row * OFFSETS + capped(offset, OFFSETS) * pitch
-        source = tl.load(entries + line + row[None, :], offset < OFFSETS, -1)
+        source = tl.load(entries + line + row[None, :], (offset < OFFSETS) & (used != 0), -1)
         tl.store(arranged + line + place[None, :], source, offset < OFFSETS)
-        used = tl.maximum(used, source)
-    tl.store(masks + tl.program_id(0), tl.sum((tl.max(used, 1) >= 0).to(tl.int32) << bundle))
+    tl.store(masks + tl.program_id(0), tl.sum(tl.max(used, 1) << bundle))
 
 
 @triton.jit

@@ -30,6 +30,15 @@ def _elements(
 
 
 @triton.jit
+def _from_the_end(
+    program: tl.tensor, rows: tl.tensor, CHANNELS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A program's tile and channels. The sums have just left the last rows in the cache."""
+    tile, _, n = place_of(program, 1, CHANNELS, BN, 0)
+    return tl.where(tile * BM < rows, tl.cdiv(rows, BM) - 1 - tile, tile), n
+
+
+@triton.jit
 def _rows_in(share: tl.tensor, shares: tl.tensor, rows: tl.tensor, BM: tl.constexpr) -> tl.tensor:
     tiles = tl.cdiv(rows, BM)
     missing = tl.where((tiles - 1) % shares == share, tiles * BM - rows, 0)
@@ -155,7 +164,7 @@ def normalise(
     SLOPE: tl.constexpr,
 ) -> None:
     rows = _rows(counted, rows)
-    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
+    tile, n = _from_the_end(tl.program_id(0), rows, CHANNELS, BM, BN)
     centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
     at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
     y = (tl.load(x + at, live).to(tl.float32) - centre) * inverse * gain + shift
@@ -267,7 +276,7 @@ def row_gradients(
 ) -> None:
     """Without `of_weight` and `of_bias`, the statistics are constants."""
     rows = _rows(counted, rows)
-    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
+    tile, n = _from_the_end(tl.program_id(0), rows, CHANNELS, BM, BN)
     channels = below(n, CHANNELS, BN)
     centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, channels)
     at, live = _elements(tile, n, rows, CHANNELS, BM, BN)

@@ -30,7 +30,7 @@ def offset_tile(problem: Problem) -> Tile:
 
 def narrow_tile(problem: Problem) -> Tile:
     k = _step(problem, 32 if problem.input_dtype == torch.float32 else 64)
-    return Tile(64, _block(problem.out_channels, 64), k, target_of(problem.device).vendor.warps, 2)
+    return Tile(64, _block(problem.out_channels, 64), k, target_of(problem.device).vendor.warps, 1)
 
 
 def channelwise_tile(channels: int) -> Tile:

@@ -56,6 +56,9 @@ typedef struct {
 typedef struct {
   const void *features, *factor;
   void *out, *scratch, *stream;
+  // NULL, or for a fused forward pass in half precision [shares, 2, groups * out_channels]: each share's sums of the
+  // products before the epilogue, and of their squares.
+  float* column_sums;
 } SgOperands;
 
 // d[:, scatter[j]] = alpha * a @ b[:, gather[j]] + beta * d[:, scatter[j]] for j below n.

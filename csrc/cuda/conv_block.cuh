@@ -31,6 +31,7 @@ struct Arguments {
   // take equal numbers of columns.
   int block_columns, box_rows;
   bool mirrored, settled;
+  float* column_sums;
 };
 
 // Blocks that gather the same rows run side by side.

@@ -1,6 +1,7 @@
 // The warpgroups that multiply and finish a fused convolution's tiles, each its own slabs.
 #pragma once
 
+#include "column_sums.cuh"
 #include "conv_block.cuh"
 #include "split_sums.cuh"
 
@@ -23,7 +24,7 @@ class Multiplier {
     await_earlier_kernel();
     if (given_.epilogue.given) {
       shared_.affine.load(given_.epilogue, first_channel, out.live);
-      meet(8, kMultipliers * kGroupThreads);
+      sync_multipliers();
     }
     for (;;) {
       Sums<kColumns> sums[kSlabsEach];
@@ -33,14 +34,19 @@ class Multiplier {
       while ((next = next_task()).task.kind == Task::kMultiply) multiply(sums, next);
       steps_.await_products();
       for (auto& slab : sums) slab.pin();
-      if (next.task.kind == Task::kStop) return;
+      if (next.task.kind == Task::kStop) break;
       if constexpr (kSplits) split_.add_to(sums[0]);
       finish(sums, next.slot, next.task.helpers, out);
       __syncwarp();
     }
+    static_assert(ColumnSums<kColumns>::kSharedBytes <= sizeof(shared_.stages[0].rows));
+    if (kSumsColumns && given_.column_sums)
+      columns_.store(shared_.stages[0].rows, given_.column_sums + 2 * place.share * out.channels + first_channel,
+                     out.channels, out.live);
   }
 
  private:
+  static constexpr bool kSumsColumns = !kTransposed && !kSplits && !SG_ANY_ACTIVATION;
   using Own = Sums<kColumns>[kSlabsEach];
 
   __device__ int slab_of(int own) const { return own * kMultipliers + warpgroup_; }
@@ -116,6 +122,7 @@ class Multiplier {
 #pragma unroll 1
     for (int helper = helpers; helper; --helper)
       given_.scratch[place.block_of(place.share - helper)].add_to(sums, given_.token);
+    if (kSumsColumns && given_.column_sums) columns_.add(sums);
     in_least_form<!kTransposed>(given_.epilogue, [&](auto form) {
       const bool residual = form == kResidual || (form > kResidual && given_.epilogue.residual);
 #pragma unroll
@@ -136,6 +143,7 @@ class Multiplier {
   Ring<kSlots> slots_;
   Steps<Shared<kTransposed>::kStages> steps_;
   SplitSums<kColumns> split_;
+  ColumnSums<kColumns> columns_;
 };
 
 }  // namespace sg

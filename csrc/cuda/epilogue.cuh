@@ -126,6 +126,11 @@ __device__ inline void finish_chunk(Sums<N>& sums, int chunk, const int (&rows)[
   const float floor = epilogue.activation == SG_RELU ? 0 : -INFINITY;
 #pragma unroll
   for (int first_octet = kOctets * chunk; first_octet < min(kOctets * (chunk + 1), N / 8); first_octet += 4) {
+    // Ahead of the stores, after which the compiler would load them again.
+    float4 terms[4];
+#pragma unroll
+    for (int word = 0; word < 4 * (kForm >= kAffineAndRelu); ++word)
+      terms[word] = affine.of_two(sums.column(first_octet + word));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float2 results[4];
@@ -133,10 +138,8 @@ __device__ inline void finish_chunk(Sums<N>& sums, int chunk, const int (&rows)[
       for (int word = 0; word < 4; ++word) {
         const int octet = first_octet + word, row = sums.row(half);
         float low = sums.at(half, octet, 0), high = sums.at(half, octet, 1);
-        if constexpr (kForm >= kAffineAndRelu) {
-          const float4 terms = affine.of_two(sums.column(octet));
-          low = low * terms.x + terms.y, high = high * terms.z + terms.w;
-        }
+        if constexpr (kForm >= kAffineAndRelu)
+          low = low * terms[word].x + terms[word].y, high = high * terms[word].z + terms[word].w;
         if (kForm == kResidual || (kForm > kResidual && epilogue.residual)) {
           const int column = sums.column(octet % kOctets);
           const char* piece = residual + row * kRowBytes + 16 * (column / kPieceDepth ^ row % 8);

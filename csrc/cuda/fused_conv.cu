@@ -103,6 +103,7 @@ inline Arguments arguments_of(const SgLayer& layer, const SgSharing& sharing, co
                   tiles.order,
                   static_cast<Scratch*>(operands.scratch),
                   next_token()};
+  given.column_sums = operands.column_sums;
   given.rows = tiles.rows, given.mirrored = tiles.mirrored, given.settled = tiles.settled;
   given.groups = layer.groups, given.in_channels = layer.in_channels, given.out_channels = layer.out_channels;
   given.block_columns = ceil_div(ceil_div(given.out_channels, ceil_div(given.out_channels, kColumns)), 8) * 8;
@@ -130,6 +131,8 @@ const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const 
   if (bool(layer->transposed) != SG_TRANSPOSED) return "this library was built for the other direction";
   if ((epilogue && epilogue->activation > SG_RELU) != SG_ANY_ACTIVATION)
     return "this library was built for other activations";
+  if (operands->column_sums && (layer->transposed || kSplits || SG_ANY_ACTIVATION))
+    return "this library sums no columns";
   if (sharing->shares < 1 || sharing->shares > kMostShares) return "the number of shares is out of range";
   const OnDevice on(layer->device);
   if (on.error) return message_of(on.error);

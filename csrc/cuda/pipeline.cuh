@@ -15,6 +15,8 @@ constexpr int kMultiplyingWarps = kMultipliers * kGroupWarps;
 __device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 __device__ inline int lane_index() { return threadIdx.x % 32; }
 
+__device__ inline void sync_multipliers() { meet(8, kMultipliers * kGroupThreads); }
+
 // For a whole warpgroup: trades registers with the others of its block.
 template <int kThreads, int kWanted>
 __device__ inline void set_registers() {

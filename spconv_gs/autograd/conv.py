@@ -1,5 +1,6 @@
 """Convolution. It is bilinear, so each gradient is again a convolution or a weight gradient, to any order."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,8 +34,10 @@ def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, call: ConvCa
     return conv_forward(features, weight, call, None if bias is None else Epilogue(None, bias))
 
 
-def conv_forward(features: Tensor, weight: Tensor, call: ConvCall, epilogue: Epilogue | None = None) -> Tensor:
-    """The convolution and its epilogue, outside autograd."""
+def conv_forward(
+    features: Tensor, weight: Tensor, call: ConvCall, epilogue: Epilogue | None = None, sums: list[Tensor] | None = None
+) -> Tensor:
+    """The convolution and its epilogue, outside autograd. It appends the result's column sums, if it has them."""
     plan, tables, reverse, transposed = call
     # The usual case costs the host less without the call. A gradient may have no address at all.
     if transposed or not (features.data_ptr() >> OFFSET_BITS and weight.data_ptr() >> OFFSET_BITS):
@@ -52,6 +55,8 @@ def conv_forward(features: Tensor, weight: Tensor, call: ConvCall, epilogue: Epi
             scale = factor.expand(channels).contiguous() if epilogue.scale is None else epilogue.scale * factor
             epilogue, factor = epilogue._replace(scale=scale), None
     conv = plan.transposed_conv if transposed else plan.conv
+    if sums is not None and plan.sums_columns and epilogue is None and factor is None and not transposed:
+        conv = functools.partial(conv, sums=sums)  # type: ignore[call-arg]
     if profiled():
         with _recorded(call, "_input_gradient" * transposed, table, weight):
             out = conv(features, weight, table, mirrored, epilogue)

@@ -52,13 +52,14 @@ class NormStep(torch.autograd.Function):
         else:
             check_allocated(weight, bias, residual, running.mean, running.variance)
         x, rounded = features, None
+        sums: list[Tensor] | None = [] if kernels.problem.batch_statistics else None
         if call is None:
             check_allocated(features)
         else:
             rounded = rounded_for(call[0], conv_weight)
             epilogue = None if conv_bias is None else Epilogue(None, conv_bias)
-            x = conv_forward(features, conv_weight if rounded is None else rounded, call, epilogue)
-        out, mean, variance = kernels.forward(x, weight, bias, residual, running, eps)
+            x = conv_forward(features, conv_weight if rounded is None else rounded, call, epilogue, sums)
+        out, mean, variance = kernels.forward(x, weight, bias, residual, running, eps, None, *sums or ())
         if ctx is not None:
             residual, kept = (None, None) if residual is None else kernels.problem.kept(residual, out)
             ctx.save_for_backward(

@@ -125,6 +125,9 @@ class Kernel(NamedTuple):
     expect: Callable[[Epilogue | None], None] = lambda epilogue: None
     # The kernel that it hands a weight which lies as [offsets, in, out]. None where it copies that.
     for_offsets_first: Callable[[Epilogue | None], "Kernel | None"] = lambda epilogue: None
+    # Whether `run` takes a list after the epilogue. It may append fp32 [shares, 2, channels]: for each share of the
+    # rows, the sums of the products and of their squares.
+    sums_columns: bool = False
 
     def noting(self, note: str) -> "Kernel":
         return self._replace(description=f"{self.description}; {note}")
@@ -133,12 +136,13 @@ class Kernel(NamedTuple):
 class Plan:
     """A kernel for each pass of a layer. It prints which they are, and why."""
 
-    __slots__ = ("backend", "conv", "dtype", "kernels", "problem", "transposed_conv", "wgrad")
+    __slots__ = ("backend", "conv", "dtype", "kernels", "problem", "sums_columns", "transposed_conv", "wgrad")
 
     def __init__(self, backend: "Backend", problem: Problem) -> None:
         self.backend, self.problem, self.dtype = backend, problem, problem.input_dtype
         self.kernels = {which: backend.kernel(problem, which) for which in Pass}
         self.conv: Conv = self.kernels[Pass.FORWARD].run
+        self.sums_columns = self.kernels[Pass.FORWARD].sums_columns
         self.transposed_conv: Conv = self.kernels[Pass.INPUT_GRADIENT].run
         self.wgrad: Wgrad = self.kernels[Pass.WEIGHT_GRADIENT].run
 
@@ -228,11 +232,12 @@ class Norm(ABC):
         running: Running | None,
         eps: float,
         counted: Tensor | None = None,
+        column_sums: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The result, and the mean and biased variance that it used. Updates `running` as torch does.
 
         Rows beyond `counted`, an int64 on the device, are padding. Neither pass reads or writes them.
-        Only a problem that is `counted` takes one.
+        Only a problem that is `counted` takes one. `column_sums` are those of the convolution that made `x`.
         """
 
     @abstractmethod

@@ -75,9 +75,10 @@ class Block(NamedTuple):
         check_allocated(*terms, *running)
         weight = tensors[self.conv_weight if tensors[self.rounded] is None else self.rounded]
         epilogue = None if self.conv_bias == ABSENT else Epilogue(None, tensors[self.conv_bias])
-        tensors[self.x] = conv_forward(tensors[self.features], weight, self._call(on), epilogue)
+        sums: list[Tensor] | None = [] if self.step.norm.problem.batch_statistics else None
+        tensors[self.x] = conv_forward(tensors[self.features], weight, self._call(on), epilogue, sums)
         held = None if norm.mean is None else Running(*running, norm.momentum)  # type: ignore[call-arg]
-        found = self.step.norm.forward(tensors[self.x], *terms, held, norm.eps, self._counted(on))
+        found = self.step.norm.forward(tensors[self.x], *terms, held, norm.eps, self._counted(on), *sums or ())
         tensors[self.out], tensors[self.mean], tensors[self.variance] = found
 
     def backward(self, on: Pass) -> None:
@@ -123,6 +124,8 @@ class Joined(NamedTuple):
     step: Any
     operands: list[int]
     out: int
+    # The result of the step just before it, which reads its part of the gradient where that lies.
+    fresh: int
     map: None = None
 
     @property
@@ -139,4 +142,4 @@ class Joined(NamedTuple):
     def backward(self, on: Pass) -> None:
         parts = on.tensors[on.first + self.out].split([part.shape[1] for part in self.step.parts], 1)
         for place, part in zip(self.operands, parts, strict=True):
-            on.add(place, part.contiguous() if place in on.wanted else None)
+            on.add(place, part.contiguous() if place in on.wanted and place != self.fresh else part)

@@ -34,7 +34,7 @@ class Chain:
         named = [*self.inputs, *self.statistics, *made]
         at: dict[Any, int] = {None: ABSENT} | {value: place for place, value in enumerate(named)}
         self.links: list[Block | Joined] = [
-            Joined(step, [at[part] for part in step.parts], at[step.out])
+            Joined(step, [at[part] for part in step.parts], at[step.out], at[made[number - 1] if number else None])
             if isinstance(step, Join)
             else Block(
                 step,

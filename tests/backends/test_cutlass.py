@@ -13,6 +13,7 @@ from spconv_gs import backends
 from spconv_gs.backends.base import Activation, Epilogue, Pass, Plan, Problem
 from spconv_gs.backends.cutlass import shapes
 from spconv_gs.backends.reference import Reference
+from spconv_gs.backends.triton.norm import TritonNorm
 from spconv_gs.benchmarks import backends as benchmark_backends
 
 pytestmark = pytest.mark.skipif(not has_cutlass, reason="needs an NVIDIA GPU and the extra `cutlass`")
@@ -214,3 +215,21 @@ def test_the_benchmark_of_the_back_ends(capsys):
     benchmark_backends.main(["--channels", "256", "--levels", "2"])
     times = capsys.readouterr().out.splitlines()[-1].replace("/", "").split()[2:]
     assert len(times) == 6 and all(float(time) > 0 for time in times)
+
+
+@needs_hopper
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("rows", [300, 40_000])
+@pytest.mark.parametrize(("channels", "groups"), [(64, 1), (72, 2), (128, 1), (192, 1), (256, 1), (328, 1)])
+def test_a_fused_block_takes_its_statistics_from_the_convolution(monkeypatch, channels, groups, rows, dtype):
+    layer = make_layer("SubMConv", 80 * groups, channels * groups, cube(3), dtype, groups=groups, bias=False)
+    block = sg.nn.FusedBlock(layer, sg.nn.BatchNorm(channels * groups, momentum=1.0).to(DEVICE))
+    x, given, forward = sparse(cloud(rows, (rows // 100, 12, 12)), 80 * groups, dtype), [], TritonNorm.forward
+    x.features.data.relu_()
+    monkeypatch.setattr(TritonNorm, "forward", lambda *operands: given.append(len(operands)) or forward(*operands))
+    with sg.use_backend("cutlass"):
+        first, second = block(x).features, block(x).features
+        variance, mean = torch.var_mean(layer(x).features.double(), 0)
+    assert given == [9, 9] and torch.equal(first, second)
+    assert ((block[1].bn.running_mean - mean).abs() < TOLERANCE[dtype] * variance.sqrt()).all()
+    assert ((block[1].bn.running_var - variance).abs() < TOLERANCE[dtype] * variance).all()

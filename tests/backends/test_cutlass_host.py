@@ -67,6 +67,9 @@ class Library:
         sums = torch.einsum("kri,oki->ro", gathered, weight.flip(1) if tiles.mirrored else weight)
         if tiles.order:
             sums = sums[at(tiles.order, torch.int32, tiles.pitch).argsort()]
+        if operands.column_sums:
+            parts = [torch.stack([part.sum(0), part.square().sum(0)]) for part in sums.tensor_split(sharing.shares)]
+            at(operands.column_sums, torch.float32, sharing.shares, 2, layer.out_channels).copy_(torch.stack(parts))
         out = at(operands.out, dtype, tiles.rows, layer.out_channels)
         out.copy_(self._finished(sums[: tiles.rows], epilogue, dtype) if epilogue else sums[: tiles.rows])
 
@@ -166,6 +169,15 @@ def test_each_pass_gives_the_references_result(library, size, dtype, channels):
         for swapped in (False, True):
             layer.check("wgrad", layer.x, layer.gradient, layer.table, swapped, layer.weight.float())
             assert library.calls[-1].shape == (128, 96) and library.calls[-1].operands.stream == 7
+
+
+def test_the_first_call_sums_columns_as_later_ones_do(library):
+    layer = Layer(table_of(200))
+    for weight in (layer.weight, layer.weight, layer.weight.repeat(1, 1, 2)[..., :16]):
+        out = layer.plans[0].conv(layer.x, weight, layer.table, False, None, sums := []).float()
+        assert_close(sums[0].sum(0), torch.stack([out.sum(0), out.square().sum(0)]), TOLERANCE[HALF])
+    others = Layer(layer.table, 13), Layer(layer.table, dtype=torch.float32)
+    assert layer.plans[0].sums_columns and not any(other.plans[0].sums_columns for other in others)
 
 
 def test_a_later_table_of_a_batch_has_its_own_tiles(library):

@@ -25,7 +25,9 @@ def tensor(coords, channels=3, dtype=torch.float32, **options):
 @pytest.mark.parametrize("name", CASES)
 def test_results_and_gradients_are_the_real_ones(name):
     (sizes, number), (right_sizes, right) = digest(Bench(ME, DEVICE).run(CASES[name])), RESULTS[name]
-    assert sizes == right_sizes and number == pytest.approx(right, rel=1e-10, abs=1e-9)
+    # On a GPU, torch's hardsigmoid and hardswish take their 1/6 from fp32.
+    bound = 1e-9 if name == "activations" and DEVICE.type == "cuda" else 1e-10
+    assert sizes == right_sizes and number == pytest.approx(right, rel=bound, abs=1e-9)
 
 
 @pytest.mark.parametrize(("size", "stride"), [((3, 5), 1), ((2, 2), 2), ((3, 4), 2)])

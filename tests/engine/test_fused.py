@@ -13,6 +13,9 @@ import spconv_gs.compat.pytorch as spconv
 from helpers import DEVICE, TOLERANCE, assert_close, cloud, skip_if_slow_on_a_cpu, sparse
 from networks import settled
 from spconv_gs.autograd.norm import NormStep
+from spconv_gs.backends.base import NormProblem, Running
+from spconv_gs.backends.jit import launch
+from spconv_gs.backends.triton.norm import TritonNorm
 
 ACTIVATIONS = [sg.nn.ReLU(), nn.LeakyReLU(0.2), sg.nn.GELU(), nn.SiLU(), nn.Tanh(), None]
 
@@ -67,6 +70,35 @@ def test_outputs_gradients_and_statistics(activation, with_residual, training):
 def test_half_precision_with_wide_parameters(rows, channels, dtype):
     skip_if_slow_on_a_cpu(rows > 5 and dtype is torch.bfloat16)
     check_block(block_of(channels, nn.ReLU()).train(), rows * (100 if DEVICE.type == "cuda" else 1), dtype)
+
+
+def norm_of(channels, counted=False):
+    terms = (*[torch.float32] * 4, torch.int64)
+    return TritonNorm(NormProblem(DEVICE, channels, None, torch.float16, terms, True, counted))
+
+
+@pytest.mark.parametrize(("mean", "momentum"), [(3.0, 0.1), (2000.0, 0.1), (3.0, None)])
+def test_a_norm_takes_a_convolutions_column_sums_unless_they_cancel(mean, momentum):
+    rows, bn = 600, nn.BatchNorm1d(6, momentum=momentum).to(DEVICE)
+    x, exact = (torch.randn(rows, 6, device=DEVICE) + mean).half(), copy.deepcopy(bn).double()
+    sums = torch.stack([x.float(), x.float().square()], 1).view(300, 2, 2, 6).sum(1)
+    padded, want = torch.cat([x, torch.full_like(x[:40], torch.nan)]), exact(x.double())
+    if mean == 3 and momentum:  # The statistics must not come from the rows.
+        padded[0] = torch.nan
+    running, counted = Running(*bn.buffers(), momentum), torch.tensor(rows, device=DEVICE)
+    got = norm_of(6, True).forward(padded, bn.weight, bn.bias, None, running, bn.eps, counted, sums)[0]
+    assert_close(got[1:rows], want[1:], TOLERANCE[torch.float16])
+    for buffer, right in zip(bn.buffers(), exact.buffers(), strict=True):
+        assert_close(buffer, right, 1e-5)
+
+
+@pytest.mark.parametrize(("first", "width", "copies"), [(0, 40, False), (8, 32, False), (0, 28, True), (4, 32, True)])
+def test_the_gradient_of_a_part_of_a_join_is_read_where_it_lies(monkeypatch, first, width, copies):
+    x, joined = (torch.randn(300, channels, device=DEVICE).half() for channels in (24, width))
+    part, terms, copied = joined[:, first : first + 24], torch.rand(4, 24, device=DEVICE), []
+    monkeypatch.setattr(launch, "aligned", lambda tensor, align=launch.aligned: copied.append(1) or align(tensor))
+    got, want = (norm_of(24).backward([each, x, *terms, None, None], 0.1, True, False) for each in (part, part.clone()))
+    assert all(map(torch.equal, got, want)) and bool(copied) == copies
 
 
 @pytest.mark.parametrize("options", [{"momentum": None}, {"affine": False}, {"track_running_stats": False}], ids=str)

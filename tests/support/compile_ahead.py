@@ -53,6 +53,8 @@ def recording():
             pointers[names.index("entries")].fill_(-1)
         elif self.function.fn.__module__.endswith(("hash_kernels", "running_sums", "static_maps")):
             launch(self, programs, pointers, *numbers)
+        elif self.function.fn.__name__ == "_count_pairs":
+            pointers[names.index("counts")].zero_()  # Their running sum does run.
         elif "places" in names and pointers[names.index("places")] is not None:
             pointers[names.index("places")].zero_()  # Torch indexes with them.
 

@@ -35,6 +35,7 @@ class _Launch(NamedTuple):
     launch: abi.Function
     sharing: bytes
     scratch_size: int
+    shares: int
 
     @classmethod
     def of(cls, problem: Problem, shape: shapes.Shape, variant: Variant) -> "_Launch":
@@ -42,7 +43,7 @@ class _Launch(NamedTuple):
         library, (shares, blocks) = libraries.library(unit, dtype, device), _shares_and_blocks(problem, shape)
         scratch_size = library.sg_fused_scratch() * shares * blocks if shares > 1 else 0
         sharing = abi.sharing(shares, shapes.LEAST_STEPS, shapes.FINISH_STEPS)
-        return cls(function_of(unit, dtype, device), sharing, scratch_size)
+        return cls(function_of(unit, dtype, device), sharing, scratch_size, shares)
 
 
 def _shares_and_blocks(problem: Problem, shape: shapes.Shape) -> tuple[int, int]:
@@ -91,28 +92,33 @@ def conv(problem: Problem, layout: int, instead: Instead, any_activation: bool =
                 for_few, for_many = (_Launch.of(problem, shape, variant) for shape in (small, large))
             except BuildError as error:
                 substitute = instead(error)
-        return (run if substitute is None else substitute.run)(*operands)
+        return run(*operands) if substitute is None else substitute.run(*operands[:5])
 
-    def run(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
+    def run(
+        features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None, sums: Any = None
+    ) -> Tensor:
         if epilogue is not None and activated and epilogue.activation and epilogue.activation.name != "relu":
             return activated().run(features, weight, table, mirrored, epilogue)
         at_features, at_weight = features.data_ptr(), weight.data_ptr()
         if (at_features | at_weight) & 15 or not (features.is_contiguous() and (weight.is_contiguous() or as_it_lies)):
             if weight.stride() == strides and not at_weight & 15 and (kernel := for_offsets_first(epilogue)):
                 return kernel.run(features, weight, table, mirrored, epilogue)
-            return run(aligned(features), weight if as_it_lies else aligned(weight), table, mirrored, epilogue)
+            return run(aligned(features), weight if as_it_lies else aligned(weight), table, mirrored, epilogue, sums)
         if for_many is None:
-            return first(features, weight, table, mirrored, epilogue)
+            return first(features, weight, table, mirrored, epilogue, sums)
         stream = current_stream(index)
-        launch, sharing, scratch_size = for_many if table.rows > many else for_few
+        launch, sharing, scratch_size, shares = for_many if table.rows > many else for_few
         scratch = _scratches.get((index, stream))
         if scratch is None or scratch[2] < scratch_size or is_capturing():
             scratch = _new_scratch(device, stream, scratch_size)
         if prepare is not None:
             prepared = prepare(at_weight, stream_of(index))
             at_weight = prepared.data_ptr()
-        out = features.new_empty(table.rows, channels)
-        operands = abi.operands(at_features, at_weight, out.data_ptr(), scratch[1], stream)
+        out, at_sums = features.new_empty(table.rows, channels), 0
+        if sums is not None:
+            sums.append(features.new_empty(shares, 2, channels, dtype=torch.float32))
+            at_sums = sums[0].data_ptr()
+        operands = abi.operands(at_features, at_weight, out.data_ptr(), scratch[1], stream, at_sums)
         finish, _held = (None, None) if epilogue is None else _packed(epilogue, dtype)
         if settled := table.views.get(key):
             tiles = settled[mirrored]
@@ -127,7 +133,7 @@ def conv(problem: Problem, layout: int, instead: Instead, any_activation: bool =
         return out
 
     description = f"cutlass fused_conv, {large}" + f", or {small} up to {many} rows" * (small != large)
-    return Kernel(run, description, expect, for_offsets_first)
+    return Kernel(run, description, expect, for_offsets_first, sums_columns=prepare is None and variant is None)
 
 
 def wgrad(problem: Problem, instead: Instead) -> Kernel:
@@ -137,7 +143,7 @@ def wgrad(problem: Problem, instead: Instead) -> Kernel:
 
     def multiply(shares: int, _: int | None, features: int, gradient: int, sums: int, *tables: int) -> None:
         sources, targets, counts, plan, line_steps, _ = tables
-        operands = abi.operands(features, gradient, sums, plan, current_stream(index))
+        operands = abi.operands(features, gradient, sums, plan, current_stream(index), 0)
         if error := launch(layer, abi.pairs(sources, targets, counts, line_steps * shapes.STEP), operands, shares):
             abi.fail(error)
 

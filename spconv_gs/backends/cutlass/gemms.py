@@ -32,7 +32,7 @@ def conv(problem: Problem, layout: int) -> Kernel:
     def run(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
         totals = features.new_zeros(table.rows, problem.groups * problem.out_channels, dtype=torch.float32)
         held = aligned(features), aligned(weight), totals
-        operands = abi.operands(*map(Tensor.data_ptr, held), 0, current_stream(problem.device.index))
+        operands = abi.operands(*map(Tensor.data_ptr, held), 0, current_stream(problem.device.index), 0)
         if error := launch(layer, _pairs(table, False), operands, mirrored):
             abi.fail(error)
         return (epilogue.apply(totals) if epilogue else totals).to(features.dtype)
@@ -50,7 +50,7 @@ def wgrad(problem: Problem) -> Kernel:
             features.new_empty(size, dtype=torch.float32) for size in (like.shape, (shares, out_channels, in_channels))
         )
         held = aligned(features), aligned(gradient), out, sums
-        operands = abi.operands(*map(Tensor.data_ptr, held), current_stream(device.index))
+        operands = abi.operands(*map(Tensor.data_ptr, held), current_stream(device.index), 0)
         if error := launch(layer, _pairs(table, swapped), operands, shares):
             abi.fail(error)
         return out.to(like.dtype)

@@ -13,7 +13,7 @@ from spconv_gs.backends.triton import norm_kernels as kernels
 from spconv_gs.backends.triton.activations import constants_of
 from spconv_gs.backends.triton.targets import norm_tile
 
-_MERGED_CHANNELS = 4
+_MERGED_CHANNELS, _SUMMED_LINES = 4, 256
 _SUMS, _COUNT = torch.float32, torch.int64
 
 
@@ -73,6 +73,8 @@ class TritonNorm(Norm):
         self._merge_moments = bound(
             kernels.merge_moments, merged | {"BM": tile.m}, _SUMS, _SUMS, _SUMS, *running, count
         )
+        by_columns = {"BM": _SUMMED_LINES, "BN": _MERGED_CHANNELS}
+        self._merge_sums = bound(kernels.merge_column_sums, by_columns, dtype, _SUMS, _SUMS, _SUMS, *running, count)
         self._merge_gradients = bound(kernels.merge_gradients, merged, _SUMS, _SUMS, _SUMS)
 
     def expect(self, with_residual: bool, backward: bool) -> None:
@@ -94,6 +96,7 @@ class TritonNorm(Norm):
         running: Running | None,
         eps: float,
         counted: Tensor | None = None,
+        column_sums: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         *buffers, momentum = running or (None, None, None, None)
         held: list[Any] = [x, weight, bias, residual, *buffers]
@@ -104,12 +107,18 @@ class TritonNorm(Norm):
             (self._at_no_count, rows) if counted is None else (counted.data_ptr(), -1),
         )
         if self.problem.batch_statistics:
-            shares, partials = min(tiles, self._most_shares), torch.empty_like(self._partials)
             mean, variance = torch.empty_like(self._per_channel), torch.empty_like(self._per_channel)
-            at_partials, at_moments = partials.data_ptr(), [mean.data_ptr(), variance.data_ptr()]
-            step = -1.0 if momentum is None else float(momentum)
-            self._partial_moments(shares * self._blocks, stream, at_x, at_partials, at_running[2], *count, shares)
-            self._merge_moments(self._mergers, stream, at_partials, *at_moments, *at_running, *count, shares, step)
+            at_moments, step = [mean.data_ptr(), variance.data_ptr()], -1.0 if momentum is None else float(momentum)
+            # A plain average needs the batches counted in a launch before.
+            if column_sums is not None and (step >= 0 or running is None):
+                shares, _, channels = column_sums.shape
+                pointers = (at_x, column_sums.data_ptr(), *at_moments, *at_running)
+                self._merge_sums(self._mergers, stream, *pointers, *count, shares, channels, step)
+            else:
+                shares, partials = min(tiles, self._most_shares), torch.empty_like(self._partials)
+                at_partials = partials.data_ptr()
+                self._partial_moments(shares * self._blocks, stream, at_x, at_partials, at_running[2], *count, shares)
+                self._merge_moments(self._mergers, stream, at_partials, *at_moments, *at_running, *count, shares, step)
             for buffer, updated in zip(buffers, held[4:], strict=True):
                 if updated is not buffer:
                     buffer.copy_(updated)  # type: ignore[union-attr]
@@ -133,7 +142,11 @@ class TritonNorm(Norm):
     def backward(
         self, operands: list[Any], eps: float, needs_residual: bool, overwrite: bool, counted: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        gradient = operands[0]
+        gap = 0 if gradient.is_contiguous() else _gap_in(gradient)
+        operands = [None, *operands[1:]] if gap else operands
         at_operands, stream, x = addresses_of(operands), stream_of(self._index), operands[1]
+        at_operands[0] = at_operands[0] or gradient.data_ptr()
         partial_gradients, row_gradients = self._differentiators(
             operands[6] is None, operands[7] is None, needs_residual
         )
@@ -146,9 +159,16 @@ class TritonNorm(Norm):
         of_weight, of_bias = torch.empty_like(self._per_channel), torch.empty_like(self._per_channel)
         of_x, of_residual = x if overwrite else torch.empty_like(x), torch.empty_like(x) if needs_residual else None
         at_partials, at_sums = partials.data_ptr(), (of_weight.data_ptr(), of_bias.data_ptr())
-        partial_gradients(shares * self._blocks, stream, *at_operands, at_partials, *count, shares, eps)
+        partial_gradients(shares * self._blocks, stream, *at_operands, at_partials, *count, shares, gap, eps)
         self._merge_gradients(self._mergers, stream, at_partials, *at_sums, shares)
         at_operands += at_sums if self.problem.batch_statistics else (None, None)
         at_residual = None if of_residual is None else of_residual.data_ptr()
-        row_gradients(tiles * self._blocks, stream, *at_operands, of_x.data_ptr(), at_residual, *count, eps)
+        row_gradients(tiles * self._blocks, stream, *at_operands, of_x.data_ptr(), at_residual, *count, gap, eps)
         return of_x, of_weight, of_bias, of_residual
+
+
+def _gap_in(gradient: Tensor) -> int:
+    """The units between its rows, or 0 if it must be copied."""
+    pitch, step = gradient.stride()
+    units, rest = divmod(pitch - gradient.shape[1], kernels.GAP_UNIT.value)
+    return units if step == 1 and 0 < units < 2**31 and not (rest or gradient.data_ptr() & 15) else 0

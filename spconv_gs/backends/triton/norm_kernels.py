@@ -11,6 +11,11 @@ from spconv_gs.backends.jit.launch import kernel
 from spconv_gs.backends.triton.activations import activate, pull_back
 from spconv_gs.backends.triton.conv_kernels import below, place_of
 
+# A mean of 16 deviations, squared. Up to there, rounding to bfloat16 adds about a thousandth to the variance.
+_MOST_CANCELLED = tl.constexpr(256.0)
+# Channels that keep a row aligned.
+GAP_UNIT = tl.constexpr(8)
+
 
 @triton.jit
 def _rows(counted: tl.tensor, rows: tl.tensor) -> tl.tensor:
@@ -135,14 +140,78 @@ def merge_moments(
     centre = tl.sum(means * counts, 0) / rows
     apart = tl.where(counts > 0, means - centre[None, :], 0.0)
     spread = tl.sum(squares + apart * apart * counts, 0)
+    step = momentum
+    if running_mean is not None:
+        step = tl.where(momentum < 0, 1 / tl.load(batches).to(tl.float32), momentum)
+    _store_moments(mean, variance, running_mean, running_variance, n, live, centre, spread, rows, step)
+
+
+@triton.jit
+def _store_moments(
+    mean: tl.tensor,
+    variance: tl.tensor,
+    running_mean: tl.tensor,
+    running_variance: tl.tensor,
+    n: tl.tensor,
+    live: tl.tensor,
+    centre: tl.tensor,
+    spread: tl.tensor,
+    rows: tl.tensor,
+    step: tl.tensor,
+) -> None:
     spread = tl.where(spread < 0, 0.0, spread)
     tl.store(mean + n, centre, live)
     tl.store(variance + n, spread / rows, live)
     if running_mean is not None:
-        step = tl.where(momentum < 0, 1 / tl.load(batches).to(tl.float32), momentum)
         old_mean, old_variance = tl.load(running_mean + n, live), tl.load(running_variance + n, live)
         tl.store(running_mean + n, (1 - step) * old_mean.to(tl.float32) + step * centre, live)
         tl.store(running_variance + n, (1 - step) * old_variance.to(tl.float32) + step * spread / (rows - 1), live)
+
+
+@kernel
+def merge_column_sums(
+    x: tl.tensor,
+    sums: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    running_mean: tl.tensor,
+    running_variance: tl.tensor,
+    batches: tl.tensor,
+    counted: tl.tensor,
+    rows: tl.int32,
+    shares: tl.int32,
+    channels: tl.int32,
+    momentum: tl.float32,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    """The moments, from the sums that a convolution took of `x` before it was rounded.
+
+    Those are taken about zero. Where the mean lies so far off that they cancel, it reads the rows after all.
+    """
+    rows = _rows(counted, rows)
+    n, line = tl.program_id(0) * BN + tl.arange(0, BN), tl.arange(0, BM)[:, None]
+    live = n < channels
+    totals, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+    for first in range(0, shares, BM):
+        pair, given = sums + (first + line) * 2 * channels + n[None, :], (first + line < shares) & live[None, :]
+        totals += tl.load(pair, given, 0.0)
+        squares += tl.load(pair + channels, given, 0.0)
+    total = tl.sum(totals, 0)
+    centre = total / rows
+    spread = tl.sum(squares, 0) - total * centre
+    if tl.max((total * centre > spread * _MOST_CANCELLED).to(tl.int32)) > 0:
+        totals, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+        for first in range(0, rows, BM):
+            at, given = (first + line).to(tl.int64) * channels + n[None, :], (first + line < rows) & live[None, :]
+            deviation = tl.where(given, tl.load(x + at, given, 0.0).to(tl.float32) - centre[None, :], 0.0)
+            totals += deviation
+            squares += deviation * deviation
+        total = tl.sum(totals, 0)
+        centre, spread = centre + total / rows, tl.sum(squares, 0) - total * total / rows
+    _store_moments(mean, variance, running_mean, running_variance, n, live, centre, spread, rows, momentum)
+    if batches is not None:
+        tl.store(batches, tl.load(batches) + 1, tl.program_id(0) == 0)
 
 
 @kernel
@@ -174,8 +243,14 @@ def normalise(
 
 
 @triton.jit
+def _past_gaps(gradient: tl.tensor, tile: tl.tensor, gap: tl.tensor, BM: tl.constexpr) -> tl.tensor:
+    """For each row. The gradient of a part of a join has `gap` units of other channels after each."""
+    return gradient + (tile * BM + tl.arange(0, BM))[:, None].to(tl.int64) * gap * GAP_UNIT
+
+
+@triton.jit
 def _before_activation(
-    gradient: tl.tensor,
+    gradients: tl.tensor,
     x: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -195,7 +270,7 @@ def _before_activation(
         y = tl.load(out + at, live, 0.0).to(tl.float32)
     if residual is not None:
         y += tl.load(residual + at, live, 0.0).to(tl.float32)
-    return standard, pull_back(tl.load(gradient + at, live, 0.0).to(tl.float32), y, ACTIVATION, SLOPE)
+    return standard, pull_back(tl.load(gradients + at, live, 0.0).to(tl.float32), y, ACTIVATION, SLOPE)
 
 
 @kernel
@@ -212,6 +287,7 @@ def partial_gradients(
     counted: tl.tensor,
     rows: tl.int32,
     shares: tl.int32,
+    gap: tl.int32,
     eps: tl.float32,
     CHANNELS: tl.constexpr,
     BM: tl.constexpr,
@@ -227,7 +303,18 @@ def partial_gradients(
     for tile in tl.range(share, tl.cdiv(rows, BM), shares, num_stages=STAGES):
         at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
         standard, inner = _before_activation(
-            gradient, x, residual, out, at, live, centre, inverse, gain, shift, ACTIVATION, SLOPE
+            _past_gaps(gradient, tile, gap, BM),
+            x,
+            residual,
+            out,
+            at,
+            live,
+            centre,
+            inverse,
+            gain,
+            shift,
+            ACTIVATION,
+            SLOPE,
         )
         of_weight += inner * standard
         of_bias += inner
@@ -267,6 +354,7 @@ def row_gradients(
     of_residual: tl.tensor,
     counted: tl.tensor,
     rows: tl.int32,
+    gap: tl.int32,
     eps: tl.float32,
     CHANNELS: tl.constexpr,
     BM: tl.constexpr,
@@ -281,7 +369,7 @@ def row_gradients(
     centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, channels)
     at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
     standard, inner = _before_activation(
-        gradient, x, residual, out, at, live, centre, inverse, gain, shift, ACTIVATION, SLOPE
+        _past_gaps(gradient, tile, gap, BM), x, residual, out, at, live, centre, inverse, gain, shift, ACTIVATION, SLOPE
     )
     if of_residual is not None:
         tl.store(of_residual + at, inner.to(of_residual.dtype.element_ty), live)

@@ -97,8 +97,9 @@ int32_t sg_fused_scratch(void);
 const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const SgTiles* tiles,
                           const SgOperands* operands, const SgEpilogue* epilogue);
 // `scratch` is the plan: offset k has the shares from `plan[k]` up to `plan[k + 1]`, which take its steps of 64 pairs
-// in turn. `out` is fp32 [shares, groups * out_channels, in_channels].
-const char* sg_fused_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgOperands* operands, int32_t shares);
+// in turn. `out` is fp32 [shares, groups * out_channels, in_channels]. A tile has 96, 128, 192 or 256 `columns`.
+const char* sg_fused_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgOperands* operands, int32_t shares,
+                           int32_t columns);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

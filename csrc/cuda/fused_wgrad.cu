@@ -1,11 +1,10 @@
 // The fused weight gradient on Hopper. A block sums one share of one offset's pairs, 64 pairs a step, for 128
-// output channels by SG_COLUMNS input channels. Both operands are gathered.
+// output channels by kColumns input channels. Both operands are gathered.
 #include "pipeline.cuh"
 
 namespace sg {
 
-constexpr int kSlabs = kMultipliers, kRows = kSlabs * kSlabRows, kColumns = SG_COLUMNS;
-constexpr int kPanels = ceil_div(kColumns, kStepDepth);
+constexpr int kSlabs = kMultipliers, kRows = kSlabs * kSlabRows;
 constexpr int kThreads = (kMultipliers + 1) * kGroupThreads;
 constexpr int kWarpRows = kStepDepth / kGroupWarps;
 // How many steps ahead a gathering warp asks for its pairs. There are no more stages than this, so waiting for pairs
@@ -20,7 +19,9 @@ struct Arguments {
   int offsets, groups, in_channels, out_channels, row_blocks, column_blocks;
 };
 
+template <int kColumns>
 struct Shared {
+  static constexpr int kPanels = ceil_div(kColumns, kStepDepth);
   struct Stage {
     char gradient[kSlabs][kPanelBytes], features[kPanels][kPanelBytes];
   };
@@ -34,6 +35,7 @@ struct Shared {
 };
 
 // Blocks that gather the same pairs run side by side.
+template <int kColumns>
 struct Place {
   int first_column, first_row, group, share, offset = 0, first_step = 0, stride = 1, end_step = 0;
 
@@ -52,7 +54,9 @@ struct Place {
   }
 };
 
-__device__ inline void gather(Shared& shared, const Arguments& given, const Place& place, int warp) {
+template <int kColumns>
+__device__ inline void gather(Shared<kColumns>& shared, const Arguments& given, const Place<kColumns>& place,
+                              int warp) {
   constexpr int kLanes = kWarpRows / 4;
   const int lane = lane_index();
   const int32_t* line = (lane < kLanes ? given.pairs.sources : given.pairs.targets) + place.offset * given.pairs.pitch +
@@ -92,15 +96,17 @@ __device__ inline void gather(Shared& shared, const Arguments& given, const Plac
   await_all_copies();
 }
 
-__device__ inline void multiply(Shared& shared, const Arguments& given, const Place& place, int slab) {
+template <int kColumns>
+__device__ inline void multiply(Shared<kColumns>& shared, const Arguments& given, const Place<kColumns>& place,
+                                int slab) {
   Sums<kColumns> sums;
-  Steps<Shared::kStages> steps(shared.stage_barriers);
+  Steps<Shared<kColumns>::kStages> steps(shared.stage_barriers);
   sums.pin();
 #pragma unroll 1
   for (int step = place.first_step; step < place.end_step; step += place.stride) {
     const int stage = steps.next_full();
     steps.run(stage, [&] {
-      sums.add_product<Major::MN, Major::MN, kStepDepth>(
+      sums.template add_product<Major::MN, Major::MN, kStepDepth>(
           shared_address(shared.stages[stage].gradient[slab]),
           shared_address(shared.stages[stage].features));
     });
@@ -121,13 +127,14 @@ __device__ inline void multiply(Shared& shared, const Arguments& given, const Pl
   }
 }
 
+template <int kColumns>
 __global__ __launch_bounds__(kThreads, 1) void hopper_wgrad(const __grid_constant__ Arguments given) {
-  Shared& shared = aligned_shared<Shared>();
+  auto& shared = aligned_shared<Shared<kColumns>>();
   const int warp = warp_index();
   if (warp == 0) shared.stage_barriers.init(kGroupThreads, kMultiplyingWarps);
   __syncthreads();
   await_earlier_kernel();
-  const Place place(given);
+  const Place<kColumns> place(given);
   if (place.offset == given.offsets) return;
   if (warp < kMultiplyingWarps) {
     multiply(shared, given, place, warp / kGroupWarps);
@@ -136,9 +143,18 @@ __global__ __launch_bounds__(kThreads, 1) void hopper_wgrad(const __grid_constan
   }
 }
 
+template <int kColumns>
+const char* launch_wgrad(int device, void* stream, Arguments given, int shares) {
+  given.row_blocks = ceil_div(given.out_channels, kRows), given.column_blocks = ceil_div(given.in_channels, kColumns);
+  const dim3 grid(shares * given.groups * given.row_blocks * given.column_blocks);
+  const Launch how{grid, kThreads, sizeof(Shared<kColumns>) + kSharedAlignment, stream, true};
+  return launch<hopper_wgrad<kColumns>>(device, how, given);
+}
+
 }  // namespace sg
 
-const char* sg_fused_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgOperands* operands, int32_t shares) {
+const char* sg_fused_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgOperands* operands, int32_t shares,
+                           int32_t columns) {
   using namespace sg;
   const OnDevice on(layer->device);
   if (on.error) return message_of(on.error);
@@ -146,8 +162,16 @@ const char* sg_fused_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgO
                   *pairs, static_cast<const int32_t*>(operands->scratch), static_cast<float*>(operands->out)};
   given.offsets = layer->offsets, given.groups = layer->groups, given.in_channels = layer->in_channels,
   given.out_channels = layer->out_channels;
-  given.row_blocks = ceil_div(given.out_channels, kRows), given.column_blocks = ceil_div(given.in_channels, kColumns);
-  const dim3 grid(shares * given.groups * given.row_blocks * given.column_blocks);
-  return launch<hopper_wgrad>(layer->device,
-                              {grid, kThreads, sizeof(Shared) + kSharedAlignment, operands->stream, true}, given);
+  // One library has them all, as nvcc takes ten times as long over the headers as over one of them.
+  switch (columns) {
+    case 96:
+      return launch_wgrad<96>(layer->device, operands->stream, given, shares);
+    case 128:
+      return launch_wgrad<128>(layer->device, operands->stream, given, shares);
+    case 192:
+      return launch_wgrad<192>(layer->device, operands->stream, given, shares);
+    case 256:
+      return launch_wgrad<256>(layer->device, operands->stream, given, shares);
+  }
+  return "no tile has so many columns";
 }

@@ -100,9 +100,9 @@ class Library:
         name = (None, "relu", "leaky_relu", "gelu", "silu")[epilogue.activation]
         return Epilogue(scale, bias, residual, name and Activation(name, epilogue.slope)).apply(sums)
 
-    def fused_wgrad(self, shape, dtype, layer, pairs, operands, count):
+    def fused_wgrad(self, shape, dtype, layer, pairs, operands, count, columns):
         layer, pairs, operands = map(unpacked, ("SgLayer", "SgPairs", "SgOperands"), (layer, pairs, operands))
-        self.calls.append(SimpleNamespace(shape=shape[:2], shares=count, operands=operands))
+        self.calls.append(SimpleNamespace(shape=(128, columns), shares=count, operands=operands))
         first_shares = at(operands.scratch, torch.int32, layer.offsets + 1).tolist()
         sums = at(operands.out, torch.float32, count, layer.out_channels, layer.in_channels).zero_()
         for offset, length in enumerate(at(pairs.counts, torch.int32, layer.offsets).tolist()):
@@ -311,7 +311,7 @@ def passes_of(layer):
 def test_each_pass_asks_for_its_own_library_at_its_first_call(library):
     layer, shape = Layer(table_of(40, (1, 3)), 72, 72), shapes.Shape(256, 96)
     units = [("fused_conv", shape, variant) for variant in ("any_activation", None, "transposed")]
-    units.append(("fused_wgrad", shapes.Shape(128, 96), None))
+    units.append(("fused_wgrad", None, None))
     activated = ("conv", layer.x, layer.weight, layer.table, False, Epilogue(activation=Activation("silu")))
     for call, unit in zip([activated, *passes_of(layer)], units, strict=True):
         assert not library.units

@@ -13,7 +13,7 @@ import triton
 
 from helpers import EVERYTHING
 from spconv_gs import prebuild
-from spconv_gs.backends.cutlass import abi, libraries
+from spconv_gs.backends.cutlass import abi, libraries, shapes
 from spconv_gs.backends.jit import build
 
 HALF = torch.float16
@@ -69,13 +69,13 @@ def test_the_gemms_build_and_load(architecture, dtype):
 def test_hoppers_kernels_hold_wgmma_and_spill_nothing(dtype):
     def wanted(unit):
         """The widest tiles are the shortest of registers."""
-        return EVERYTHING or dtype is HALF or unit.shape.columns == 512 // dtype.itemsize
+        return EVERYTHING or dtype is HALF or not unit.shape or unit.shape.columns == 512 // dtype.itemsize
 
     for (source, shape, _), path in built(["fused"], dtype, libraries.HOPPER, wanted).items():
-        kernels, instruction = kernels_of(path, "hopper"), f"HGMMA.64x{shape.columns}x16.F32"
-        assert len(kernels) == 1
+        kernels, suffix = kernels_of(path, "hopper"), " " if dtype is HALF else ".BF16 "
+        widths = [int(re.search(rf"HGMMA.64x(\d+)x16.F32{suffix}", kernel)[1]) for kernel in kernels]
+        assert sorted(widths) == [each.columns for each in ([shape] if shape else shapes.WGRAD)]
         for kernel in kernels:
-            assert instruction + (" " if dtype is HALF else ".BF16 ") in kernel
             assert not re.search(r"\b(STL|LDL)\b", kernel), f"{source} {shape} spills"
             # Where the compiler makes each product wait for the last, none is ever left running.
             assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in kernel
@@ -86,7 +86,7 @@ def test_hoppers_kernels_hold_wgmma_and_spill_nothing(dtype):
 def test_only_hopper_gets_the_fused_kernels(monkeypatch):
     monkeypatch.setattr(libraries, "built", lambda wanted: [library.label for library in wanted])
     fused = [label for label in prebuild.build(["sm_80", "9.0", "sm_120"], [HALF, torch.float32]) if "fused" in label]
-    assert [label.split("-")[2:4] for label in fused] == [["sm_90a", "float16"]] * 19 + [["sm_90a", "float32"]] * 4
+    assert [label.split("-")[2:4] for label in fused] == [["sm_90a", "float16"]] * 16 + [["sm_90a", "float32"]] * 4
 
 
 def test_the_packed_structs_match_the_header():

@@ -138,13 +138,15 @@ def conv(problem: Problem, layout: int, instead: Instead, any_activation: bool =
 
 def wgrad(problem: Problem, instead: Instead) -> Kernel:
     shape, layer, index = shapes.wgrad_shape(problem), abi.layer(problem), problem.device.index
-    library = Unit("fused_wgrad", shape), problem.input_dtype, problem.device
+    library = Unit("fused_wgrad"), problem.input_dtype, problem.device
+    columns = shape.columns
     launch: Any = None
 
     def multiply(shares: int, _: int | None, features: int, gradient: int, sums: int, *tables: int) -> None:
         sources, targets, counts, plan, line_steps, _ = tables
         operands = abi.operands(features, gradient, sums, plan, current_stream(index), 0)
-        if error := launch(layer, abi.pairs(sources, targets, counts, line_steps * shapes.STEP), operands, shares):
+        pairs = abi.pairs(sources, targets, counts, line_steps * shapes.STEP)
+        if error := launch(layer, pairs, operands, shares, columns):
             abi.fail(error)
 
     blocks = problem.groups * ceil_div(problem.out_channels, shape.rows) * ceil_div(problem.in_channels, shape.columns)

@@ -37,7 +37,7 @@ _VARIANTS: tuple[Variant, ...] = (None, "transposed", "any_activation")
 
 
 class Unit(NamedTuple):
-    """A source, which defines the function `sg_<source>`, and for Hopper's kernels a tile and a variant."""
+    """A source, which defines the function `sg_<source>`, and for Hopper's convolution a tile and a variant."""
 
     source: str
     shape: Shape | None = None
@@ -45,13 +45,13 @@ class Unit(NamedTuple):
 
     @property
     def size(self) -> float:
-        return self.shape.rows * self.shape.columns / 128**2 if self.shape else 0
+        return self.shape.rows * self.shape.columns / 128**2 if self.shape else 2
 
 
 FAMILIES = {
     "fused": (
         *(Unit("fused_conv", shape, variant) for variant in _VARIANTS for shape in shapes.CONV),
-        *(Unit("fused_wgrad", shape) for shape in shapes.WGRAD),
+        Unit("fused_wgrad"),
     ),
     "per_offset": (Unit("offset_conv"), Unit("offset_wgrad")),
     "gs_gemm": (Unit("gs_gemm"),),

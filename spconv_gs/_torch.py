@@ -4,6 +4,7 @@ Those that a layer calls are the C functions themselves, as a wrapper would cost
 """
 
 import contextlib
+import ctypes
 import importlib
 import sys
 import traceback
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch._C._profiler import _RecordFunctionFast as ProfilerRange
 from torch._functorch.utils import unwrap_dead_wrappers
 from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.nn.modules import module as _module
@@ -58,8 +60,17 @@ not_compiled = torch._disable_dynamo
 assert_on_device = torch._assert_async
 foreach_copy_ = torch._foreach_copy_
 
-# Where torch does not tell, a backward pass frees and overwrites nothing.
-graph_is_kept = getattr(_C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+
+def _graph_is_kept_in_library() -> Callable[[], bool]:
+    """Before 2.5 it has no name in Python. Where torch does not tell, a backward pass frees and overwrites nothing."""
+    function = getattr(ctypes.PyDLL(_C.__file__), "_ZN5torch8autograd33get_current_graph_task_keep_graphEv", None)
+    if function is None:
+        return lambda: True
+    function.restype = ctypes.c_bool
+    return function
+
+
+graph_is_kept = getattr(_C._autograd, "_get_current_graph_task_keep_graph", None) or _graph_is_kept_in_library()
 running_node = _C._current_autograd_node
 tangents_enabled = forward_ad._set_fwd_grad_enabled
 transforms_active = _C._are_functorch_transforms_active
@@ -80,6 +91,7 @@ global_module_hooks = (
 REPLICATE, IS_REPLICA = "_replicate_for_data_parallel", "_is_replica"
 
 _CHECKS_TAKE_NO_MESSAGE = torch.__version__ < "2.11"
+_EXPORT_COUNTS_NO_EDITS = torch.__version__ < "2.6"
 # The child of FullyShardedDataParallel, of checkpoint_wrapper and of torch.compile.
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
@@ -136,7 +148,8 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+    uncounted = tensor.is_inference() or (_EXPORT_COUNTS_NO_EDITS and type(tensor) is FunctionalTensor)
+    return None if uncounted else tensor._version
 
 
 def view_base(tensor: Any) -> Tensor | None:
@@ -222,5 +235,12 @@ def _let_operators_take_builtin_lists() -> None:
     schemas.SUPPORTED_PARAM_TYPES.update(added)
 
 
+def _keep_out_of_dynamo() -> None:
+    """Before 2.7 it cannot follow a sparse tensor. It then compiles the code between our layers, which run eagerly."""
+    for package in ("spconv_gs", "kernel_maps"):
+        importlib.import_module("torch._dynamo.trace_rules").add(package)
+
+
 if torch.__version__ < "2.7":
     _let_operators_take_builtin_lists()
+    _keep_out_of_dynamo()

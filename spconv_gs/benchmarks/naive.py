@@ -38,7 +38,7 @@ def compiler_for(architecture: str) -> list[str]:
 
 
 def architecture() -> str:
-    properties = torch.cuda.get_device_properties()
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
     return properties.gcnArchName if torch.version.hip else f"sm_{properties.major}{properties.minor}"
 
 

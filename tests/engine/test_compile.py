@@ -14,7 +14,7 @@ from torch.utils import _pytree
 
 import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
-from helpers import DEVICE, assert_close, cloud, skip_if_slow_on_a_cpu
+from helpers import DEVICE, WHOLE_GRAPHS, assert_close, cloud, skip_if_slow_on_a_cpu
 from kernel_maps.geometry import Geometry
 from networks import SHAPE, U_NETS, scene, settled
 from spconv_gs.custom_ops import cache
@@ -34,6 +34,8 @@ def fresh_compiler():
 
 def compiled(net, backend="aot_eager"):
     """Raises at a graph break, and if any call after the first would compile again."""
+    if not WHOLE_GRAPHS:
+        return torch.compile(net, dynamic=True, backend=backend)
     run, stances = torch.compile(net, fullgraph=True, dynamic=True, backend=backend), ["default"]
 
     def call(*arguments):
@@ -132,6 +134,7 @@ def test_indices_edited_inside_a_graph_never_meet_a_stale_map(tool):
     assert_close(run(x.features, x.indices), net(x.features, x.indices), 1e-6)
 
 
+@pytest.mark.skipif(not WHOLE_GRAPHS, reason="the layers run eagerly")
 def test_a_compiled_model_refuses_bad_clouds_with_the_cause():
     run = compiled(settled(U_NETS["native"]()))
     features = torch.randn(3, 4, device=DEVICE)
@@ -178,7 +181,9 @@ def test_an_exported_program_has_second_derivatives_and_refuses_tangents():
         (first,) = torch.autograd.grad(run(x.with_features(features)).pow(3).sum(), features, create_graph=True)
         results.append(torch.autograd.grad(first.square().sum(), features)[0])
     assert_close(*results, 1e-6)
-    with pytest.raises(RuntimeError, match="no forward-mode gradients: use the eager model"):
+    # The program of an older torch meets that torch's own refusal first.
+    refusal = "no forward-mode gradients: use the eager model" if WHOLE_GRAPHS else "functorch|no forward-mode"
+    with pytest.raises(RuntimeError, match=refusal):
         torch.func.jvp(lambda features: exported(x.with_features(features)), (x.features,), (x.features,))
 
 

@@ -8,7 +8,7 @@ import torch
 
 import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
-from helpers import DEVICE, cloud, needs_gpu, sparse
+from helpers import DEVICE, WHOLE_GRAPHS, cloud, needs_gpu, sparse
 from spconv_gs import edits
 
 SHAPE = (20, 6, 5)
@@ -116,7 +116,7 @@ def test_taking_the_address_keeps_the_maps(comparisons):
 def test_a_compiled_model_refuses_too():
     torch.compiler.reset()
     x, layer = sparse(cloud(60), 2), sg.nn.SubMConv3d(2, 2, 3).to(DEVICE)
-    run = torch.compile(layer, fullgraph=True, backend="eager")
+    run = torch.compile(layer, fullgraph=WHOLE_GRAPHS, backend="eager")
     run(x)
     through_data(x.coords)
     with pytest.raises(RuntimeError, match="edited in place"):

@@ -10,7 +10,7 @@ from torch import nn
 
 import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
-from helpers import DEVICE, TOLERANCE, assert_close, cloud, skip_if_slow_on_a_cpu, sparse
+from helpers import DEVICE, TOLERANCE, WHOLE_GRAPHS, assert_close, cloud, skip_if_slow_on_a_cpu, sparse
 from networks import settled
 from spconv_gs.autograd.norm import NormStep
 from spconv_gs.backends.base import NormProblem, Running
@@ -140,7 +140,7 @@ def test_subclasses_and_sequences_of_layers_get_what_they_take(compiled):
         (nn.Sequential(sg.nn.BatchNorm(8)), nn.Sequential(nn.Tanh(), nn.ReLU()), normed.tanh().relu()),
     ]:
         block = sg.nn.FusedBlock(nn.Identity(), norm, activation).to(DEVICE)
-        block = torch.compile(block, fullgraph=True, backend="eager") if compiled else block
+        block = torch.compile(block, fullgraph=WHOLE_GRAPHS, backend="eager") if compiled else block
         assert_close(block(x).features, want, 1e-6)
 
 

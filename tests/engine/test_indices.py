@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import spconv_gs as sg
-from helpers import DEVICE
+from helpers import DEVICE, WHOLE_GRAPHS
 
 SIZES = [[(1, 1), (1, 1)], [(30, 3), (0, 1), (9, 2)], [(300, 9), (900, 20)]]
 each_size = pytest.mark.parametrize("sizes", SIZES)
@@ -183,5 +183,5 @@ def test_samples_that_were_stored_with_a_mark_on_plain_tensors():
 
 def test_a_compiled_function_takes_indices():
     x, inverse, named = scan(20, 3)
-    read = torch.compile(lambda features, rows: (features * 2)[rows.int()], backend="aot_eager", fullgraph=True)
+    read = torch.compile(lambda features, rows: (features * 2)[rows.int()], backend="aot_eager", fullgraph=WHOLE_GRAPHS)
     assert torch.equal(read(x.features, inverse), named * 2)

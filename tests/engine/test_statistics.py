@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import spconv_gs as sg
-from helpers import DEVICE, assert_close
+from helpers import DEVICE, WHOLE_GRAPHS, assert_close
 
 
 def rows_of(features, samples=0):
@@ -59,7 +59,8 @@ def test_map_coordinates_as_features(name, rows):
 def test_a_compiled_norm_on_map_coordinates():
     torch.compiler.reset()
     norm = sg.nn.BatchNorm(4).to(DEVICE)
-    y = check_against_float64(norm, northings(10_000), 0.1, torch.compile(norm, fullgraph=True, backend="aot_eager"))
+    compiled = torch.compile(norm, fullgraph=WHOLE_GRAPHS, backend="aot_eager")
+    y = check_against_float64(norm, northings(10_000), 0.1, compiled)
     assert abs(y.std() - 1) < 2e-3
 
 

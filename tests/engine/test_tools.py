@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import spconv_gs as sg
@@ -55,6 +55,7 @@ def one_rank():
 
 @each_api
 @pytest.mark.parametrize("case", ["model", "layers", "offloaded", "bf16"])
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no public fully_shard")
 def test_fully_shard(one_rank, api, case):
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
@@ -118,7 +119,10 @@ def test_activations_may_be_offloaded(backend):
         assert_close(train(net, x), want, 1e-5)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch has none")
 def test_selective_checkpointing():
+    from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
     net, x = network("native"), scene("native", 50)
     keeping = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.native_batch_norm.default])
     results = net(x), checkpoint(net, x, use_reentrant=False, context_fn=keeping)

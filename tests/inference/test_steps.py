@@ -139,7 +139,8 @@ def test_one_list_over_the_closed_set_runs_eagerly_and_in_an_export():
 
     rows = torch.export.Dim("rows")
     with torch.no_grad():
-        exported = torch.export.export(Steps(), arguments(60), dynamic_shapes=(({0: rows}, {0: rows}),)).module()
+        shapes = (({0: rows}, {0: rows}),)
+        exported = torch.export.export(Steps(), arguments(60), dynamic_shapes=shapes, strict=False).module()
         given = arguments(45)
         for run in (Steps(), exported):
             assert_close(run(*given), net(*given), TOLERANCE)

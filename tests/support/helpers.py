@@ -19,6 +19,8 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "npu:0" if _HAS
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 has_cutlass = DEVICE.type == "cuda" and torch.version.hip is None and toolchain.is_wanted()
 has_hopper = has_cutlass and registry.offers("cutlass", "fused", DEVICE)
+# An older Dynamo breaks the graph at a sparse tensor.
+WHOLE_GRAPHS = torch.__version__ >= "2.7"
 EVERYTHING = bool(os.environ.get("SPCONV_GS_TEST_EVERYTHING"))
 # Relative error in norm: one rounding of the result, twice over for the interpreter, which truncates to bfloat16.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 6e-4, torch.bfloat16: 8e-3}

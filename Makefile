@@ -4,8 +4,12 @@ PORTS ?= .ports
 RUN = $(VENV)/bin/python
 PIP = -m pip install --quiet --disable-pip-version-check
 INSTALL = $(RUN) $(PIP) --constraint constraints.txt
+SITE_PACKAGES = -c 'import site; print(site.getsitepackages()[0])'
 SUITE = -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 ENGINE_TESTS = $(foreach name,conv layers fused maps errors,tests/engine/test_$(name).py)
+QUICK_TESTS = $(foreach name,autograd compile edits errors layers stored tensor,tests/engine/test_$(name).py) \
+	tests/compat/test_compat.py tests/inference/test_steps.py
+QUICK_CASES = not (triton or reference or inductor or process or opcheck or nine_cubed)
 
 .PHONY: demo demo-runtime test test-runtime test-gpu test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-systems test-oldest report lint wheel
 
@@ -64,17 +68,17 @@ test-systems: $(VENV)/dev.installed $(PORTS)/systems.installed
 	PYTHONPATH=$(PORTS)/systems $(RUN) -m pytest tests/ports/test_systems.py
 	$(RUN) -m mypy --platform win32 --cache-dir $(PORTS)/mypy
 
+# This torch imports Triton before the suite can ask for the interpreter.
 test-oldest: $(PORTS)/oldest.installed
-	CUDA_VISIBLE_DEVICES= $(PORTS)/oldest/bin/python $(SUITE) -k 'not inductor'
-	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(PORTS)/oldest/own $(PORTS)/oldest/bin/python -m pytest --noconftest \
-		tests/engine/test_compile.py -k inductor
+	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 OMP_NUM_THREADS=1 SPCONV_GS_TEST_TRITON=$(abspath $(PORTS))/oldest/triton \
+	$(PORTS)/oldest/bin/python -m pytest tests/ports/test_oldest.py $(QUICK_TESTS) -k '$(QUICK_CASES)'
 
 # It sees the torch and Triton of the environment that runs make, and installs nothing there.
 report:
 	$(PYTHON) -c 'import torch'
 	$(PYTHON) -m venv --clear $(PORTS)/report
 	$(PYTHON) -c 'import sys; print(*(path for path in sys.path if path.endswith("-packages")), sep="\n")' \
-		> "$$($(PORTS)/report/bin/python -c 'import site; print(site.getsitepackages()[0])')/vendor.pth"
+		> "$$($(PORTS)/report/bin/python $(SITE_PACKAGES))/vendor.pth"
 	$(PORTS)/report/bin/python $(PIP) --editable '.[examples]' build hatchling hypothesis pytest
 	$(PORTS)/report/bin/python tests/support/hardware_report.py
 
@@ -121,10 +125,16 @@ $(PORTS)/ascend.installed: constraints.txt | $(RUN)
 	$(INSTALL) --no-deps --target $(PORTS)/ascend triton-ascend ascendnpu-ir pybind11
 	touch $@
 
-# The Triton that comes with torch 2.7 is too old for the kernels, but its inductor takes no other.
-$(PORTS)/oldest.installed: pyproject.toml
-	$(PYTHON) -m venv $(PORTS)/oldest
-	$(PORTS)/oldest/bin/python $(PIP) --editable '.[dev]' torch==2.7.1
-	$(PORTS)/oldest/bin/python $(PIP) --no-deps triton==3.7.1
-	$(PORTS)/oldest/bin/python $(PIP) --no-deps --upgrade --target $(PORTS)/oldest/own triton==3.3.1
+# conda-forge has the oldest torch without its gigabytes of CUDA. All other packages come from the usual environment.
+$(PORTS)/oldest.installed: $(VENV)/dev.installed
+	rm -rf $(PORTS)/oldest
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(abspath $(PORTS))/oldest --channel conda-forge \
+			python=$$($(RUN) -c 'import sysconfig; print(sysconfig.get_python_version())') 'pytorch=2.4=cpu_generic*'; \
+	else \
+		$(RUN) -m venv $(PORTS)/oldest && $(PORTS)/oldest/bin/python $(PIP) torch==2.4.1 && \
+		$(PORTS)/oldest/bin/python -m pip uninstall --quiet --yes triton; \
+	fi
+	$(RUN) $(SITE_PACKAGES) > "$$($(PORTS)/oldest/bin/python $(SITE_PACKAGES))/usual.pth"
+	$(RUN) $(PIP) --no-deps --target $(PORTS)/oldest/triton triton==3.0.0
 	touch $@

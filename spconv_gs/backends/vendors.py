@@ -18,6 +18,8 @@ class Tile(NamedTuple):
     stages: int
     # Columns after the first `n`, for a count that is no power of two.
     tail: int = 0
+    # The most for each thread, if not the vendor's.
+    registers: int = 0
 
     @property
     def columns(self) -> int:
@@ -39,10 +41,15 @@ class Vendor(NamedTuple):
     fp32_step: int = 64
     # The same where it is split into two parts. Three take as many registers as whole fp32.
     split_step: int = 64
+    # A first layer's `k` in half precision.
+    narrow_step: int = 64
     # Left to itself, ptxas spills a few registers to fit one more program on a processor.
     registers: int | None = None
     # Whether a product's loop would spill if it were unrolled.
     rolled: bool = False
+    # The bytes of shared memory in one of NVIDIA's processors, and whether its matrix units read their operands there.
+    shared: int = 0
+    multiplies_in_shared: bool = False
     # Threads in a warp, and the most that one launch may have.
     lanes: int = 32
     most_threads: int | None = None
@@ -59,9 +66,20 @@ class Vendor(NamedTuple):
         return next(each for each in choices[choices.index(wanted) :] if each in (*self.precisions, "ieee"))
 
 
-# Hopper's fused kernels have tuned rules instead. Other tiles fit in 64 KB of shared memory, and spill no register.
-HOPPER = Vendor("cuda", Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3), precisions=("tf32", "bf16x3", "bf16x6"))
-NVIDIA = HOPPER._replace(fp32_step=16, registers=168)
+_KB = 1024
+SHARED_FOR_DRIVER = _KB
+# These tiles fit in 64 KB of shared memory, and spill no register. From Ampere on, the fused kernels get larger ones.
+_NVIDIA = Vendor("cuda", Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3), precisions=("tf32", "bf16x3", "bf16x6"))
+HOPPER = _NVIDIA._replace(shared=228 * _KB, multiplies_in_shared=True)
+BLACKWELL = HOPPER._replace(fp32_step=16, registers=168)
+# The A100, the A30 and Orin.
+AMPERE = BLACKWELL._replace(shared=164 * _KB, multiplies_in_shared=False)
+# Also the rest of Ampere and of Blackwell.
+ADA = AMPERE._replace(shared=100 * _KB)
+# Also Volta. They copy nothing ahead, and their matrix units take fp16 alone.
+_SHORT = Tile(64, 64, 16, 4, 2)
+TURING = ADA._replace(conv=_SHORT, wgrad=_SHORT, narrow_step=16, shared=64 * _KB, precisions=())
+_BY_CAPABILITY = {80: AMPERE, 87: AMPERE, 90: HOPPER, 100: BLACKWELL, 103: BLACKWELL}
 _AMD: dict[str, Any] = {"most_threads": 2**32 - 1, "precisions": ("bf16x3",)}
 CDNA = Vendor("hip", Tile(128, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2), lanes=64, **_AMD)
 RDNA = Vendor(
@@ -72,7 +90,7 @@ ASCEND = Vendor("npu", Tile(64, 128, 64, 1, 1), Tile(64, 64, 64, 1, 1), summed=5
 INTERPRETER = HOPPER._replace(precisions=())
 
 # Where the suite has run, and from which release of Triton on. Elsewhere, kernels are checked before their first use.
-PROVEN, _PROVEN_RELEASE = ("sm_90", "interpreter"), (3, 6)
+_PROVEN, _PROVEN_RELEASE = ("sm_90", "interpreter"), (3, 6)
 
 
 class Target(NamedTuple):
@@ -84,7 +102,17 @@ class Target(NamedTuple):
 
     @property
     def proven(self) -> bool:
-        return self.architecture in PROVEN and self.release >= _PROVEN_RELEASE
+        return self.architecture in _PROVEN and self.release >= _PROVEN_RELEASE
+
+    @property
+    def modelled(self) -> bool:
+        """Whether its tiles come from `tile_model`."""
+        return self.vendor in (AMPERE, ADA, BLACKWELL)
+
+    def product_in(self, precision: Precision) -> str:
+        """Before Ampere, Triton uses the matrix units only on Turing, and only up to 3.2. Others need fp32 operands."""
+        multiplies_fp16 = self.vendor != TURING or (self.architecture == "sm_75" and self.release < (3, 3))
+        return precision if multiplies_fp16 else "widened"
 
     @property
     def hopper(self) -> bool:
@@ -117,7 +145,8 @@ def _identify(device: torch.device) -> Target:
 
 def gpu_vendor(architecture: str) -> Vendor:
     if architecture.startswith("sm_"):
-        return HOPPER if architecture == "sm_90" else NVIDIA
+        capability = int(architecture.removeprefix("sm_"))
+        return TURING if capability < 80 else _BY_CAPABILITY.get(capability, ADA)
     return CDNA if architecture.startswith("gfx9") else RDNA
 
 

@@ -53,8 +53,11 @@ def gpu(monkeypatch):
 @pytest.mark.parametrize(
     ("description", "vendor", "architecture"),
     [
-        ((8, 6), vendors.NVIDIA, "sm_86"),
-        ((12, 0), vendors.NVIDIA, "sm_120"),
+        ((7, 5), vendors.TURING, "sm_75"),
+        ((8, 6), vendors.ADA, "sm_86"),
+        ((8, 7), vendors.AMPERE, "sm_87"),
+        ((10, 0), vendors.BLACKWELL, "sm_100"),
+        ((12, 0), vendors.ADA, "sm_120"),
         ((9, 0, "gfx90a:sramecc+:xnack-"), vendors.CDNA, "gfx90a"),
         ((9, 4, "gfx942:sramecc+:xnack-"), vendors.CDNA, "gfx942"),
         ((11, 0, "gfx1100"), vendors.RDNA, "gfx1100"),
@@ -64,7 +67,11 @@ def test_each_gpu_gets_its_vendors_tiles_and_a_self_check(gpu, description, vend
     gpu(*description)
     assert vendors.target_of(GPU) == (vendor, architecture, 100, releases.RELEASE)
     problem = Problem.uniform(GPU, torch.float16, 27, 1, 256, 256)
-    assert (targets.conv_tile(problem), targets.wgrad_tile(problem)[0]) == (vendor.conv, vendor.wgrad)
+    found = targets.conv_tile(problem), targets.wgrad_tile(problem)[0]
+    if vendor.shared > 64 * 1024:
+        assert [(tile.m, tile.n) for tile in found] == [(128, 128)] * 2
+    else:
+        assert found == (vendor.conv, vendor.wgrad)
     chosen = backends.choose(GPU, torch.float16)
     assert type(chosen) is Checked and type(chosen._probe.backend) is triton_backend.Triton
 
@@ -100,7 +107,7 @@ def test_rocm_needs_a_newer_triton(gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("description", "reason"),
     [
-        ((7, 5), "it needs compute capability 8.0, and this GPU has 7.5"),
+        ((6, 1), "it needs compute capability 7.0, and this GPU has 6.1"),
         ((9, 4, "gfx942", "cuda"), "compiles for cuda, not hip; install the Triton that goes with your ROCm build"),
     ],
 )
@@ -108,6 +115,13 @@ def test_a_gpu_without_a_usable_triton_gets_the_reference(gpu, description, reas
     gpu(*description)
     with pytest.warns(UserWarning, match=f"slow reference back end on cuda:0: .*{reason}"):
         assert backends.choose(GPU, torch.float16).name == "reference"
+
+
+def test_a_t4_has_kernels_for_all_but_bfloat16(gpu):
+    gpu(7, 5)
+    assert all(type(backends.choose(GPU, dtype)) is Checked for dtype in (torch.float16, torch.float32))
+    with pytest.warns(UserWarning, match="slow reference .* has no bfloat16; use float16"):
+        assert backends.choose(GPU, torch.bfloat16).name == "reference"
 
 
 @pytest.mark.parametrize("device", [torch.device("cpu"), GPU])

@@ -92,7 +92,7 @@ def test_the_switches(hopper, switches, conv, wgrad):
 @pytest.mark.parametrize(
     ("vendor", "given"),
     [
-        (vendors.NVIDIA, ["tf32", "bf16x3", "bf16x6"]),
+        (vendors.AMPERE, ["tf32", "bf16x3", "bf16x6"]),
         (vendors.CDNA, ["bf16x3", "bf16x3", "ieee"]),
         (vendors.ASCEND, ["ieee"] * 3),
     ],

@@ -1,10 +1,8 @@
 """What the kernels compile to for AMD's GPUs and NVIDIA's others, and the numbers that their tiles give."""
 
-import functools
-
 import pytest
 import torch
-import workloads
+from gpu_limits import GPUS, faults_of, launches_for, products_for
 
 import spconv_gs as sg
 from compile_ahead import compile_for, recording, target_named
@@ -12,69 +10,33 @@ from hardware import pretending
 from helpers import check_layer, cloud, make_layer, skip_if_slow_on_a_cpu, sparse
 from oracle import cube
 from spconv_gs.backends import vendors
-from spconv_gs.benchmarks.measure import computing_in
-
-KB = 1024
-# The shared memory that one program may have, the threads in a warp, and how a matrix instruction starts.
-GPUS = {
-    "gfx90a": (64 * KB, 64, "v_mfma"),
-    "gfx942": (64 * KB, 64, "v_mfma"),
-    "gfx950": (160 * KB, 64, "v_mfma"),
-    "gfx1100": (64 * KB, 32, "v_wmma"),
-    "gfx1201": (64 * KB, 32, "v_wmma"),
-    "sm_80": (163 * KB, 32, "mma.sync"),
-    "sm_86": (99 * KB, 32, "mma.sync"),
-    "sm_89": (99 * KB, 32, "mma.sync"),
-    "sm_100": (227 * KB, 32, ("tcgen05.mma", "mma.sync")),
-    "sm_120": (99 * KB, 32, "mma.sync"),
-}
-
-
-@functools.cache
-def launches_for(vendor):
-    with recording() as launches, pretending(vendors.Target(vendor, "any", 100)):
-        workloads.launch_all()
-        with sg.use_backend("triton"):
-            for dtype in workloads.DTYPES:
-                sg.gs_gemm(*torch.ones(2, 8, 8, dtype=dtype))
-            # Its norms can read their row count on the device.
-            workloads.train(sg.optimize(workloads.other_layers()[:1], inplace=True), workloads.scan(), torch.float16)
-        for precision in ("tf32", "fp32-full"):
-            with computing_in(precision) as dtype:
-                workloads.launch_all([dtype])
-    kept = workloads.one_of_each_kind(launches, lambda launch: (launch.name, launch.pointers, dict(launch.constants)))
-    return {launch: launches[launch] for launch in kept}
-
-
-def faults_of(architecture, launches):
-    shared, lanes, instruction = GPUS[architecture]
-    for launch, kernel in compile_for(architecture, launches).items():
-        precision, half = dict(launch.constants).get("PRECISION"), launch.pointers[0] != "float32"
-        # Only CDNA multiplies whole fp32 in its matrix units.
-        needs_matrix = precision is not None and (half or precision != "ieee" or instruction == "v_mfma")
-        checks = {
-            f"takes {kernel.shared} bytes of shared memory": kernel.shared > shared,
-            "spills": kernel.spilled,
-            f"has {kernel.lanes} lanes": kernel.lanes != lanes,
-            "has no matrix instruction": needs_matrix and not any(op.startswith(instruction) for op in kernel.matrix),
-            "rounds fp32": (kernel.matrix and not needs_matrix) or any("xf32" in op for op in kernel.matrix),
-            "cannot address 2 GB": kernel.narrow_offsets,
-        }
-        yield from (f"{launch} {fault}" for fault, found in checks.items() if found)
 
 
 @pytest.mark.parametrize("architecture", GPUS)
 def test_minkunet_compiles_within_the_limits(architecture):
-    # Each has the tiles of another here, and at least as much shared memory.
-    skip_if_slow_on_a_cpu(architecture in ("gfx90a", "gfx950", "gfx1201", "sm_80", "sm_89"))
+    # The others differ from these in their products alone, or not at all.
+    skip_if_slow_on_a_cpu(architecture not in ("gfx942", "gfx1100", "sm_86"))
     vendor = target_named(architecture).vendor
-    launches = launches_for(vendor)
+    launches = launches_for(target_named(architecture))
     assert {"search", "fused_conv", "narrow_conv", "offset_conv", "_partial_sums", "normalise"} < {
         launch.name for launch in launches
     }
     assert {launch.pointers[-1] for launch in launches if launch.name == "row_gradients"} == {None, "int64"}
     assert vendor.lanes == GPUS[architecture][1]
     assert list(faults_of(architecture, launches)) == []
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_100", "sm_120"])
+def test_the_products_compile_within_the_limits(architecture):
+    products = products_for(target_named(architecture))
+    assert len(products) > 20 and list(faults_of(architecture, products)) == []
+
+
+def test_a_tile_beyond_blackwells_tensor_memory_is_refused():
+    ((launch, call),) = one_layer(vendors.HOPPER).items()
+    wide = dict(launch.constants) | {"OUT_CHANNELS": 1024, "BN": 1024, "BK": 16}
+    with pytest.raises(AssertionError, match="needs 1024 columns of Blackwell's tensor memory"):
+        compile_for("sm_100", {launch._replace(constants=tuple(wide.items()), options=(16, 1)): call})
 
 
 def one_layer(vendor):
@@ -95,7 +57,7 @@ def test_a_launch_beyond_what_hip_takes_is_refused():
         compile_for("gfx942", {launch: (2**24, numbers)})
 
 
-@pytest.mark.parametrize("architecture", ["gfx942", "gfx1100", "sm_86"])
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx1100", "sm_75", "sm_86"])
 @pytest.mark.parametrize("dataflow", ["fused", "per_offset"])
 @pytest.mark.parametrize(("kind", "window"), [("SubMConv", cube(3, ndim=2)), ("InverseConv", cube(2, 2, ndim=2))])
 def test_each_vendors_tiles_give_the_right_numbers(architecture, dataflow, kind, window):

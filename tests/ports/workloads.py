@@ -1,6 +1,7 @@
 """What the ports have to run: MinkUNet as a user trains it and infers with it, and the layers that it lacks."""
 
 import contextlib
+import itertools
 
 import torch
 
@@ -50,7 +51,17 @@ def launch_all(dtypes=DTYPES):
                 with sg.use_backend("triton", dataflow):
                     train(model, scan(), dtype)
         with sg.use_backend("triton"):
-            infer(models[0], scan(), dtype)
+            for model in models:
+                infer(model, scan(), dtype)
+
+
+def launch_products(dtypes):
+    """The fused kernels at a network's widths."""
+    widths = [8, 32, 64, 96, 256, 128]
+    model = torch.nn.Sequential(*(sg.nn.SubMConv3d(*pair, 3) for pair in itertools.pairwise(widths))).to(DEVICE)
+    for dtype in dtypes:
+        with sg.use_backend("triton"):
+            train(model, sparse(cloud(9), 8), dtype)
 
 
 def _first_and_widest():

@@ -9,6 +9,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -20,9 +21,12 @@ from triton.backends.compiler import GPUTarget
 from hardware import pretending, unchecked
 from spconv_gs.backends import vendors
 from spconv_gs.backends.jit import launch as jit_launch
+from spconv_gs.backends.jit import releases
 from spconv_gs.backends.jit.launch import Launcher
 from spconv_gs.backends.launcher import launcher as from_binary
 from stand_in_driver import last_launch, standing_in
+
+_CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 
 class Launch(NamedTuple):
@@ -66,16 +70,23 @@ def recording():
         yield seen
 
 
-def target_named(architecture):
-    return vendors.Target(vendors.gpu_vendor(architecture), architecture, 100)
+def target_named(architecture, release=releases.RELEASE):
+    return vendors.Target(vendors.gpu_vendor(architecture), architecture, 100, release)
 
 
-def compile_for(architecture, launches):
-    """What each launch compiles to."""
+def compiling_environment(triton_folder=None):
+    """For a process whose Triton compiles, and is the one in that folder."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [triton_folder, *sys.path]))}
+
+
+def compile_for(architecture, launches, triton_folder=None):
+    """What each launch compiles to."""
     command, given = [sys.executable, __file__, architecture], json.dumps(list(launches.items()))
+    environment = compiling_environment(triton_folder)
     result = subprocess.run(command, input=given, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    # Where a loop cannot be pipelined, an older Triton prints an error and goes on.
+    assert result.returncode == 0 and "error:" not in result.stderr, result.stderr
     return dict(zip(launches, (SimpleNamespace(**facts) for facts in json.loads(result.stdout)), strict=True))
 
 
@@ -115,14 +126,15 @@ def _on_nvidia(target, launcher, dtypes, programs, numbers):
     with standing_in():
         from_binary(lambda: variant.described(compiled), 0)(programs, 7, *addresses, *numbers)
     declared = re.findall(r"^\s*\.param \.(\w+)", compiled.asm["ptx"], re.MULTILINE)
-    values = [*filter(None, addresses), *numbers, 0, 0]
+    scratch = [0] * ((releases.RELEASE >= (3, 3)) + (releases.RELEASE >= (3, 5)))
+    values = [*filter(None, addresses), *numbers, *scratch]
     # PTX may declare a float as 32 plain bits.
     codes = [
         "q" if kind.endswith("64") else "f" if isinstance(value, float) else "i"
         for kind, value in zip(declared, values, strict=True)
     ]
     assert last_launch().parameters == struct.pack("".join(codes), *values)
-    assert last_launch().block[0] == int(re.search(r"\.reqntid (\d+)", compiled.asm["ptx"])[1])
+    assert last_launch().block[0] == int(re.search(r"\.(?:req|max)ntid (\d+)", compiled.asm["ptx"])[1])
     usage = re.findall(r"(?:STACK|LOCAL):(\d+)", _resources(compiled.asm["cubin"]))
     return _facts(compiled, compiled.asm["cubin"], compiled.asm["ptx"], usage, 32)
 
@@ -131,7 +143,7 @@ def _resources(cubin):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        return subprocess.check_output([_CUOBJDUMP, "-res-usage", file.name], text=True)
 
 
 def _on_amd(*launch):

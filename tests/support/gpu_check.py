@@ -12,7 +12,7 @@ from pathlib import Path
 from processes import ROOT
 
 TESTS = [
-    *(f"tests/backends/test_{name}.py" for name in ("cutlass", "gpu", "expected_kernels", "tiles")),
+    *(f"tests/backends/test_{name}.py" for name in ("cutlass", "gpu", "expected_kernels", "other_gpus", "tiles")),
     "tests/inference",
     "tests/runtime/test_on_a_gpu.py",
     *(f"tests/engine/test_{name}.py" for name in ("models", "conv", "layers", "fused", "maps", "gs_gemm")),

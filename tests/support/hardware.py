@@ -25,7 +25,7 @@ def forget_plans():
 def unchecked():
     """For tests that tamper with kernels, whose self-check would fail and be remembered."""
     forget_plans()
-    with mock.patch.object(vendors, "PROVEN", mock.MagicMock(__contains__=lambda self, architecture: True)):
+    with mock.patch.object(vendors.Target, "proven", True):
         try:
             yield
         finally:
@@ -36,7 +36,7 @@ def unchecked():
 def pretending(target, proven=True):
     with (
         mock.patch.object(vendors, "_identify", lambda device: target),
-        mock.patch.object(vendors, "PROVEN", (target.architecture,) * proven),
+        mock.patch.object(vendors.Target, "proven", proven),
     ):
         forget_plans()
         try:

@@ -16,6 +16,8 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 # `tl.target_info` would start Triton's driver, and deny any GPU where that fails. Before 3.3, Triton moves assembly
 # into a product's layout, and then aborts.
 _IN_ASSEMBLY = tl.constexpr(NVIDIA and RELEASE >= (3, 3))
+# Before 3.2, sums that no product starts from get another layout, and each step reaches them through shared memory.
+_SUMS_STRAY = tl.constexpr(NVIDIA and RELEASE < (3, 2))
 _LARGEST_BFLOAT16 = tl.constexpr((2 - 2**-7) * 2**127)
 
 
@@ -62,6 +64,8 @@ def dot_with_parts(
     """The matrix units truncate as they add, an error that grows with a sum's length. So each step starts from zero."""
     a0, a1, a2 = split(a, THREE)
     step = tl.zeros(sums.shape, tl.float32)
+    if _SUMS_STRAY:  # Zeros too, as only the last compiler stage finds out.
+        step = (sums.to(tl.int32, bitcast=True) << 16 << 16).to(tl.float32, bitcast=True)
     if THREE:
         step = _add_product(step, a2, b0, "ieee")
         step = _add_product(step, a0, b2, "ieee")
@@ -76,6 +80,8 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) ->
     if PRECISION == "bf16x3" or PRECISION == "bf16x6":
         b0, b1, b2 = split(b, PRECISION == "bf16x6")
         sums = dot_with_parts(a, b0, b1, b2, sums, PRECISION == "bf16x6")
+    elif PRECISION == "widened":
+        sums = _add_product(sums, a.to(tl.float32), b.to(tl.float32), "ieee")
     else:
         sums = _add_product(sums, a, b, PRECISION)
     return sums

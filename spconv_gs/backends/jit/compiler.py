@@ -18,6 +18,8 @@ from triton.backends.compiler import GPUTarget
 
 from spconv_gs.backends.jit import releases
 
+_TENSOR_MEMORY_COLUMNS = 512
+
 
 class Source(NamedTuple):
     function: Any
@@ -43,6 +45,8 @@ def code_of(compiled: Any) -> tuple[bytes, str, int, int]:
     facts = compiled.metadata
     if releases.scratch_of(compiled):
         raise RuntimeError(f"the kernel {facts.name} needs scratch memory, which the launcher does not give")
+    if (getattr(facts, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:  # Triton has compiled it to a trap.
+        raise RuntimeError(f"the kernel {facts.name} needs {facts.tmem_size} columns of Blackwell's tensor memory")
     return compiled.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared
 
 

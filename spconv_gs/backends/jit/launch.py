@@ -90,10 +90,10 @@ def power_of_two(least: int) -> int:
 class Launcher:
     """A kernel with its constants bound. It runs on the device of its first pointer, on the current stream."""
 
-    def __init__(self, function: Any, warps: int = 4, stages: int = 1, /, **constants: Any) -> None:
+    def __init__(self, function: Any, warps: int = 4, stages: int = 1, registers: int = 0, /, **constants: Any) -> None:
         self.function = function
         self.constants = constants
-        self.options = {"num_warps": warps, "num_stages": stages}
+        self.options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
         self._launches: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(self, programs: int, pointers: tuple[Any, ...], *numbers: float) -> None:
@@ -150,7 +150,7 @@ class Launcher:
 
     def _options_for(self, vendor: Vendor) -> dict[str, int]:
         if vendor.registers and "BN" in self.constants:  # The kernels over tiles of features.
-            return self.options | {"maxnreg": vendor.registers}
+            return {"maxnreg": vendor.registers} | self.options
         return self.options
 
     def _on_gpu(self, device: torch.device, dtypes: _Dtypes) -> Callable[..., None]:

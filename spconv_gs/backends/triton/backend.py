@@ -35,8 +35,8 @@ class Triton(Backend):
         if INTERPRETED:
             return "with TRITON_INTERPRET=1 it runs on the CPU alone"
         if torch.version.hip is None:
-            if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
-                return f"it needs compute capability 8.0, and this GPU has {capability[0]}.{capability[1]}"
+            if (capability := torch.cuda.get_device_capability(device)) < (7, 0):
+                return f"it needs compute capability 7.0, and this GPU has {capability[0]}.{capability[1]}"
             return None if "nvidia" in triton.backends.backends else "this Triton does not compile for NVIDIA's GPUs"
         if releases.RELEASE < (3, 6):
             return f"on ROCm it needs Triton 3.6, which comes with torch 2.10, and this is {triton.__version__}"

@@ -137,8 +137,10 @@ def per_offset(problem: Problem, layout: int) -> Kernel:
 
 
 def bind(function: Any, problem: Problem, tile: Tile, **constants: Any) -> Launcher:
-    shape = {"IN_CHANNELS": problem.in_channels, "OUT_CHANNELS": problem.out_channels, "PRECISION": problem.precision}
-    return Launcher(function, tile.warps, tile.stages, **shape, BM=tile.m, BN=tile.n, BK=tile.k, **constants)
+    precision = target_of(problem.device).product_in(problem.precision)
+    shape = {"IN_CHANNELS": problem.in_channels, "OUT_CHANNELS": problem.out_channels, "PRECISION": precision}
+    sizes = {"BM": tile.m, "BN": tile.n, "BK": tile.k}
+    return Launcher(function, tile.warps, tile.stages, tile.registers, **shape, **sizes, **constants)
 
 
 def described(function: Any, problem: Problem, tile: Tile) -> str:

@@ -155,7 +155,8 @@ def fused_conv(
         lowest = mask & -mask
         # A power of two's exponent is its bit's index.
         offset = ((lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127) * BUNDLE + step // CHUNKS % BUNDLE
-        mask ^= tl.where(step % (CHUNKS * BUNDLE) == CHUNKS * BUNDLE - 1, lowest, 0)
+        # Before 3.3, Triton cannot pipeline the loop if this shares a remainder with `k`.
+        mask ^= tl.where((step + 1) % (CHUNKS * BUNDLE) == 0, lowest, 0)
         source = tl.load(entries + offset.to(tl.int64) * tiles * BM + place)
         offset += mirrored * (offsets - 1 - 2 * offset)
         k = step % CHUNKS * BK + tl.arange(0, BK)

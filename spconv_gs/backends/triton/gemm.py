@@ -11,14 +11,15 @@ from spconv_gs.backends.vendors import Tile, target_of
 
 
 def gs_gemm(gemm: Gemm) -> None:
-    (m, k), columns, tile = gemm.a.shape, len(gemm.gather), target_of(gemm.a.device).vendor.conv
+    (m, k), columns, target = gemm.a.shape, len(gemm.gather), target_of(gemm.a.device)
+    tile = target.vendor.conv
     programs = ceil_div(m, tile.n) * ceil_div(columns, tile.m)
-    _launcher(tile)(programs, gemm[:5], m // 8, columns, k // 8, gemm.alpha, gemm.beta)
+    _launcher(tile, target.product_in("ieee"))(programs, gemm[:5], m // 8, columns, k // 8, gemm.alpha, gemm.beta)
 
 
 @functools.cache
-def _launcher(tile: Tile) -> Launcher:
-    return Launcher(_gs_gemm, tile.warps, tile.stages, PRECISION="ieee", BM=tile.m, BN=tile.n, BK=tile.k)
+def _launcher(tile: Tile, precision: str) -> Launcher:
+    return Launcher(_gs_gemm, tile.warps, tile.stages, PRECISION=precision, BM=tile.m, BN=tile.n, BK=tile.k)
 
 
 @kernel

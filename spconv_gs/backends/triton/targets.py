@@ -5,13 +5,20 @@ import torch
 from spconv_gs.backends.base import Problem
 from spconv_gs.backends.gpu_shared.products import PARTS
 from spconv_gs.backends.jit.launch import ceil_div, power_of_two
+from spconv_gs.backends.triton.tile_model import Operands, programs_of, tile_for
 from spconv_gs.backends.vendors import Tile, target_of
 
 
 def conv_tile(problem: Problem) -> Tile:
+    target, (in_channels, out_channels) = target_of(problem.device), problem.channels
+    if target.modelled and not _whole_fp32(problem):
+        # A split weight lies in parts of two bytes.
+        size, parts = problem.input_dtype.itemsize, PARTS.get(problem.precision)
+        operands = Operands(size, 2 * parts, 2) if parts else Operands(size, size)
+        k = 64 if in_channels % 64 == 0 else _block(in_channels, 32)
+        return tile_for(target.vendor, operands, 128, *_columns(out_channels), k)
     if not _tuned(problem):
         return _vendor_tile(problem)
-    in_channels, out_channels = problem.channels
     if problem.precision == "tf32":
         return Tile(128, _block(out_channels, 128), _block(in_channels, 32), 4, 5)
     if problem.precision not in PARTS:
@@ -25,12 +32,14 @@ def conv_tile(problem: Problem) -> Tile:
 
 
 def offset_tile(problem: Problem) -> Tile:
-    return (_vendor_tile if problem.input_dtype == torch.float32 else conv_tile)(problem)._replace(stages=2)
+    tuned = problem.input_dtype != torch.float32 and _tuned(problem)
+    return (conv_tile if tuned else _vendor_tile)(problem)._replace(stages=2)
 
 
 def narrow_tile(problem: Problem) -> Tile:
-    k = _step(problem, 32 if problem.input_dtype == torch.float32 else 64)
-    return Tile(64, _block(problem.out_channels, 64), k, target_of(problem.device).vendor.warps, 1)
+    vendor = target_of(problem.device).vendor
+    k = _step(problem, 32 if problem.input_dtype == torch.float32 else vendor.narrow_step)
+    return Tile(64, _block(problem.out_channels, 64), k, vendor.warps, 1)
 
 
 def channelwise_tile(channels: int) -> Tile:
@@ -50,6 +59,12 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
     processors = target_of(problem.device).processors
     if problem.depthwise:
         return Tile(1, _block(problem.groups, 64), 64, 4, 1), 8 * processors
+    if target_of(problem.device).modelled and not _whole_fp32(problem):
+        vendor, size, split = target_of(problem.device).vendor, problem.input_dtype.itemsize, problem.precision in PARTS
+        operands, m = Operands(size, size, 1 + split), _block(problem.out_channels, 128)
+        n, tail = _columns(problem.in_channels) if split else (_block(problem.in_channels, 128), 0)
+        tile = tile_for(vendor, operands, m, n, tail, 64)
+        return tile, programs_of(vendor, operands, tile) * processors
     if not _tuned(problem):
         most = target_of(problem.device).vendor.wgrad
         m, n = _fitted(problem, problem.out_channels, most.m), _fitted(problem, problem.in_channels, most.n)

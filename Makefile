@@ -49,6 +49,7 @@ test-cuda: $(VENV)/dev.installed $(PORTS)/cuda.installed
 	PYTHONPATH=$(abspath $(PORTS))/cuda $(RUN) -m pytest tests/cuda/test_builds.py
 
 test-runtime: $(VENV)/dev.installed $(PORTS)/cuda.installed
+	$(MAKE) --no-print-directory --assume-old $(VENV)/examples.installed demo-runtime
 	PYTHONPATH=$(abspath $(PORTS))/cuda $(RUN) -m pytest $(addprefix tests/runtime/test_,on_a_cpu.py on_a_gpu.py runtime_builds.py)
 
 test-ports:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kernel_maps.sites import MAX_ROWS
+from spconv_gs.backends.base import Activation
 from spconv_gs.exporting.coordinates import View, followed
 from spconv_gs.exporting.counts import Counts
 from spconv_gs.exporting.network import Layer, Level, Scatter, level_of, new_value
@@ -201,6 +202,8 @@ class Frozen:
             return self._add(Scatter(new_value(out.dtype, None, *out.shape), dense.features, dense.coords, dense.sizes))
         if name in _CONVERSIONS and varying == [call.args[0]]:
             return self._rows(varying[0], self._like(out, self.root).dtype)
+        if name == "clamp" and (call.args[1:], call.kwargs) == ((), {"min": 0}):  # spconv's max pool ends in one.
+            return self._layer(steps.Activation(out, varying[0], Activation("relu")), values)
         if len(out.shape) != 2 or out.dtype not in _FLOATS or not all(value in self.own for value in varying):
             return None
         # The engine makes no step of those before the first sparse layer, nor of those that mix dtypes.

@@ -11,8 +11,11 @@ import pytest
 import torch
 from c_runtime import Context, Failed, Plan, check, library, pointers
 from exported_models import CASES, MOST, Exported, assert_same, scan
+from torch import nn
 
 import spconv_gs as sg
+import spconv_gs.compat.minkowski as ME
+import spconv_gs.compat.pytorch as spconv
 from helpers import DEVICE, cloud
 from networks import settled
 
@@ -30,6 +33,31 @@ def test_the_results_are_the_models(name, tmp_path):
     exported, context = on_cpu(name, tmp_path, threads=3)
     for rows in (100, MOST, 9, 129):
         exported.check(context, rows)
+
+
+@pytest.mark.parametrize(
+    ("case", "make"),
+    [
+        ("spconv", lambda: spconv.SparseSequential(spconv.SubMConv2d(4, 4, 3), spconv.SparseMaxPool2d(3, 2, 1))),
+        (
+            "spconv",
+            lambda: spconv.SparseSequential(spconv.SparseConvTranspose2d(4, 4, 3, 2), spconv.SparseAvgPool2d(2)),
+        ),
+        ("native", lambda: nn.Sequential(sg.nn.Conv2d(4, 4, 3, 2, floor=True), sg.nn.SumPool2d(2), sg.nn.Unpool2d(2))),
+        ("minkowski", lambda: after_convolution(ME.MinkowskiMaxPooling(3, 2, dimension=3))),
+        ("minkowski", lambda: after_convolution(ME.MinkowskiAvgPooling(2, 2, dimension=3))),
+        ("minkowski", lambda: after_convolution(ME.MinkowskiSumPooling(3, 1, dimension=3))),
+    ],
+)
+def test_the_pools_of_each_api(case, make, tmp_path):
+    model, (example, _, _), (x, inputs, _) = settled(make()), *(CASES[case].cloud(n, torch.float32) for n in (90, 70))
+    sg.export(model, example, tmp_path / "a.sg", max_voxels=100, target="cpu", outputs=lambda y: y.features)
+    with torch.no_grad():
+        assert_same(Context(Plan(tmp_path / "a.sg"))(*inputs), {"output": model(x).features})
+
+
+def after_convolution(pool):
+    return nn.Sequential(ME.MinkowskiConvolution(4, 4, 3, 2, dimension=3), pool)
 
 
 def test_one_voxel(tmp_path):

@@ -20,7 +20,7 @@ from spconv_gs.reductions import Reduce, majority, reduce_rows
 from spconv_gs.tensor import SparseTensor, check_sparse
 
 # With so many floats to a voxel's side, rounding to them moves at most 1 point in 32 into the next voxel.
-_LEAST_STEPS = 16
+LEAST_STEPS = 16
 
 
 def voxelize(
@@ -172,8 +172,8 @@ def check_resolution(points: Tensor, sizes: Sequence[float], advice: str) -> Non
         reaches = unwrapped_coords(points).detach().abs().amax(0).tolist() if len(points) else []
     for axis, (reach, size) in enumerate(zip(reaches, sizes, strict=False)):
         step = math.ldexp(torch.finfo(points.dtype).eps, math.frexp(reach)[1] - 1) if reach else 0
-        if step * _LEAST_STEPS > size:
+        if step * LEAST_STEPS > size:
             raise ValueError(
                 f"the points reach {reach:.7g} on axis {axis}, where {points.dtype} has steps of {step:.3g}: "
-                f"too coarse for voxels of {size:.6g}, which need {_LEAST_STEPS} steps each. {advice}"
+                f"too coarse for voxels of {size:.6g}, which need {LEAST_STEPS} steps each. {advice}"
             )

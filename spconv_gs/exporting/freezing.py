@@ -17,7 +17,7 @@ from spconv_gs.exporting.tracing import Traced
 from spconv_gs.inference import steps
 from spconv_gs.inference.affine import folded
 from spconv_gs.inference.calls import Call, Check
-from spconv_gs.inference.lowering import _on_features
+from spconv_gs.inference.lowering import step_on_features
 from spconv_gs.inference.values import Value, Values, mapped, resolved, values_in
 
 # A later level has room for the example's share of the voxels, times this.
@@ -211,7 +211,7 @@ class Frozen:
         for value, wide in widened.items():
             wide.dtype, self.own[wide] = out.dtype, self._rows(value, out.dtype)
         args = mapped(lambda leaf: widened.get(leaf, leaf) if type(leaf) is Value else leaf, call.args)
-        step = _on_features(dataclasses.replace(call, args=args), name.removesuffix("_"), out)
+        step = step_on_features(dataclasses.replace(call, args=args), name.removesuffix("_"), out)
         if isinstance(step, steps.Join) and out.shape[0] != step.parts[0].shape[0]:
             return None
         return None if step is None else self._layer(step, values)

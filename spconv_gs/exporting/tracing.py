@@ -12,10 +12,9 @@ from spconv_gs.inference import Optimized, unoptimize
 from spconv_gs.inference.adapters import adapter_for
 from spconv_gs.inference.copying import independent_copy
 from spconv_gs.inference.results import agree, copied
-from spconv_gs.inference.runner import _TOLERANCES
 from spconv_gs.inference.steps import Convolution, Grid, Pool, Step, StepList
 from spconv_gs.inference.tracing import Refused, Trace
-from spconv_gs.inference.values import Value, Values
+from spconv_gs.inference.values import Value, Values, resolved
 
 # What each API calls a sparse tensor's coordinates. MinkowskiEngine's `coords` is a name from before 0.5.
 _COORDS = ("C", "indices", "coords")
@@ -39,10 +38,10 @@ class Traced:
             raise self.refusal(str(refusal)) from None
         values = trace.signature.bind((copied(arguments), ()), trace.weights)
         assert values is not None
-        self._steps, self.weights, self.values, self._dtypes = trace.steps, trace.weights, values, trace.dtypes
+        self._steps, self.weights, self.values, self._tolerance = trace.steps, trace.weights, values, trace.tolerance
         # The second are the coordinates of sparse arguments, as their API shows them.
         self.outputs: dict[str, Value]
-        self.outputs, self.shown_coords = trace.outputs._result
+        self.outputs, self.shown_coords = trace.outputs.result
         for step, reader in reversed([*itertools.pairwise(self._steps)]):
             step.place = step.place or reader.place  # A map has none of its own.
         layers = [value for step in self._steps for value in step.writes if value.is_tensor]
@@ -79,8 +78,7 @@ class Traced:
         # Each step knows whether it was recorded under autocast.
         with torch.autocast(self.device.type, enabled=False):
             values = StepList(self._steps, self.outputs.values()).run(self.values, run_and_visit)
-        tolerance = max((_TOLERANCES.get(dtype, 1e-6) for dtype in self._dtypes), default=0)
-        if not all(agree(values[value], self._own_result[name], tolerance) for name, value in self.outputs.items()):
+        if not agree(resolved(self.outputs, values), self._own_result, self._tolerance):
             raise self.refusal("its trace gave another result than its own code, which does what a trace cannot see")
 
 

@@ -9,7 +9,7 @@ import torch
 
 from kernel_maps.geometry import per_axis
 from kernel_maps.sites import MAX_ROWS
-from spconv_gs.voxelization import _LEAST_STEPS, check_resolution
+from spconv_gs.voxelization import LEAST_STEPS, check_resolution
 
 
 class Axis(NamedTuple):
@@ -53,7 +53,7 @@ class Voxelizer:
             raise ValueError(f"voxel_size must be one positive number or {count}, got {self.voxel_size}")
         sizes = size.expand(count).tolist()
         if self.point_range is None:
-            finest = [each / _LEAST_STEPS / torch.finfo(torch.float32).eps for each in sizes]
+            finest = [each / LEAST_STEPS / torch.finfo(torch.float32).eps for each in sizes]
             return [Axis(axis, 0, sizes[axis], 2.0 ** math.frexp(finest[axis])[1]) for axis in range(count)]
         corners = torch.as_tensor(self.point_range, dtype=torch.float32, device="cpu").flatten()
         if len(corners) != 2 * count:

@@ -34,7 +34,7 @@ def captured(
     run: Callable[[Streams], None], device: torch.device, beside: torch.cuda.CUDAGraph | None = None
 ) -> tuple[torch.cuda.CUDAGraph, Streams]:
     """It shares the memory that the graph `beside` has freed, so the two must never run at once."""
-    main, levels, *tables = _streams(device)
+    main, levels, *tables = streams_of(device)
     external = torch.__version__ >= "2.8" and torch.version.hip is None
     streams = Streams(levels, tables, torch.cuda.Event(external=True) if external else None)
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle() if beside is None else beside.pool()
@@ -100,6 +100,6 @@ def _spare_generator(device: torch.device) -> Iterator[None]:
 
 
 @functools.cache
-def _streams(device: torch.device) -> list[torch.cuda.Stream]:
+def streams_of(device: torch.device) -> list[torch.cuda.Stream]:
     """For the layers, the levels and the tables. Always the same, as cuBLAS keeps a workspace for each that it sees."""
     return [torch.cuda.Stream(device, priority) for priority in (0, -1, *[-1] * _TABLE_STREAMS)]

@@ -63,7 +63,9 @@ class _Lowering:
             return self._engine(name.removeprefix("spconv_gs."), call.outs[0], args)
         out = call.outs[0]
         return (
-            _on_features(call, name, out) if len(out.shape) == 2 and out.rows and out.dtype.is_floating_point else None
+            step_on_features(call, name, out)
+            if len(out.shape) == 2 and out.rows and out.dtype.is_floating_point
+            else None
         )
 
     def _engine(self, name: str, out: Value, args: Any) -> Step | None:
@@ -93,7 +95,7 @@ class _Lowering:
         return self._maps[key]
 
 
-def _on_features(call: Call, name: str, out: Value) -> Step | None:
+def step_on_features(call: Call, name: str, out: Value) -> Step | None:
     def alike(value: Any) -> bool:
         return type(value) is Value and (value.shape, value.dtype) == (out.shape, out.dtype) and not value.rows_fixed
 

@@ -42,7 +42,7 @@ class OutputSpec:
                 raise Untraceable(f"it returns a {type(leaf).__name__}: return tensors, containers or dataclasses")
             return value
 
-        self._result = mapped(described, result)
+        self.result = mapped(described, result)
         for record, is_unchanged in arguments.records:
             if not is_unchanged():
                 adapter: Any = TYPES[type(record)]
@@ -50,7 +50,7 @@ class OutputSpec:
                 self._objects.append((Value(), adapter.fill, parts))
         changes = [(known[id(watched)], *watched.changes()) for watched in arguments.dicts]
         self._writes = [(given, gone, mapped(described, new)) for given, gone, new in changes if gone or new]
-        self.reads = values_in([self._result, self._writes, [parts for _, _, parts in self._objects]])
+        self.reads = values_in([self.result, self._writes, [parts for _, _, parts in self._objects]])
 
     def build(self, values: Values) -> Any:
         for value, join, parts in self._objects:
@@ -59,7 +59,7 @@ class OutputSpec:
             for key in gone:
                 values[given].pop(key, None)
             values[given].update(resolved(new, values))
-        return resolved(self._result, values)
+        return resolved(self.result, values)
 
 
 def copied(arguments: Any) -> Any:

@@ -27,8 +27,6 @@ from spconv_gs.inference.values import Stale, Values, log
 MOST_TRACES = 8
 # So many traces in a row may fail to hold for a second call, before the module is left to its own code.
 _MOST_WASTED = 3
-# How far the first result may lie from that of the model's own code, by the coarsest dtype on its way.
-_TOLERANCES = {torch.bfloat16: 0.2, torch.float16: 0.04, torch.float32: 5e-3}
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _RAISED = "its trace raised"
 
@@ -199,8 +197,7 @@ class Runner:
         rebound = trace.signature.bind(mine)
         assert rebound is not None
         got = trace.outputs.build(values | rebound)
-        tolerance = max((_TOLERANCES.get(dtype, 1e-6) for dtype in trace.dtypes), default=0)
-        if not agree((got, mine), (want, theirs), tolerance):
+        if not agree((got, mine), (want, theirs), trace.tolerance):
             raise Refused(
                 "its trace gave another result than its own code, which does what a trace cannot see", trace.signature
             )

@@ -22,6 +22,8 @@ from spconv_gs.inference.steps import Scale
 from spconv_gs.inference.values import Stale, Untraceable, Values
 from spconv_gs.inference.watcher import Watcher
 
+# How far the first result may lie from that of the model's own code, by the coarsest dtype on its way.
+_TOLERANCES = {torch.bfloat16: 0.2, torch.float16: 0.04, torch.float32: 5e-3}
 # A recording edits the globals of the model's code and undoes random draws, and threads share both.
 _one_at_a_time = threading.RLock()
 
@@ -100,7 +102,8 @@ class Trace:
         steps = needed(lowered(recorder.steps), self.outputs.reads, self._draws)
         self.steps, self._folded = fused(steps, self.outputs.reads, self.trains)
         self.executor = Executor(self.steps, self.outputs.reads, self.weights, self.trains, self._draws)
-        self.dtypes = {value.dtype for step in self.steps for value in step.writes}
+        dtypes = {value.dtype for step in self.steps for value in step.writes}
+        self.tolerance = max((_TOLERANCES.get(dtype, 1e-6) for dtype in dtypes), default=0)
         self._tensors = list(self.weights.values())
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._flags = [tensor.requires_grad for tensor in self._tensors] if recorder.asked_for_flags else None

@@ -37,11 +37,11 @@ class StaticMaps(static.StaticMaps):
     def __init__(self, capacities: list[int], device: torch.device) -> None:
         self._capacities, self._device = capacities, device
         blank = [0, 0, *INSIDE_OUT, *[0] * MAX_DIMENSIONS]
-        self._described, self._found = (
+        self.pinned_in, self.pinned_out = (
             torch.tensor([blank] * len(capacities), device="cpu", pin_memory=device.type == "cuda") for _ in range(2)
         )
-        self._words, self._found_words = self._described.numpy(), self._found.numpy()
-        self._headers = torch.empty_like(self._described, device=device)
+        self._words, self._found_words = self.pinned_in.numpy(), self.pinned_out.numpy()
+        self._headers = torch.empty_like(self.pinned_in, device=device)
         self._usages: dict[int, Usage] = {}
         self._identities: dict[int, Table] = {}
         self._sites: dict[int, HashedSites] = {}
@@ -56,10 +56,10 @@ class StaticMaps(static.StaticMaps):
 
     def start(self) -> None:
         self._earlier, self._maps, self._sites = self._maps, {}, {}
-        self._headers.copy_(self._described, non_blocking=True)
+        self._headers.copy_(self.pinned_in, non_blocking=True)
 
     def finish(self) -> None:
-        self._found.copy_(self._headers, non_blocking=True)
+        self.pinned_out.copy_(self._headers, non_blocking=True)
 
     def release(self) -> None:
         self._earlier, self._maps, self._sites = {}, {}, {}

@@ -29,7 +29,7 @@ def file_of(job: Job) -> File:
     for tensor in (*network.weights.values(), *(term for term in terms if term is not None)):
         tensors.note(tensor)
     recording.streams.clear()
-    main, levels, *tables = capture._streams(torch.device("cpu"))
+    main, levels, *tables = capture.streams_of(torch.device("cpu"))
     recording.current = main  # type: ignore[assignment]
     with torch.no_grad(), tensors:
         passes = Passes(network)
@@ -54,7 +54,7 @@ class _Writer:
         # The space and the offset of each tensor with real memory, by its address.
         self._real = {
             tensor.data_ptr(): (_PINNED, self._pinned.add(tensor)[0])
-            for tensor in (passes.maps._described, passes.maps._found)
+            for tensor in (passes.maps.pinned_in, passes.maps.pinned_out)
         }
         self._kernels: dict[tuple[bytes, str], int] = {}
         self._events: dict[Event, int] = {}
@@ -98,13 +98,13 @@ class _Writer:
         def word(headers: Tensor, number: int, which: Any) -> int:
             return self._real[headers.data_ptr()][1] // 8 + number * HEADER_WORDS.value + which.value
 
-        given = [word(maps._described, number, ROWS) for number, level in enumerate(levels) if level.number == 0]
+        given = [word(maps.pinned_in, number, ROWS) for number, level in enumerate(levels) if level.number == 0]
         file.add(Kind.PLACES, places, len(given), given)
         for number, (level, (_, grid, *_)) in enumerate(zip(levels, layout.levels, strict=True)):
             if grid is not None:
                 of_points = self._job.network.points is not None and level.number == 0
                 origin = _REACHED if grid.geometry else _POINTS if of_points else _GIVEN
-                words = [word(maps._found, number, which) for which in (ROWS, REPEATS, LOW, HIGH)]
+                words = [word(maps.pinned_out, number, which) for which in (ROWS, REPEATS, LOW, HIGH)]
                 file.add(Kind.COUNTS, origin, level.number, words)
 
     def _owner_of(self, address: int) -> tuple[Buffer | Tensor, int]:

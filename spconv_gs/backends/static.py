@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from kernel_maps.box import Box
@@ -55,6 +56,16 @@ class StaticMaps(ABC):
     @abstractmethod
     def plan_folding(folds: list[Fold]) -> Callable[[], None]:
         """What writes them all, from their tensors as they are by then."""
+
+    @staticmethod
+    @abstractmethod
+    def join(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+        """The channels of each part in turn, in `dtype`."""
+
+    @staticmethod
+    @abstractmethod
+    def shares(table: Table) -> Tensor:
+        """For each row, 1 over the number of its sources, in fp32."""
 
     @abstractmethod
     def describe_rows(self, level: int, rows: int) -> None: ...

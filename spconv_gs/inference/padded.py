@@ -10,14 +10,15 @@ from torch import Tensor
 
 from kernel_maps.segments import accumulator_dtype
 from kernel_maps.sites import check_layout
-from spconv_gs import planning
+from spconv_gs import backends, planning
 from spconv_gs.autograd.conv import conv_forward
+from spconv_gs.autograd.pool import window_sums
 from spconv_gs.backends.static import StaticMaps
 from spconv_gs.inference.calls import Call
 from spconv_gs.inference.capture import Streams
 from spconv_gs.inference.layout import Layout
 from spconv_gs.inference.padding import dims_of, reduces_rows, rows_of
-from spconv_gs.inference.steps import Convolution, Grid, Map, Step
+from spconv_gs.inference.steps import Convolution, Grid, Join, Map, Pool, Step
 from spconv_gs.inference.values import Values
 from spconv_gs.inference.weights import LiveWeights
 
@@ -45,6 +46,12 @@ class PaddedPass:
             self._map(step, values)
         elif isinstance(step, Convolution):
             self._convolve(step, values)
+        elif isinstance(step, Join):
+            values[step.out] = self._maps.join([values[part] for part in step.parts], step.out.dtype)
+        elif isinstance(step, Pool) and step.reduction == "mean":
+            x, tables = values[step.features], values[step.map]
+            shares = self._maps.shares(tables.windows(step.reverse).table)
+            values[step.out] = window_sums(x, backends.choose(x.device, x.dtype), tables, step.reverse, shares)
         elif isinstance(step, Call):
             self._call(step, values)
         else:

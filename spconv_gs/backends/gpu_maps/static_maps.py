@@ -25,6 +25,7 @@ from spconv_gs.backends.gpu_maps.map_history import MapPrediction, Usage
 from spconv_gs.backends.gpu_maps.sorting import expect_reuse, sorts_ahead
 from spconv_gs.backends.gpu_maps.tiles import tiles_of
 from spconv_gs.backends.gpu_shared.folding import plan_folding
+from spconv_gs.backends.gpu_shared.rows import clamp_count, join, shares
 from spconv_gs.backends.jit.launch import Launcher, aligned, kernel
 
 # Of so many rows, one may share its site.
@@ -33,6 +34,8 @@ _ROWS_PER_DUPLICATE = 16
 
 class StaticMaps(static.StaticMaps):
     plan_folding = staticmethod(plan_folding)
+    join = staticmethod(join)
+    shares = staticmethod(shares)
 
     def __init__(self, capacities: list[int], device: torch.device) -> None:
         self._capacities, self._device = capacities, device
@@ -84,7 +87,7 @@ class StaticMaps(static.StaticMaps):
     def index(self, level: int, coords: Tensor, halvings: int, rows_of: int | None, duplicates: bool) -> None:
         capacity, columns = coords.shape
         if rows_of is not None:
-            torch.clamp(self.rows(rows_of), 1, capacity, out=self.rows(level))
+            clamp_count(self.rows(rows_of), self.rows(level), capacity)
         levels = self._empty_levels(level, 1 + halvings, capacity, columns)
         slots = levels.index(aligned(coords))
         if halvings:

@@ -1,4 +1,4 @@
-"""Small kernels over the rows of a padded pass, for what an exported model cannot leave to torch."""
+"""Small kernels over the rows of a padded pass, which an exported model could not leave to torch."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from kernel_maps.table import SegmentTable, Table
 from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, power_of_two
 
 _ELEMENTS, _ROWS = 2048, 256
@@ -15,6 +16,8 @@ _ELEMENTS, _ROWS = 2048, 256
 
 def join(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """The channels of each part in turn, converted to `dtype`. A launch takes two parts."""
+    if dtype is torch.float64 or not all(part.shape[1] for part in parts):
+        return torch.cat([*parts], 1).to(dtype)
     rows, widths = len(parts[0]), [part.shape[1] for part in parts]
     out = parts[0].new_empty(rows, sum(widths), dtype=dtype)
     for at in range(0, len(parts), 2):
@@ -41,9 +44,11 @@ def dense(features: Tensor, coords: Tensor, count: Tensor, sizes: Sequence[int])
     return out
 
 
-def shares(entries: Tensor) -> Tensor:
-    """For each row of a table, 1 over the number of its sources, if it has any."""
-    offsets, pitch = entries.shape
+def shares(table: Table) -> Tensor:
+    """For each row, 1 over the number of its sources, if it has any."""
+    if type(table) is SegmentTable:
+        return table.counts(torch.float32).clamp_(min=1).reciprocal_()
+    offsets, pitch = (entries := table.entries).shape
     out = entries.new_empty(pitch, dtype=torch.float32)
     _launch_shares(ceil_div(pitch, _ROWS), (out, entries), offsets, pitch)
     return out

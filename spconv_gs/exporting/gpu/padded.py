@@ -1,4 +1,4 @@
-"""The engine's padded pass over a network, with kernels in the place of all that it leaves to torch."""
+"""The engine's padded pass over a network, with kernels in the place of all that it would leave to torch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +26,7 @@ from spconv_gs.exporting.network import (
 from spconv_gs.inference.capture import Streams
 from spconv_gs.inference.layout import Layout
 from spconv_gs.inference.padded import PaddedPass
-from spconv_gs.inference.steps import Grid, Join, Map, Pool, Step
+from spconv_gs.inference.steps import Grid, Map, Step
 from spconv_gs.inference.values import Value, Values
 from spconv_gs.inference.weights import LiveWeights
 
@@ -51,19 +51,12 @@ class _Means(Step):
         return [self.out, self.out_rows]
 
 
-class _Maps(StaticMaps):
-    def index(self, level: int, coords: Tensor, halvings: int, rows_of: int | None, duplicates: bool) -> None:
-        if rows_of is not None:
-            row_kernels.clamp_count(self.rows(rows_of), self.rows(level), len(coords))
-        super().index(level, coords, halvings, None, duplicates)
-
-
 class Passes:
     def __init__(self, network: Network) -> None:
         self._network = network
         self.layout = Layout(_from_inputs(network), network.weights)
         self.levels: list[Level] = [level.rows for level in self.layout.levels]  # type: ignore[misc]
-        self.maps = _Maps([padded_rows(level.capacity) for level in self.levels], torch.device("cpu"))
+        self.maps = StaticMaps([padded_rows(level.capacity) for level in self.levels], torch.device("cpu"))
         self.inputs = {
             value: torch.empty(padded_rows(value.shape[0]), *value.shape[1:], dtype=value.dtype)
             for value in network.inputs.values()
@@ -89,16 +82,11 @@ class Passes:
     def _own(self, step: Step, values: Values) -> Tensor | None:
         """None for a step that the engine's pass runs."""
         points: Any = self._network.points
-        if isinstance(step, Join):
-            return row_kernels.join([values[part] for part in step.parts], step.out.dtype)
         if isinstance(step, Columns):
             return row_kernels.reorder(values[step.source], step.order, step.factors)
         if isinstance(step, Scatter):
             count = self.maps.rows(self.layout.counted_by[level_of(step.features)])
             return row_kernels.dense(values[step.features], values[step.coords], count, step.sizes)
-        if isinstance(step, Pool) and step.reduction == "mean":
-            table = values[step.map].windows(step.reverse).table
-            return self.layout.backend.sum_pool(values[step.features], table, row_kernels.shares(table.entries))
         if isinstance(step, Layer) and step.map is None and step.groups > 1:
             features, weight = values[step.features], values[step.weight][:, None]
             conv = planning.plan_for(features, weight, step.groups).conv

@@ -114,8 +114,10 @@ def _close(got: Tensor, want: Tensor, tolerance: float) -> bool:
     finite = want.isfinite()
     if not torch.equal(finite, got.isfinite()):
         return False
+    # Rounding stops shrinking at the least normal number, and an untrained network fades below that in fp16.
+    least = torch.finfo(want.dtype).smallest_normal
     got, want = got.float().where(finite, 0), want.float().where(finite, 0)
-    return bool((got - want).norm() <= tolerance * want.norm())
+    return bool((got - want).norm() <= tolerance * want.abs().clamp(min=least).norm())
 
 
 def needs_gradients(tree: Any) -> bool:

@@ -255,3 +255,11 @@ def test_recordings_take_turns():
         assert_same(second(x := scene("native", rows)), net(x))
     thread.join()
     assert sg.report(second).count("convolutions") == 1 and "len" not in globals()
+
+
+def test_results_that_fade_below_the_least_normal_number_are_no_mismatch():
+    net = nn.Sequential(sg.nn.SubMConv2d(4, 4, 3, bias=False), sg.nn.BatchNorm(4)).to(DEVICE).eval().half()
+    net[1].running_var.fill_(0.01)
+    fast, x = sg.optimize(net), scene("native", 90)
+    largest = fast(x.with_features((x.features * 3e-7).half())).features.abs().max()
+    assert 0 < largest < torch.finfo(torch.half).smallest_normal and is_traced(fast)

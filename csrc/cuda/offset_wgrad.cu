@@ -40,7 +40,7 @@ const char* sg_offset_wgrad(const SgLayer* layer, const SgPairs* pairs, const Sg
   using Kernel = Gemm<ColumnMajor, RowMajor, float, RowMajor, true, false>::GemmKernel;
   constexpr int kAdders = 128;
   const auto [device, offsets, groups, in_channels, out_channels, transposed] = *layer;
-  const auto [features, gradient, out, scratch, stream] = *operands;
+  const auto [features, gradient, out, scratch, stream, no_sums] = *operands;
   const int elements = out_channels * in_channels;
   const OnDevice on(device);
   if (on.error) return message_of(on.error);

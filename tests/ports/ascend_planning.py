@@ -52,7 +52,10 @@ def lowered(source, chip):
 
 
 def plan(source, chip):
-    linalg, options = lowered(source, chip)
+    try:
+        linalg, options = lowered(source, chip)
+    except subprocess.CalledProcessError as error:
+        raise Unplanned(f"{source.name} {source.constants}: {error.stderr.decode()[:1000]}") from None
     flags = {
         "target": chip,
         "enable-auto-multi-buffer": options.multibuffer,

@@ -41,6 +41,7 @@ def launches_for(target):
                 sg.gs_gemm(*torch.ones(2, 8, 8, dtype=dtype))
             # Its norms can read their row count on the device.
             workloads.train(sg.optimize(workloads.other_layers()[:1], inplace=True), workloads.scan(), torch.float16)
+        workloads.launch_for_export()
         for precision in ("tf32", "fp32-full"):
             with computing_in(precision) as dtype:
                 workloads.launch_all([dtype])

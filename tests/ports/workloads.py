@@ -7,6 +7,7 @@ import torch
 
 import spconv_gs as sg
 from helpers import DEVICE, EVERYTHING, cloud, sparse
+from spconv_gs.backends.gpu_shared import points, rows
 
 # The constants that only say how many channels a kernel steps over.
 _SIZES = ("IN_CHANNELS", "OUT_CHANNELS", "CHANNELS", "ELEMENTS")
@@ -19,9 +20,9 @@ def minkunet():
     return sg.models.MinkUNet(4, 20, "14").to(DEVICE)
 
 
-def scan(rows=100):
+def scan(count=100):
     torch.manual_seed(1)
-    return sparse(cloud(rows, (24, 24, 2)), 4)
+    return sparse(cloud(count, (24, 24, 2)), 4)
 
 
 def _autocast(x, dtype):
@@ -62,6 +63,17 @@ def launch_products(dtypes):
     for dtype in dtypes:
         with sg.use_backend("triton"):
             train(model, sparse(cloud(9), 8), dtype)
+
+
+def launch_for_export():
+    """What a file for a GPU holds beside a network's kernels."""
+    x, cloud_points = scan(), torch.rand(100, 4)
+    count = torch.tensor([100])
+    rows.reorder(x.coords, (0, 3, 2, 1), (1, 2, 2, 2))
+    rows.dense(x.features, x.coords, count, (2, 24, 24, 2))
+    rows.clamp_count(count, count, 100)
+    points.cells(cloud_points, [(axis, 0, 0.1, 10) for axis in range(3)], crops=True)
+    points.means(cloud_points, x.coords[:, 1].contiguous(), (24, 4), torch.float16, 5)
 
 
 def _first_and_widest():

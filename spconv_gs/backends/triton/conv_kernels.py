@@ -92,15 +92,15 @@ def finish(
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
-    at = row[:, None].to(tl.int64) * CHANNELS + channel[None, :]
-    live = live_rows[:, None] & live_channels[None, :]
     if scale is not None:
         sums *= tl.load(scale + channel, live_channels).to(tl.float32)[None, :]
     if bias is not None:
         sums += tl.load(bias + channel, live_channels).to(tl.float32)[None, :]
+    # One offset for both pointers would spill in Ampere's widest tile.
+    start, live = row[:, None].to(tl.int64) * CHANNELS, live_rows[:, None] & live_channels[None, :]
     if residual is not None:
-        sums += tl.load(residual + at, live).to(tl.float32)
-    tl.store(out + at, activate(sums, ACTIVATION, SLOPE).to(out.dtype.element_ty), live)
+        sums += tl.load(residual + start + channel[None, :], live).to(tl.float32)
+    tl.store(out + start + channel[None, :], activate(sums, ACTIVATION, SLOPE).to(out.dtype.element_ty), live)
 
 
 @kernel

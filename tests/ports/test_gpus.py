@@ -34,7 +34,7 @@ def test_the_products_compile_within_the_limits(architecture):
 
 def test_a_tile_beyond_blackwells_tensor_memory_is_refused():
     ((launch, call),) = one_layer(vendors.HOPPER).items()
-    wide = dict(launch.constants) | {"OUT_CHANNELS": 1024, "BN": 1024, "BK": 16}
+    wide = dict(launch.constants) | {"OUT_CHANNELS": 1024, "BM": 128, "BN": 1024, "BK": 16}
     with pytest.raises(AssertionError, match="needs 1024 columns of Blackwell's tensor memory"):
         compile_for("sm_100", {launch._replace(constants=tuple(wide.items()), options=(8, 1)): call})
 

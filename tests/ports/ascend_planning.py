@@ -51,10 +51,13 @@ def lowered(source, chip):
     return stages["ttadapter"](stages["ttir"](module, metadata), metadata), options
 
 
-def plan(source, chip):
+def plan(source, chip, tries=2):
     try:
         linalg, options = lowered(source, chip)
     except subprocess.CalledProcessError as error:
+        # About once in ten thousand runs, Triton-Ascend's adapter aborts on a kernel that it otherwise takes.
+        if error.returncode < 0 and tries > 1:
+            return plan(source, chip, tries - 1)
         raise Unplanned(f"{source.name} {source.constants}: {error.stderr.decode()[:1000]}") from None
     flags = {
         "target": chip,

@@ -69,6 +69,7 @@ def test_a_layer_of_the_library_is_named(tmp_path):
         ({"max_voxels": [9, 9, 9]}, "it has 2 levels, and max_voxels lists 3"),
         ({"target": "gfx90a"}, "target must be cpu, cuda or one of sm_"),
         ({"outputs": lambda y: y.features.half()}, "on a CPU the runtime computes in float32"),
+        ({"outputs": lambda y: y.features.bfloat16(), "target": "sm_75"}, "sm_75: it has no bfloat16"),
         ({"voxelizer": sg.Voxelizer(0, 9)}, "voxel_size must be one positive number or 3"),
         ({"voxelizer": sg.Voxelizer(1, 9, columns=3)}, "points of 3 columns cannot hold"),
         ({"voxelizer": sg.Voxelizer(1, 9, (0, 0, 9, 9))}, "point_range must hold 3 lower bounds"),

@@ -23,7 +23,7 @@ from spconv_gs.exporting.network import Network, Unexportable
 RECORDER = [sys.executable, "-m", f"{__name__}.recorder"]
 # The recorder's exit code for a `ValueError`, whose message is then all of its output.
 REFUSED = 3
-_ARCHITECTURES = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
+_ARCHITECTURES = (70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
 # An H100's. Only Hopper's kernels are sized by it, and they are right with any.
 _PROCESSORS = 132
 
@@ -57,6 +57,9 @@ def write(network: Network, target: vendors.Target, path: Path) -> None:
     job = Job(network, target, path, planning.fp32_precision(), backends.requested())
     if job.backend not in ("auto", *backends.ON_TRITON):
         raise ValueError(f"a GPU's file holds the fused kernels of triton or cutlass, and {job.backend} is forced")
+    dtypes = {value.dtype for step in network.steps for value in (*step.reads, *step.writes)}
+    if target.vendor == vendors.TURING and torch.bfloat16 in dtypes:
+        raise Unexportable(f"cannot export for {target.architecture}: it has no bfloat16; use float16")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
     environment.pop("TRITON_INTERPRET", None)
     done = subprocess.run(RECORDER, input=pickle.dumps(job), capture_output=True, env=environment, check=False)

@@ -161,7 +161,8 @@ struct Convolution {
     const int64_t blocks = std::clamp<int64_t>(pairs.blocks * across / wanted_tasks, 1, kMostBlocks);
     const int64_t rows = blocks * SG_BLOCK_ROWS;
     run_workers(pool, ceil_div(pairs.blocks, blocks) * across, [&] {
-      return [&, sums = Buffer<float>(together * rows * panels.floats), terms = Terms(skips_zeros * rows)](int64_t task) mutable {
+      return [&, sums = Buffer<float>(together * rows * panels.floats),
+              terms = Terms(skips_zeros * rows)](int64_t task) mutable {
         const int64_t first_block = task / across * blocks, end_block = std::min(first_block + blocks, pairs.blocks);
         compute(task % across * together, together, first_block, end_block, sums, terms);
       };

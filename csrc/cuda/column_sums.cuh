@@ -30,7 +30,7 @@ class ColumnSums {
 
   // For the same warps, once they need no stage any more. `out` has two lines, `pitch` apart.
   __device__ void store(char* stage, float* out, int pitch, int live) const {
-    auto& lines = *reinterpret_cast<float(*)[kMultiplyingWarps][2][N]>(stage);
+    auto& lines = *reinterpret_cast<float (*)[kMultiplyingWarps][2][N]>(stage);
     sync_multipliers();
 #pragma unroll
     for (int group = 0; group < kGroups; ++group)

@@ -103,8 +103,7 @@ class Multiplier {
       steps_.run(stage, [&] {
 #pragma unroll
         for (int own = kFirst; own < kEnd; ++own)
-          sums[own].template add_product<Major::K, kWeights, kDepth>(shared_address(panel_of(own, stage)),
-                                                                     weights);
+          sums[own].template add_product<Major::K, kWeights, kDepth>(shared_address(panel_of(own, stage)), weights);
       });
     }
   }

@@ -106,9 +106,8 @@ __device__ inline void multiply(Shared<kColumns>& shared, const Arguments& given
   for (int step = place.first_step; step < place.end_step; step += place.stride) {
     const int stage = steps.next_full();
     steps.run(stage, [&] {
-      sums.template add_product<Major::MN, Major::MN, kStepDepth>(
-          shared_address(shared.stages[stage].gradient[slab]),
-          shared_address(shared.stages[stage].features));
+      sums.template add_product<Major::MN, Major::MN, kStepDepth>(shared_address(shared.stages[stage].gradient[slab]),
+                                                                  shared_address(shared.stages[stage].features));
     });
   }
   steps.await_products();

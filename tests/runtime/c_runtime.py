@@ -9,6 +9,7 @@ from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 ROOT = Path(__file__).parents[2]
 BUILDS = Path(os.environ.get("SPCONV_GS_TEST_BUILDS", ROOT / "build/runtime"))
@@ -27,8 +28,11 @@ def call(*command, **options):
 def installed(name, *settings):
     """The prefix of one build."""
     folder, prefix = BUILDS / name, BUILDS / f"{name}-installed"
-    call("cmake", "-S", ROOT / "csrc/runtime", "-B", folder, f"-DCMAKE_INSTALL_PREFIX={prefix}", *settings)
-    call("cmake", "--build", folder, "--parallel", min(os.cpu_count(), 8), "--target", "install")
+    folder.mkdir(parents=True, exist_ok=True)
+    # The workers of one test run share the folder.
+    with FileLock(folder / "build.lock"):
+        call("cmake", "-S", ROOT / "csrc/runtime", "-B", folder, f"-DCMAKE_INSTALL_PREFIX={prefix}", *settings)
+        call("cmake", "--build", folder, "--parallel", min(os.cpu_count(), 8), "--target", "install")
     return prefix
 
 

@@ -20,6 +20,8 @@ class Tile(NamedTuple):
     tail: int = 0
     # The most for each thread, if not the vendor's.
     registers: int = 0
+    # An epilogue takes the first `n` columns in 1, 2 or 4 pieces, as its terms would not all fit beside the sums.
+    pieces: int = 1
 
     @property
     def columns(self) -> int:

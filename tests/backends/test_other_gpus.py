@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from epilogues import check_epilogue
 from helpers import DEVICE, check_layer, cloud
 from oracle import cube
 from other_gpus import acting_as, crowded
@@ -19,6 +20,7 @@ on_hopper = pytest.mark.skipif(not vendors.target_of(DEVICE).hopper, reason="nee
 def test_their_kernels_give_the_right_numbers(architecture, dtype, channels):
     with acting_as(architecture, checked=False):
         check_layer("SubMConv", cloud(3000, (20, 20, 12)), cube(5 if channels[0] == 4 else 3), channels, dtype)
+        check_epilogue(cloud(3000, (20, 20, 12)), channels, dtype)
 
 
 @pytest.mark.parametrize(("needed", "programs"), [(32 * 1024, 3), (33 * 1024, 2), (50 * 1024, 1), (99 * 1024, 1)])

@@ -6,6 +6,7 @@ from gpu_limits import GPUS, faults_of, launches_for, products_for
 
 import spconv_gs as sg
 from compile_ahead import compile_for, recording, target_named
+from epilogues import check_epilogue
 from hardware import pretending
 from helpers import check_layer, cloud, make_layer, skip_if_slow_on_a_cpu, sparse
 from oracle import cube
@@ -63,3 +64,10 @@ def test_a_launch_beyond_what_hip_takes_is_refused():
 def test_each_vendors_tiles_give_the_right_numbers(architecture, dataflow, kind, window):
     with pretending(target_named(architecture)._replace(processors=4)), sg.use_backend("triton", dataflow):
         check_layer(kind, cloud(150, (12, 12)), window, (72, 80), torch.float16)
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_100"])
+@pytest.mark.parametrize("channels", [(16, 80), (16, 250)], ids=str)
+def test_an_epilogue_in_pieces_gives_the_right_numbers(architecture, channels):
+    with pretending(target_named(architecture)._replace(processors=4)), sg.use_backend("triton"):
+        check_epilogue(cloud(150, (12, 12)), channels, torch.float16)

@@ -24,7 +24,7 @@ def one_of_each_form(launches):
     forms = {}
     for launch in launches:
         constants = dict(launch.constants)
-        switches = [constants.get(name) for name in ("PRECISION", "TRANSPOSED", "TOWARD_FINE")]
+        switches = [constants.get(name) for name in ("PRECISION", "PIECES", "TRANSPOSED", "TOWARD_FINE")]
         forms[(launch.name, launch.pointers[0] == "float32", bool(constants.get("TAIL")), *switches)] = launch
     return launches if EVERYTHING else {launch: launches[launch] for launch in forms.values()}
 

@@ -6,6 +6,7 @@ import itertools
 import torch
 
 import spconv_gs as sg
+from epilogues import with_epilogue
 from helpers import DEVICE, EVERYTHING, cloud, sparse
 from spconv_gs.backends.gpu_shared import points, rows
 
@@ -57,12 +58,13 @@ def launch_all(dtypes=DTYPES):
 
 
 def launch_products(dtypes):
-    """The fused kernels at a network's widths."""
+    """The fused kernels at a network's widths, and the widest tile's whole epilogue."""
     widths = [8, 32, 64, 96, 256, 128]
     model = torch.nn.Sequential(*(sg.nn.SubMConv3d(*pair, 3) for pair in itertools.pairwise(widths))).to(DEVICE)
     for dtype in dtypes:
         with sg.use_backend("triton"):
             train(model, sparse(cloud(9), 8), dtype)
+            with_epilogue(cloud(9), (128, 128), dtype)
 
 
 def launch_for_export():

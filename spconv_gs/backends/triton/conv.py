@@ -44,19 +44,20 @@ def fused(problem: Problem, layout: int) -> Kernel:
         as_read = layout if prepare is None else USUAL
         constants = {"GROUPS": groups, "LAYOUT": as_read, "BUNDLE": bundle_size(offsets), "TAIL": tile.tail}
 
-    def bound(activation: Activation | None) -> Launcher:
-        return bind(function, problem, tile, **constants, **constants_of(activation))
+    def bound(activation: Activation | None, terms: tuple[object, ...]) -> Launcher:
+        pieces = {} if narrow else {"PIECES": tile.pieces if any(term is not None for term in terms) else 1}
+        return bind(function, problem, tile, **constants, **pieces, **constants_of(activation))
 
     def pointers(*terms: torch.dtype | None) -> tuple[torch.dtype | None, ...]:
         return dtype, weight_dtype, dtype, *terms, *[torch.int32] * (1 if narrow else 3)
 
     @functools.cache
     def launcher(activation: Activation | None, *terms: torch.dtype | None) -> Callable[..., None]:
-        return bound(activation).by_address(device, *pointers(*terms))
+        return bound(activation, terms).by_address(device, *pointers(*terms))
 
     def expect(epilogue: Epilogue | None) -> None:
         terms, activation = (epilogue or Epilogue())[:3], epilogue and epilogue.activation
-        bound(activation).expect(device, *pointers(*(None if term is None else term.dtype for term in terms)))
+        bound(activation, terms).expect(device, *pointers(*(None if term is None else term.dtype for term in terms)))
         if prepare is not None:
             expect_preparer(problem, layout)
         if not narrow:

@@ -19,18 +19,25 @@ from spconv_gs.backends.triton.activations import activate
 
 
 @triton.jit
+def _first_of(program: tl.tensor, OUT_CHANNELS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """A program's first channel."""
+    return program % ((OUT_CHANNELS + COLUMNS - 1) // COLUMNS) * COLUMNS
+
+
+@triton.jit
 def place_of(
     program: tl.tensor, GROUPS: tl.constexpr, OUT_CHANNELS: tl.constexpr, BN: tl.constexpr, TAIL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A program's tile, group and channels. Programs that gather the same rows run side by side."""
     BLOCKS: tl.constexpr = (OUT_CHANNELS + BN + TAIL - 1) // (BN + TAIL)
-    return program // (GROUPS * BLOCKS), program // BLOCKS % GROUPS, program % BLOCKS * (BN + TAIL) + tl.arange(0, BN)
+    channels = _first_of(program, OUT_CHANNELS, BN + TAIL) + tl.arange(0, BN)
+    return program // (GROUPS * BLOCKS), program // BLOCKS % GROUPS, channels
 
 
 @triton.jit
 def tail_of(program: tl.tensor, OUT_CHANNELS: tl.constexpr, BN: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
     """The channels after those of `place_of`."""
-    return program % ((OUT_CHANNELS + BN + TAIL - 1) // (BN + TAIL)) * (BN + TAIL) + BN + tl.arange(0, TAIL)
+    return _first_of(program, OUT_CHANNELS, BN + TAIL) + BN + tl.arange(0, TAIL)
 
 
 @triton.jit
@@ -103,6 +110,13 @@ def finish(
     tl.store(out + start + channel[None, :], activate(sums, ACTIVATION, SLOPE).to(out.dtype.element_ty), live)
 
 
+@triton.jit
+def _half(sums: tl.tensor, SECOND: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
+    """Of the columns."""
+    first, second = tl.split(tl.permute(tl.reshape(sums, (BM, 2, BN // 2)), (0, 2, 1)))
+    return second if SECOND else first
+
+
 @kernel
 def fused_conv(
     features: tl.tensor,
@@ -130,6 +144,7 @@ def fused_conv(
     BK: tl.constexpr,
     TAIL: tl.constexpr,
     BUNDLE: tl.constexpr,
+    PIECES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
@@ -184,9 +199,19 @@ def fused_conv(
                 IN_CHANNELS, OUT_CHANNELS, GROUPS, LAYOUT, PRECISION, BN + TAIL, BK,
             )  # fmt: skip
     row = tl.where(arranged != 0, tl.load(order + place), place)
-    channel, live = group * OUT_CHANNELS + n, below(n, OUT_CHANNELS, BN + TAIL)
     row, live_rows = scattered(row, row < rows, tiles * BM)
-    finish(sums, out, scale, bias, residual, row, live_rows, channel, live, GROUPS * OUT_CHANNELS, ACTIVATION, SLOPE)
+    for piece in tl.static_range(PIECES):
+        part, columns = sums, n
+        if PIECES > 1:
+            part = _half(part, 2 * piece // PIECES, BM, BN)
+            columns = _first_of(tl.program_id(0), OUT_CHANNELS, BN + TAIL) + tl.arange(0, BN // PIECES)
+            columns += piece * (BN // PIECES)
+        if PIECES > 2:
+            part = _half(part, piece % 2, BM, BN // 2)
+        channel, live = group * OUT_CHANNELS + columns, below(columns, OUT_CHANNELS, BN + TAIL)
+        finish(
+            part, out, scale, bias, residual, row, live_rows, channel, live, GROUPS * OUT_CHANNELS, ACTIVATION, SLOPE
+        )
     if TAIL > 0:
         rest, alive = group * OUT_CHANNELS + tail, below(tail, OUT_CHANNELS, BN + TAIL)
         finish(

@@ -10,7 +10,7 @@ from spconv_gs.backends.vendors import SHARED_FOR_DRIVER, Tile, Vendor
 
 _REGISTERS = 65536
 # Of a thread's registers, the most for sums. Operands take about half as many as the sums, and addresses the others.
-_SUMS, _OTHERS = 128, 64
+_SUMS, _OTHERS, _LEAST_REGISTERS = 128, 64, 96
 _LEAST_WARPS, _MOST_PROGRAMS = 8, 16
 _STEP_BYTES = 128
 
@@ -31,7 +31,9 @@ def tile_for(vendor: Vendor, operands: Operands, m: int, n: int, tail: int, most
     warps = 4 if m * (n + tail) > 32 * 32 else 2
     k = min(most_k, _STEP_BYTES // operands.row_bytes)
     pipelines = [(k, 2), (k // 2, 3), (k // 2, 2)] if k * operands.row_bytes == _STEP_BYTES else [(k, 3), (k, 2)]
-    tiles = [Tile(m, n, step, warps, 2 * buffers + 1, tail) for step, buffers in pipelines]
+    # Blackwell gives a thread a whole row of sums, and so each column's scale and bias.
+    pieces = min(n // 16, 4) if vendor.multiplies_in_shared else 1 + (n > 32)
+    tiles = [Tile(m, n, step, warps, 2 * buffers + 1, tail, pieces=pieces) for step, buffers in pipelines]
     tile = next((tile for tile in tiles if programs_of(vendor, operands, tile) * warps >= _LEAST_WARPS), tiles[-1])
     # Told nothing, ptxas would spill a few registers to fit one more program.
     return tile._replace(registers=min(_REGISTERS // (programs_of(vendor, operands, tile) * 32 * warps) & -8, 255))
@@ -40,7 +42,7 @@ def tile_for(vendor: Vendor, operands: Operands, m: int, n: int, tail: int, most
 def programs_of(vendor: Vendor, operands: Operands, tile: Tile) -> int:
     """How many a processor runs at once."""
     threads = 32 * tile.warps
-    registers = tile.m * tile.columns * operands.sets_of_sums // threads * 3 // 2 + _OTHERS
+    registers = max(tile.m * tile.columns * operands.sets_of_sums // threads * 3 // 2 + _OTHERS, _LEAST_REGISTERS)
     by_memory = vendor.shared // (shared_of(vendor, operands, tile) + SHARED_FOR_DRIVER)
     return min(by_memory, _REGISTERS // (threads * registers), _MOST_PROGRAMS)
 

@@ -9,6 +9,7 @@ import spconv_gs as sg
 from compile_ahead import compile_for, recording
 from hardware import pretending
 from spconv_gs.backends import vendors
+from spconv_gs.backends.jit.releases import RELEASE
 from spconv_gs.benchmarks.measure import computing_in
 
 KB = 1024
@@ -42,6 +43,7 @@ def launches_for(target):
             # Its norms can read their row count on the device.
             workloads.train(sg.optimize(workloads.other_layers()[:1], inplace=True), workloads.scan(), torch.float16)
         workloads.launch_for_export()
+        workloads.launch_after_cutlass()
         for precision in ("tf32", "fp32-full"):
             with computing_in(precision) as dtype:
                 workloads.launch_all([dtype])
@@ -55,15 +57,17 @@ def products_for(target):
     return {launch: call for launch, call in launches.items() if launch.name in ("fused_conv", "_partial_sums")}
 
 
-def faults_of(architecture, launches, triton_folder=None):
+def faults_of(architecture, launches, triton_folder=None, release=RELEASE):
     shared, lanes, instruction = GPUS[architecture]
     for launch, kernel in compile_for(architecture, launches, triton_folder).items():
         precision, half = dict(launch.constants).get("PRECISION"), launch.pointers[0] != "float32"
         # Only CDNA multiplies whole fp32 in its matrix units.
         needs_matrix = precision not in (None, "widened") and (half or precision != "ieee" or instruction == "v_mfma")
+        # The limit that docs/installation.md states for an older Triton.
+        allowed = 64 * (release < (3, 4) and precision in ("tf32", "bf16x6"))
         checks = {
             f"takes {kernel.shared} bytes of shared memory": kernel.shared > shared,
-            "spills": kernel.spilled,
+            "spills": kernel.spilled > allowed,
             f"has {kernel.lanes} lanes": kernel.lanes != lanes,
             "has no matrix instruction": needs_matrix and not any(op.startswith(instruction) for op in kernel.matrix),
             "rounds fp32": (kernel.matrix and not needs_matrix) or any("xf32" in op for op in kernel.matrix),

@@ -33,13 +33,13 @@ def test_every_kernel_compiles_for_ampere():
     launches = one_of_each_form(launches_for(target_named("sm_80", RELEASE)))
     sources = "".join(path.read_text() for path in (ROOT / "spconv_gs/backends").rglob("*.py"))
     assert {launch.name for launch in launches} == set(re.findall(r"^@kernel\ndef (\w+)", sources, re.MULTILINE))
-    assert list(faults_of("sm_80", launches, FOLDER)) == []
+    assert list(faults_of("sm_80", launches, FOLDER, RELEASE)) == []
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_the_products_compile_for_other_matrix_units(architecture):
     products = one_of_each_form(products_for(target_named(architecture, RELEASE)))
-    assert products and list(faults_of(architecture, products, FOLDER)) == []
+    assert products and list(faults_of(architecture, products, FOLDER, RELEASE)) == []
 
 
 def test_kernels_compile_into_our_cache_without_a_c_compiler(tmp_path):

@@ -8,7 +8,9 @@ import torch
 import spconv_gs as sg
 from epilogues import with_epilogue
 from helpers import DEVICE, EVERYTHING, cloud, sparse
+from spconv_gs.backends.base import NormProblem, Running
 from spconv_gs.backends.gpu_shared import points, rows
+from spconv_gs.backends.triton.norm import TritonNorm
 
 # The constants that only say how many channels a kernel steps over.
 _SIZES = ("IN_CHANNELS", "OUT_CHANNELS", "CHANNELS", "ELEMENTS")
@@ -76,6 +78,14 @@ def launch_for_export():
     rows.clamp_count(count, count, 100)
     points.cells(cloud_points, [(axis, 0, 0.1, 10) for axis in range(3)], crops=True)
     points.means(cloud_points, x.coords[:, 1].contiguous(), (24, 4), torch.float16, 5)
+
+
+def launch_after_cutlass():
+    """A norm that starts from the column sums that CUTLASS's convolution leaves."""
+    bn, terms = torch.nn.BatchNorm1d(32), (*[torch.float32] * 4, torch.int64)
+    norm = TritonNorm(NormProblem(DEVICE, 32, None, torch.float16, terms, True, False))
+    running, sums = Running(*bn.buffers(), bn.momentum), torch.ones(4, 2, 32)
+    norm.forward(torch.ones(100, 32).half(), bn.weight, bn.bias, None, running, bn.eps, None, sums)
 
 
 def _first_and_widest():

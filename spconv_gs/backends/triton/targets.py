@@ -37,9 +37,11 @@ def offset_tile(problem: Problem) -> Tile:
 
 
 def narrow_tile(problem: Problem) -> Tile:
-    vendor = target_of(problem.device).vendor
+    vendor, _, _, release = target_of(problem.device)
     k = _step(problem, 32 if problem.input_dtype == torch.float32 else vendor.narrow_step)
-    return Tile(64, _block(problem.out_channels, 64), k, vendor.warps, 1)
+    # An older Triton needs more than the vendor's for 64 columns.
+    registers = 255 if vendor.registers and release < (3, 3) and problem.out_channels > 32 else 0
+    return Tile(64, _block(problem.out_channels, 64), k, vendor.warps, 1, registers=registers)
 
 
 def channelwise_tile(channels: int) -> Tile:

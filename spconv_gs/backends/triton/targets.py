@@ -16,7 +16,9 @@ def conv_tile(problem: Problem) -> Tile:
         size, parts = problem.input_dtype.itemsize, PARTS.get(problem.precision)
         operands = Operands(size, 2 * parts, 2) if parts else Operands(size, size)
         k = 64 if in_channels % 64 == 0 else _block(in_channels, 32)
-        return tile_for(target.vendor, operands, 128, *_columns(out_channels), k)
+        # The third parts of 128 rows would leave no register to spare.
+        m = 64 if parts == 3 and out_channels > 48 else 128
+        return tile_for(target.vendor, operands, m, *_columns(out_channels), k)
     if not _tuned(problem):
         return _vendor_tile(problem)
     if problem.precision == "tf32":

@@ -57,17 +57,25 @@ def products_for(target):
     return {launch: call for launch, call in launches.items() if launch.name in ("fused_conv", "_partial_sums")}
 
 
+def stated_spill(architecture, launch, release):
+    """The bytes that docs/ports.md states for Hopper, and docs/installation.md for an older Triton."""
+    constants = dict(launch.constants)
+    if architecture == "sm_90" and launch.name == "offset_conv":
+        return 3600
+    if architecture == "sm_90" and launch.name == "fused_conv" and launch.pointers[5] and constants["BN"] == 128:
+        return 424
+    return 64 * (release < (3, 4) and constants.get("PRECISION") in ("tf32", "bf16x6"))
+
+
 def faults_of(architecture, launches, triton_folder=None, release=RELEASE):
     shared, lanes, instruction = GPUS[architecture]
     for launch, kernel in compile_for(architecture, launches, triton_folder).items():
         precision, half = dict(launch.constants).get("PRECISION"), launch.pointers[0] != "float32"
         # Only CDNA multiplies whole fp32 in its matrix units.
         needs_matrix = precision not in (None, "widened") and (half or precision != "ieee" or instruction == "v_mfma")
-        # The limit that docs/installation.md states for an older Triton.
-        allowed = 64 * (release < (3, 4) and precision in ("tf32", "bf16x6"))
         checks = {
             f"takes {kernel.shared} bytes of shared memory": kernel.shared > shared,
-            "spills": kernel.spilled > allowed,
+            "spills": kernel.spilled > stated_spill(architecture, launch, release),
             f"has {kernel.lanes} lanes": kernel.lanes != lanes,
             "has no matrix instruction": needs_matrix and not any(op.startswith(instruction) for op in kernel.matrix),
             "rounds fp32": (kernel.matrix and not needs_matrix) or any("xf32" in op for op in kernel.matrix),

@@ -75,7 +75,7 @@ def _triton(request: Request) -> Backend:
         from spconv_gs.backends.triton.backend import Triton
     except ImportError as error:
         raise Unavailable(f"Triton cannot be imported ({error}); {vendors.how_to_install(device)}") from error
-    if device.type == "cuda" and request.dtype is torch.bfloat16 and vendors.target_of(device).vendor == vendors.TURING:
+    if device.type == "cuda" and request.dtype is torch.bfloat16 and not vendors.target_of(device).has_bfloat16:
         raise Unavailable("a GPU before compute capability 8.0 has no bfloat16; use float16")
     return (Ascend if ASCEND and device.type == "npu" else Triton)(request.dataflow)
 

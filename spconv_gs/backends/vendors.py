@@ -111,6 +111,10 @@ class Target(NamedTuple):
         """Whether its tiles come from `tile_model`."""
         return self.vendor in (AMPERE, ADA, BLACKWELL)
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.vendor != TURING
+
     def product_in(self, precision: Precision) -> str:
         """Before Ampere, Triton uses the matrix units only on Turing, and only up to 3.2. Others need fp32 operands."""
         multiplies_fp16 = self.vendor != TURING or (self.architecture == "sm_75" and self.release < (3, 3))

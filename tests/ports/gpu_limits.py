@@ -8,7 +8,6 @@ import workloads
 import spconv_gs as sg
 from compile_ahead import compile_for, recording
 from hardware import pretending
-from spconv_gs.backends import vendors
 from spconv_gs.backends.jit.releases import RELEASE
 from spconv_gs.benchmarks.measure import computing_in
 
@@ -34,7 +33,7 @@ GPUS = {
 
 @functools.cache
 def launches_for(target):
-    dtypes = [dtype for dtype in workloads.DTYPES if dtype is not torch.bfloat16 or target.vendor != vendors.TURING]
+    dtypes = [dtype for dtype in workloads.DTYPES if dtype is not torch.bfloat16 or target.has_bfloat16]
     with recording() as launches, pretending(target):
         workloads.launch_all(dtypes)
         with sg.use_backend("triton"):

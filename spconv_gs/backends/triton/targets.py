@@ -60,17 +60,18 @@ def norm_tile(device: torch.device, channels: int) -> tuple[Tile, int]:
 
 def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
     """The tile, and how many programs should share the pairs: as many as run at once."""
-    processors = target_of(problem.device).processors
+    target = target_of(problem.device)
+    vendor, processors = target.vendor, target.processors
     if problem.depthwise:
         return Tile(1, _block(problem.groups, 64), 64, 4, 1), 8 * processors
-    if target_of(problem.device).modelled and not _whole_fp32(problem):
-        vendor, size, split = target_of(problem.device).vendor, problem.input_dtype.itemsize, problem.precision in PARTS
+    if target.modelled and not _whole_fp32(problem):
+        size, split = problem.input_dtype.itemsize, problem.precision in PARTS
         operands, m = Operands(size, size, 1 + split), _block(problem.out_channels, 128)
         n, tail = _columns(problem.in_channels) if split else (_block(problem.in_channels, 128), 0)
         tile = tile_for(vendor, operands, m, n, tail, 64)
         return tile, programs_of(vendor, operands, tile) * processors
     if not _tuned(problem):
-        most = target_of(problem.device).vendor.wgrad
+        most = vendor.wgrad
         m, n = _fitted(problem, problem.out_channels, most.m), _fitted(problem, problem.in_channels, most.n)
         return most._replace(m=m, n=n, k=_step(problem, most.k)), 4 * processors
     if problem.precision in PARTS:

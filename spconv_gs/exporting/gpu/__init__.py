@@ -58,7 +58,7 @@ def write(network: Network, target: vendors.Target, path: Path) -> None:
     if job.backend not in ("auto", *backends.ON_TRITON):
         raise ValueError(f"a GPU's file holds the fused kernels of triton or cutlass, and {job.backend} is forced")
     dtypes = {value.dtype for step in network.steps for value in (*step.reads, *step.writes)}
-    if target.vendor == vendors.TURING and torch.bfloat16 in dtypes:
+    if torch.bfloat16 in dtypes and not target.has_bfloat16:
         raise Unexportable(f"cannot export for {target.architecture}: it has no bfloat16; use float16")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
     environment.pop("TRITON_INTERPRET", None)

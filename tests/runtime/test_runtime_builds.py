@@ -11,8 +11,9 @@ import pytest
 import torch
 from c_runtime import BUILDS, HEADER, ROOT, call, installed
 from exported_models import CASES, Exported
+from filelock import FileLock
 
-from helpers import DEVICE, EVERYTHING
+from helpers import DEVICE, EVERYTHING, needs_gpu
 
 EXAMPLE = ROOT / "examples/label_scan"
 SANITIZERS = "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
@@ -73,17 +74,22 @@ def test_the_library_exports_the_header_and_needs_only_the_system():
     call("gcc", "-std=c99", "-pedantic", "-Werror", "-fsyntax-only", "-xc", prefix / "include/spconv_gs.h")
 
 
+def built_stress(prefix, *flags):
+    (library,), program = prefix.glob("lib*/libspconv_gs_runtime.so"), prefix / "stress"
+    flags = [*flags, f"-I{prefix}/include", "-pthread", f"-Wl,-rpath,{library.parent}"]
+    with FileLock(prefix / "stress.lock"):
+        call("g++", "-std=c++17", *flags, ROOT / "tests/runtime/stress.cpp", library, "-o", program)
+    return program
+
+
 @pytest.fixture(scope="module")
 def stress():
-    prefix, program = (
-        installed("sanitized", f"-DCMAKE_CXX_FLAGS={SANITIZERS}", *QUICKLY),
-        BUILDS / "stress",
+    program = built_stress(installed("sanitized", f"-DCMAKE_CXX_FLAGS={SANITIZERS}", *QUICKLY), *SANITIZERS.split())
+    # NVIDIA's driver maps memory where the sanitizer would keep a gap.
+    options = "allocator_may_return_null=1:max_allocation_size_mb=256:quarantine_size_mb=16:protect_shadow_gap=0"
+    return lambda *arguments, **variables: call(
+        program, *arguments, env=os.environ | {"ASAN_OPTIONS": options} | variables
     )
-    (library,) = prefix.glob("lib*/libspconv_gs_runtime.so")
-    source, flags = ROOT / "tests/runtime/stress.cpp", [*SANITIZERS.split(), f"-I{prefix}/include", "-pthread"]
-    call("g++", "-std=c++17", *flags, source, library, f"-Wl,-rpath,{library.parent}", "-o", program)
-    options = "allocator_may_return_null=1:max_allocation_size_mb=256:quarantine_size_mb=16"
-    return lambda *arguments, **variables: call(program, *arguments, env={"ASAN_OPTIONS": options} | variables)
 
 
 def outcomes(printed):
@@ -111,3 +117,14 @@ def test_memory_stays_flat(stress, name, tmp_path):
     sizes = list(map(int, stress("runs", RUNS, path).split()))
     # A context holds the maps of its latest cloud, which take up to 50 kB here.
     assert len(sizes) == 10 and max(sizes) - min(sizes) < 100_000
+
+
+@needs_gpu
+def test_many_runs_on_a_gpu(stress, tmp_path):
+    """The host's memory is flat and clean, and NVIDIA's sanitizer finds no fault in the kernels."""
+    checked = ["compute-sanitizer", "--error-exitcode=1", built_stress(installed("native"))]
+    for name, dtype in (("head", torch.float16), ("cropped points", torch.float32)):
+        path = Exported(name, tmp_path, dtype, max_voxels=[250, 400]).path
+        sizes = list(map(int, stress("runs", RUNS, path).split()))
+        assert len(sizes) == 10 and max(sizes) - min(sizes) < 100_000
+        assert "ERROR SUMMARY: 0 errors" in call(*checked, "runs", 200, path)

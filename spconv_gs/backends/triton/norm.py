@@ -53,18 +53,11 @@ class TritonNorm(Norm):
         @functools.cache
         def differentiators(no_residual: bool, no_out: bool, needs_residual: bool) -> tuple[Callable[..., None], ...]:
             operands = (dtype, dtype, *terms, *optional(no_residual, no_out))
-            return (
-                bound(kernels.partial_gradients, activated | {"STAGES": tile.stages}, *operands, _SUMS, count),
-                bound(
-                    kernels.row_gradients,
-                    activated,
-                    *operands,
-                    sums,
-                    sums,
-                    *optional(False, not needs_residual),
-                    count,
-                ),
-            )
+            constants, results = activated | {"STAGES": tile.stages}, (_SUMS, *optional(not needs_residual))
+            partial = bound(kernels.partial_gradients, constants, *operands, *results, count)
+            constants = tiled | constants_of(None if needs_residual else activation)
+            operands = (*operands[:-2], None, None) if needs_residual else operands
+            return partial, bound(kernels.row_gradients, constants, *operands, sums, sums, dtype, count)
 
         self._normaliser, self._differentiators = normaliser, differentiators
         self._partial_moments = bound(
@@ -159,11 +152,14 @@ class TritonNorm(Norm):
         of_weight, of_bias = torch.empty_like(self._per_channel), torch.empty_like(self._per_channel)
         of_x, of_residual = x if overwrite else torch.empty_like(x), torch.empty_like(x) if needs_residual else None
         at_partials, at_sums = partials.data_ptr(), (of_weight.data_ptr(), of_bias.data_ptr())
-        partial_gradients(shares * self._blocks, stream, *at_operands, at_partials, *count, shares, gap, eps)
-        self._merge_gradients(self._mergers, stream, at_partials, *at_sums, shares)
-        at_operands += at_sums if self.problem.batch_statistics else (None, None)
         at_residual = None if of_residual is None else of_residual.data_ptr()
-        row_gradients(tiles * self._blocks, stream, *at_operands, of_x.data_ptr(), at_residual, *count, gap, eps)
+        results = at_partials, at_residual
+        partial_gradients(shares * self._blocks, stream, *at_operands, *results, *count, shares, gap, eps)
+        self._merge_gradients(self._mergers, stream, at_partials, *at_sums, shares)
+        if needs_residual:  # That gradient is past the activation, which spares reading its input again.
+            at_operands[0], at_operands[6:], gap = at_residual, (None, None), 0
+        at_operands += at_sums if self.problem.batch_statistics else (None, None)
+        row_gradients(tiles * self._blocks, stream, *at_operands, of_x.data_ptr(), *count, gap, eps)
         return of_x, of_weight, of_bias, of_residual
 
 

@@ -284,6 +284,7 @@ def partial_gradients(
     residual: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
+    of_residual: tl.tensor,
     counted: tl.tensor,
     rows: tl.int32,
     shares: tl.int32,
@@ -316,6 +317,8 @@ def partial_gradients(
             ACTIVATION,
             SLOPE,
         )
+        if of_residual is not None:
+            tl.store(of_residual + at, inner.to(of_residual.dtype.element_ty), live)
         of_weight += inner * standard
         of_bias += inner
     pair = partials + share * 2 * CHANNELS + n
@@ -351,7 +354,6 @@ def row_gradients(
     of_weight: tl.tensor,
     of_bias: tl.tensor,
     of_x: tl.tensor,
-    of_residual: tl.tensor,
     counted: tl.tensor,
     rows: tl.int32,
     gap: tl.int32,
@@ -371,8 +373,6 @@ def row_gradients(
     standard, inner = _before_activation(
         _past_gaps(gradient, tile, gap, BM), x, residual, out, at, live, centre, inverse, gain, shift, ACTIVATION, SLOPE
     )
-    if of_residual is not None:
-        tl.store(of_residual + at, inner.to(of_residual.dtype.element_ty), live)
     if of_weight is not None:
         inner -= (tl.load(of_bias + n, channels) / rows)[None, :]
         inner -= standard * (tl.load(of_weight + n, channels) / rows)[None, :]

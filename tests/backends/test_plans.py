@@ -65,7 +65,8 @@ PINNED = """
 9 cutlass fp16 1 1 3 16: c.fused 256x64; c.fused 256x64; c.fused 128x96
 9 cutlass bf16x3 27 1 16 16: c.fused 128x96; c.fused 128x96; t.partial 16x16x32 1w5s
 9 auto:per_offset bf16x3 27 1 96 96: t.offset 64x64x32 4w2s; t.offset 64x64x32 4w2s; t.partial 128x96x64 8w5s
-8 auto fp16 27 1 256 256: t.fused 128x128x64 4w5s; t.fused 128x128x64 4w5s; t.partial 128x128x64 4w5s
+8 auto fp16 27 1 256 256: t.fused 128x128x64 4w5s; t.fused 128x128x64 4w5s; t.partial 128x256x64 8w5s
+8 auto fp16 27 1 64 64: t.fused 128x64x64 4w5s; t.fused 128x64x64 4w5s; t.partial 64x64x64 2w5s
 8 auto bf16x6 27 1 96 96: t.fused 64x96x32 4w5s; t.fused 64x96x32 4w5s; t.partial 64x96x32 4w5s
 8 cutlass fp16 27 1 96 96: c.offset; c.offset; c.offset
 """

@@ -69,7 +69,7 @@ def test_each_gpu_gets_its_vendors_tiles_and_a_self_check(gpu, description, vend
     problem = Problem.uniform(GPU, torch.float16, 27, 1, 256, 256)
     found = targets.conv_tile(problem), targets.wgrad_tile(problem)[0]
     if vendor.shared > 64 * 1024:
-        assert [(tile.m, tile.n) for tile in found] == [(128, 128)] * 2
+        assert [(tile.m, tile.n) for tile in found] == [(128, 128), (128, 128 if vendor.multiplies_in_shared else 256)]
     else:
         assert found == (vendor.conv, vendor.wgrad)
     chosen = backends.choose(GPU, torch.float16)

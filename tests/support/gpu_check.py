@@ -15,6 +15,7 @@ TESTS = [
     *(f"tests/backends/test_{name}.py" for name in ("cutlass", "gpu", "expected_kernels", "other_gpus", "tiles")),
     "tests/inference",
     "tests/runtime/test_on_a_gpu.py",
+    "tests/runtime/test_runtime_builds.py::test_many_runs_on_a_gpu",
     *(f"tests/engine/test_{name}.py" for name in ("models", "conv", "layers", "fused", "maps", "gs_gemm")),
     "tests/engine/test_extremes.py::test_large_pools_take_memory_in_proportion_to_their_pairs",
     "tests/engine/test_precision.py::test_every_pass_is_within_the_bound",

@@ -68,7 +68,12 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
         size, split = problem.input_dtype.itemsize, problem.precision in PARTS
         operands, m = Operands(size, size, 1 + split), _block(problem.out_channels, 128)
         n, tail = _columns(problem.in_channels) if split else (_block(problem.in_channels, 128), 0)
-        tile = tile_for(vendor, operands, m, n, tail, 64)
+        # Both operands are gathered, and the pairs are shared out, so a wider tile saves loads and idles no processor.
+        if size == 2 and m == 128 and problem.in_channels % 256 == 0 and not vendor.multiplies_in_shared:
+            n = 256
+        # Two warps read each operand from shared memory half as often as four.
+        few_warps = size == 2 and (m, n) == (64, 64) and not vendor.multiplies_in_shared
+        tile = Tile(m, n, 64, 2, 5, registers=255) if few_warps else tile_for(vendor, operands, m, n, tail, 64)
         return tile, programs_of(vendor, operands, tile) * processors
     if not _tuned(problem):
         most = vendor.wgrad

@@ -25,10 +25,9 @@ class Operands(NamedTuple):
 
 def tile_for(vendor: Vendor, operands: Operands, m: int, n: int, tail: int, most_k: int) -> Tile:
     """Of at most `m` rows, and of steps up to `most_k`."""
-    sums = m * (n + tail) * operands.sets_of_sums
-    if sums > 4 * 32 * _SUMS:
+    warps = 8 if n > 128 else 4 if m * (n + tail) > 32 * 32 else 2
+    if m * (n + tail) * operands.sets_of_sums > warps * 32 * _SUMS:
         m //= 2
-    warps = 4 if m * (n + tail) > 32 * 32 else 2
     k = min(most_k, _STEP_BYTES // operands.row_bytes)
     pipelines = [(k, 2), (k // 2, 3), (k // 2, 2)] if k * operands.row_bytes == _STEP_BYTES else [(k, 3), (k, 2)]
     # Blackwell gives a thread a whole row of sums, and so each column's scale and bias.

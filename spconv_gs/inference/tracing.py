@@ -111,10 +111,11 @@ class Trace:
         self._memory = [tensor.detach() for tensor in self._tensors]
         # A check that fails must leave no trace of the steps before it.
         last_check = max((at for at, step in enumerate(self.steps) if isinstance(step, Check)), default=0)
-        self._statistics = [
-            self.weights[value] for step in self.steps[:last_check] for value in updates_statistics(step)
-        ]
-        self._saved, self._draws = [tensor.clone() for tensor in self._statistics], bool(self._draws and last_check)
+        moved = [self.weights[value] for step in self.steps[:last_check] for value in updates_statistics(step)]
+        # Mixed dtypes would make torch copy them one by one.
+        by_dtype = [[each for each in moved if each.dtype is dtype] for dtype in {each.dtype for each in moved}]
+        self._statistics = [([each.clone() for each in tensors], tensors) for tensors in by_dtype]
+        self._draws = bool(self._draws and last_check)
         self.checks_late = any(isinstance(step, Scale) for step in self.steps[:last_check])
         self.reused = False
 
@@ -125,13 +126,13 @@ class Trace:
         if self._flags is not None and [tensor.requires_grad for tensor in self._tensors] != self._flags:
             raise Changed("it asks which tensors need gradients, and that keeps changing")
         generators = _generators() if self._draws else None
-        if self._statistics:
-            _torch.foreach_copy_(self._saved, self._statistics)
+        for saved, tensors in self._statistics:
+            _torch.foreach_copy_(saved, tensors)
         try:
             self.executor.run(values, self._verify)
         except Stale:
-            for tensor, saved in zip(self._statistics, self._saved, strict=True):
-                tensor.data.copy_(saved)
+            for saved, tensors in self._statistics:
+                _torch.foreach_copy_([tensor.data for tensor in tensors], saved)
             if generators is not None:
                 _restore(generators)
             raise

@@ -241,6 +241,10 @@ class Norm(ABC):
         """
 
     @abstractmethod
+    def repeat(self, x: Tensor, terms: NormTerms, eps: float, counted: Tensor | None = None) -> Tensor:
+        """The result of a `forward` without a residual again, from the statistics that it gave."""
+
+    @abstractmethod
     def backward(
         self, operands: list[Any], eps: float, needs_residual: bool, overwrite: bool, counted: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

@@ -13,7 +13,7 @@ from spconv_gs.backends.gpu_shared import points, rows
 from spconv_gs.backends.triton.norm import TritonNorm
 
 # The constants that only say how many channels a kernel steps over.
-_SIZES = ("IN_CHANNELS", "OUT_CHANNELS", "CHANNELS", "ELEMENTS")
+_SIZES = ("IN_CHANNELS", "OUT_CHANNELS", "CHANNELS")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 

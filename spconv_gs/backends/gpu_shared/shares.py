@@ -5,6 +5,7 @@ has brought into the cache is still there for the others.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ from torch import Tensor, empty_like
 from kernel_maps.table import Table, View
 from spconv_gs.backends.base import Epilogue, Kernel, Problem
 from spconv_gs.backends.gpu_maps.pairs import expect_pairs, pairs_of
-from spconv_gs.backends.gpu_shared.masks import below
 from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, power_of_two, stream_of
 from spconv_gs.backends.vendors import target_of
 
@@ -46,8 +46,10 @@ def over_shares(problem: Problem, multiplier: Multiplier, description: str) -> K
     vendor, _, processors, _ = target_of(device)
     # How many weights a program adds up. Small weights have many shares each, and need the parallelism.
     block = min(max(power_of_two(offsets * elements // (8 * processors)), 32), 1024)
-    sizes = {"IN_CHANNELS": problem.in_channels, "ELEMENTS": elements}
-    add = Launcher(_add_shares, **sizes, BLOCK=block, SHARES=max(vendor.summed // block, 1))
+    # Sizes count in units, so that layers of all widths share a few kernels, and these still know their alignment.
+    unit = math.gcd(problem.in_channels, 8)
+    sizes = offsets, problem.in_channels // unit, elements // unit
+    add = Launcher(_add_shares, UNIT=unit, BLOCK=block, SHARES=max(vendor.summed // block, 1))
     programs, adders, key = shares * blocks, offsets * ceil_div(elements, block), _division(shares, step)
     adder = functools.cache(lambda result: add.by_address(device, torch.float32, torch.int32, result))
     divide = _planner(power_of_two(offsets + 1))
@@ -72,7 +74,7 @@ def over_shares(problem: Problem, multiplier: Multiplier, description: str) -> K
         out = empty_like(like) if like.is_contiguous() else like.new_empty(like.shape)
         sums, stream, steps = partials.data_ptr(), stream_of(device_index), table.pitch // step
         multiply_at(programs, stream, at_features, at_gradient, sums, sources, targets, counts, plan, steps, offsets)
-        adder(like.dtype)(adders, stream, sums, plan, out.data_ptr(), offsets)
+        adder(like.dtype)(adders, stream, sums, plan, out.data_ptr(), *sizes)
         return out
 
     def expect(_: Epilogue | None) -> None:
@@ -123,17 +125,19 @@ def _add_shares(
     plan: tl.tensor,
     out: tl.tensor,
     offsets: tl.int32,
-    IN_CHANNELS: tl.constexpr,
-    ELEMENTS: tl.constexpr,
+    line_units: tl.int32,
+    units: tl.int32,
+    UNIT: tl.constexpr,
     BLOCK: tl.constexpr,
     SHARES: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (ELEMENTS + BLOCK - 1) // BLOCK
-    offset, element = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
-    live, end = below(element, ELEMENTS, BLOCK), tl.load(plan + offset + 1)
+    in_channels, elements = line_units * UNIT, units * UNIT
+    blocks = tl.cdiv(elements, BLOCK)
+    offset, element = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    live, end = element < elements, tl.load(plan + offset + 1)
     sums = tl.zeros((SHARES, BLOCK), tl.float32)
     for start in range(tl.load(plan + offset), end, SHARES):
         share = start + tl.arange(0, SHARES)[:, None]
-        sums += tl.load(partials + share.to(tl.int64) * ELEMENTS + element[None, :], (share < end) & live[None, :], 0.0)
-    at = (element // IN_CHANNELS * offsets + offset) * IN_CHANNELS + element % IN_CHANNELS
+        sums += tl.load(partials + share.to(tl.int64) * elements + element[None, :], (share < end) & live[None, :], 0.0)
+    at = (element // in_channels * offsets + offset) * in_channels + element % in_channels
     tl.store(out + at, tl.sum(sums, 0).to(out.dtype.element_ty), live)

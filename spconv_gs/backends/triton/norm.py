@@ -1,13 +1,14 @@
 """Batch norm, residual and activation in three launches each way."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from spconv_gs.backends.base import Norm, NormProblem, Running
+from spconv_gs.backends.base import Norm, NormProblem, NormTerms, Running
 from spconv_gs.backends.jit.launch import Launcher, addresses_of, ceil_div, power_of_two, stream_of
 from spconv_gs.backends.triton import norm_kernels as kernels
 from spconv_gs.backends.triton.activations import constants_of
@@ -30,8 +31,10 @@ class TritonNorm(Norm):
         count = _COUNT if counted else None
         # For calls that have no count on the device, any address will do.
         self._at_no_count = self._per_channel.data_ptr() if counted else None
-        tiled = {"CHANNELS": channels, "BM": tile.m, "BN": tile.n}
-        merged = {"CHANNELS": channels, "SHARES": power_of_two(self._most_shares), "BN": _MERGED_CHANNELS}
+        unit, merged_unit = math.gcd(channels, tile.n), math.gcd(channels, _MERGED_CHANNELS)
+        self._units, self._merged_units = channels // unit, channels // merged_unit
+        tiled = {"UNIT": unit, "BM": tile.m, "BN": tile.n}
+        merged = {"UNIT": merged_unit, "SHARES": power_of_two(self._most_shares), "BN": _MERGED_CHANNELS}
         activated = tiled | constants_of(activation)
         terms = (*((_SUMS, _SUMS) if batch_statistics else running[:2]), weight, bias)
         sums = _SUMS if batch_statistics else None
@@ -110,8 +113,10 @@ class TritonNorm(Norm):
             else:
                 shares, partials = min(tiles, self._most_shares), torch.empty_like(self._partials)
                 at_partials = partials.data_ptr()
-                self._partial_moments(shares * self._blocks, stream, at_x, at_partials, at_running[2], *count, shares)
-                self._merge_moments(self._mergers, stream, at_partials, *at_moments, *at_running, *count, shares, step)
+                pointers = (at_x, at_partials, at_running[2])
+                self._partial_moments(shares * self._blocks, stream, *pointers, *count, shares, self._units)
+                pointers = (at_partials, *at_moments, *at_running)
+                self._merge_moments(self._mergers, stream, *pointers, *count, shares, step, self._merged_units)
             for buffer, updated in zip(buffers, held[4:], strict=True):
                 if updated is not buffer:
                     buffer.copy_(updated)  # type: ignore[union-attr]
@@ -129,8 +134,17 @@ class TritonNorm(Norm):
             out.data_ptr(),
             *count,
             eps,
+            self._units,
         )
         return out, mean, variance
+
+    def repeat(self, x: Tensor, terms: NormTerms, eps: float, counted: Tensor | None = None) -> Tensor:
+        at_operands, rows = addresses_of(held := [x, *terms]), x.shape[0]
+        count = (self._at_no_count, rows) if counted is None else (counted.data_ptr(), -1)
+        out, programs = torch.empty_like(held[0]), ceil_div(rows, self._tile_rows) * self._blocks  # type: ignore[arg-type]
+        pointers = (*at_operands, None, out.data_ptr())
+        self._normaliser(True)(programs, stream_of(self._index), *pointers, *count, eps, self._units)
+        return out
 
     def backward(
         self, operands: list[Any], eps: float, needs_residual: bool, overwrite: bool, counted: Tensor | None = None
@@ -154,12 +168,12 @@ class TritonNorm(Norm):
         at_partials, at_sums = partials.data_ptr(), (of_weight.data_ptr(), of_bias.data_ptr())
         at_residual = None if of_residual is None else of_residual.data_ptr()
         results = at_partials, at_residual
-        partial_gradients(shares * self._blocks, stream, *at_operands, *results, *count, shares, gap, eps)
-        self._merge_gradients(self._mergers, stream, at_partials, *at_sums, shares)
+        partial_gradients(shares * self._blocks, stream, *at_operands, *results, *count, shares, gap, eps, self._units)
+        self._merge_gradients(self._mergers, stream, at_partials, *at_sums, shares, self._merged_units)
         if needs_residual:  # That gradient is past the activation, which spares reading its input again.
             at_operands[0], at_operands[6:], gap = at_residual, (None, None), 0
         at_operands += at_sums if self.problem.batch_statistics else (None, None)
-        row_gradients(tiles * self._blocks, stream, *at_operands, of_x.data_ptr(), *count, gap, eps)
+        row_gradients(tiles * self._blocks, stream, *at_operands, of_x.data_ptr(), *count, gap, eps, self._units)
         return of_x, of_weight, of_bias, of_residual
 
 

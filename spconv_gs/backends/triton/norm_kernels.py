@@ -1,7 +1,8 @@
 """Batch norm, residual and activation over rows. A program takes BM rows by BN channels at a time.
 
 Sums over rows are split into shares, which take the tiles in turn and are then added in a fixed order. A launch
-may have more shares and programs than its rows fill.
+may have more shares and programs than its rows fill. Channels come as a number of `units`, each of UNIT, so that many
+widths share a kernel that still knows its rows' alignment.
 """
 
 import triton
@@ -9,7 +10,6 @@ import triton.language as tl
 
 from spconv_gs.backends.jit.launch import kernel
 from spconv_gs.backends.triton.activations import activate, pull_back
-from spconv_gs.backends.triton.conv_kernels import below, place_of
 
 # A mean of 16 deviations, squared. Up to there, rounding to bfloat16 adds about a thousandth to the variance.
 _MOST_CANCELLED = tl.constexpr(256.0)
@@ -27,19 +27,37 @@ def _rows(counted: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _place(program: tl.tensor, units: tl.tensor, UNIT: tl.constexpr, BN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A program's tile or share, and its channels."""
+    blocks = tl.cdiv(units * UNIT, BN)
+    return program // blocks, program % blocks * BN + tl.arange(0, BN)
+
+
+@triton.jit
+def _real(n: tl.tensor, units: tl.tensor, UNIT: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
+    return (n < units * UNIT) | (UNIT == BN)
+
+
+@triton.jit
 def _elements(
-    tile: tl.tensor, n: tl.tensor, rows: tl.tensor, CHANNELS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+    tile: tl.tensor,
+    n: tl.tensor,
+    rows: tl.tensor,
+    units: tl.tensor,
+    UNIT: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     row = (tile * BM + tl.arange(0, BM))[:, None]
-    return row.to(tl.int64) * CHANNELS + n[None, :], (row < rows) & below(n, CHANNELS, BN)[None, :]
+    return row.to(tl.int64) * (units * UNIT) + n[None, :], (row < rows) & _real(n, units, UNIT, BN)[None, :]
 
 
 @triton.jit
 def _from_the_end(
-    program: tl.tensor, rows: tl.tensor, CHANNELS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+    program: tl.tensor, rows: tl.tensor, units: tl.tensor, UNIT: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A program's tile and channels. The sums have just left the last rows in the cache."""
-    tile, _, n = place_of(program, 1, CHANNELS, BN, 0)
+    tile, n = _place(program, units, UNIT, BN)
     return tl.where(tile * BM < rows, tl.cdiv(rows, BM) - 1 - tile, tile), n
 
 
@@ -78,26 +96,27 @@ def partial_moments(
     counted: tl.tensor,
     rows: tl.int32,
     shares: tl.int32,
-    CHANNELS: tl.constexpr,
+    units: tl.int32,
+    UNIT: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """Each share's mean and squared deviations, summed about its first tile's mean so that little cancels."""
     rows = _rows(counted, rows)
-    share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
-    at, live = _elements(share, n, rows, CHANNELS, BM, BN)
+    share, n = _place(tl.program_id(0), units, UNIT, BN)
+    at, live = _elements(share, n, rows, units, UNIT, BM, BN)
     centre = tl.sum(tl.load(x + at, live, 0.0).to(tl.float32), 0) / tl.maximum(tl.minimum(rows - share * BM, BM), 1)
     sums, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     for tile in tl.range(share, tl.cdiv(rows, BM), shares, num_stages=STAGES):
-        at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
+        at, live = _elements(tile, n, rows, units, UNIT, BM, BN)
         deviation = tl.where(live, tl.load(x + at, live, 0.0).to(tl.float32) - centre[None, :], 0.0)
         sums += deviation
         squares += deviation * deviation
     total = tl.sum(sums, 0)
-    drift, pair = total / tl.maximum(_rows_in(share, shares, rows, BM), 1.0), partials + share * 2 * CHANNELS + n
-    tl.store(pair, centre + drift, below(n, CHANNELS, BN))
-    tl.store(pair + CHANNELS, tl.sum(squares, 0) - total * drift, below(n, CHANNELS, BN))
+    drift, pair = total / tl.maximum(_rows_in(share, shares, rows, BM), 1.0), partials + share * 2 * (units * UNIT) + n
+    tl.store(pair, centre + drift, _real(n, units, UNIT, BN))
+    tl.store(pair + units * UNIT, tl.sum(squares, 0) - total * drift, _real(n, units, UNIT, BN))
     if batches is not None:
         tl.store(batches, tl.load(batches) + 1, tl.program_id(0) == 0)
 
@@ -107,13 +126,17 @@ def _load_partials(
     program: tl.tensor,
     partials: tl.tensor,
     shares: tl.tensor,
-    CHANNELS: tl.constexpr,
+    units: tl.tensor,
+    UNIT: tl.constexpr,
     SHARES: tl.constexpr,
     BN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     n, share = program * BN + tl.arange(0, BN), tl.arange(0, SHARES)[:, None]
-    pair, live = partials + share * 2 * CHANNELS + n[None, :], (share < shares) & below(n, CHANNELS, BN)[None, :]
-    return n, tl.load(pair, live, 0.0), tl.load(pair + CHANNELS, live, 0.0)
+    pair, live = (
+        partials + share * 2 * (units * UNIT) + n[None, :],
+        (share < shares) & _real(n, units, UNIT, BN)[None, :],
+    )
+    return n, tl.load(pair, live, 0.0), tl.load(pair + units * UNIT, live, 0.0)
 
 
 @kernel
@@ -128,15 +151,16 @@ def merge_moments(
     rows: tl.int32,
     shares: tl.int32,
     momentum: tl.float32,
-    CHANNELS: tl.constexpr,
+    units: tl.int32,
+    UNIT: tl.constexpr,
     BM: tl.constexpr,
     SHARES: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
     """A negative momentum asks for the plain average over all batches."""
     rows = _rows(counted, rows)
-    n, means, squares = _load_partials(tl.program_id(0), partials, shares, CHANNELS, SHARES, BN)
-    counts, live = _rows_in(tl.arange(0, SHARES)[:, None], shares, rows, BM), below(n, CHANNELS, BN)
+    n, means, squares = _load_partials(tl.program_id(0), partials, shares, units, UNIT, SHARES, BN)
+    counts, live = _rows_in(tl.arange(0, SHARES)[:, None], shares, rows, BM), _real(n, units, UNIT, BN)
     centre = tl.sum(means * counts, 0) / rows
     apart = tl.where(counts > 0, means - centre[None, :], 0.0)
     spread = tl.sum(squares + apart * apart * counts, 0)
@@ -226,16 +250,17 @@ def normalise(
     counted: tl.tensor,
     rows: tl.int32,
     eps: tl.float32,
-    CHANNELS: tl.constexpr,
+    units: tl.int32,
+    UNIT: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
     rows = _rows(counted, rows)
-    tile, n = _from_the_end(tl.program_id(0), rows, CHANNELS, BM, BN)
-    centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
-    at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
+    tile, n = _from_the_end(tl.program_id(0), rows, units, UNIT, BM, BN)
+    centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, _real(n, units, UNIT, BN))
+    at, live = _elements(tile, n, rows, units, UNIT, BM, BN)
     y = (tl.load(x + at, live).to(tl.float32) - centre) * inverse * gain + shift
     if residual is not None:
         y += tl.load(residual + at, live).to(tl.float32)
@@ -290,7 +315,8 @@ def partial_gradients(
     shares: tl.int32,
     gap: tl.int32,
     eps: tl.float32,
-    CHANNELS: tl.constexpr,
+    units: tl.int32,
+    UNIT: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -298,11 +324,11 @@ def partial_gradients(
     STAGES: tl.constexpr,
 ) -> None:
     rows = _rows(counted, rows)
-    share, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
-    centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, below(n, CHANNELS, BN))
+    share, n = _place(tl.program_id(0), units, UNIT, BN)
+    centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, _real(n, units, UNIT, BN))
     of_weight, of_bias = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     for tile in tl.range(share, tl.cdiv(rows, BM), shares, num_stages=STAGES):
-        at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
+        at, live = _elements(tile, n, rows, units, UNIT, BM, BN)
         standard, inner = _before_activation(
             _past_gaps(gradient, tile, gap, BM),
             x,
@@ -321,9 +347,9 @@ def partial_gradients(
             tl.store(of_residual + at, inner.to(of_residual.dtype.element_ty), live)
         of_weight += inner * standard
         of_bias += inner
-    pair = partials + share * 2 * CHANNELS + n
-    tl.store(pair, tl.sum(of_weight, 0), below(n, CHANNELS, BN))
-    tl.store(pair + CHANNELS, tl.sum(of_bias, 0), below(n, CHANNELS, BN))
+    pair = partials + share * 2 * (units * UNIT) + n
+    tl.store(pair, tl.sum(of_weight, 0), _real(n, units, UNIT, BN))
+    tl.store(pair + units * UNIT, tl.sum(of_bias, 0), _real(n, units, UNIT, BN))
 
 
 @kernel
@@ -332,13 +358,14 @@ def merge_gradients(
     of_weight: tl.tensor,
     of_bias: tl.tensor,
     shares: tl.int32,
-    CHANNELS: tl.constexpr,
+    units: tl.int32,
+    UNIT: tl.constexpr,
     SHARES: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    n, weights, biases = _load_partials(tl.program_id(0), partials, shares, CHANNELS, SHARES, BN)
-    tl.store(of_weight + n, tl.sum(weights, 0), below(n, CHANNELS, BN))
-    tl.store(of_bias + n, tl.sum(biases, 0), below(n, CHANNELS, BN))
+    n, weights, biases = _load_partials(tl.program_id(0), partials, shares, units, UNIT, SHARES, BN)
+    tl.store(of_weight + n, tl.sum(weights, 0), _real(n, units, UNIT, BN))
+    tl.store(of_bias + n, tl.sum(biases, 0), _real(n, units, UNIT, BN))
 
 
 @kernel
@@ -358,7 +385,8 @@ def row_gradients(
     rows: tl.int32,
     gap: tl.int32,
     eps: tl.float32,
-    CHANNELS: tl.constexpr,
+    units: tl.int32,
+    UNIT: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -366,14 +394,14 @@ def row_gradients(
 ) -> None:
     """Without `of_weight` and `of_bias`, the statistics are constants."""
     rows = _rows(counted, rows)
-    tile, n = _from_the_end(tl.program_id(0), rows, CHANNELS, BM, BN)
-    channels = below(n, CHANNELS, BN)
-    centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, channels)
-    at, live = _elements(tile, n, rows, CHANNELS, BM, BN)
+    tile, n = _from_the_end(tl.program_id(0), rows, units, UNIT, BM, BN)
+    real = _real(n, units, UNIT, BN)
+    centre, inverse, gain, shift = _terms(mean, variance, weight, bias, eps, n, real)
+    at, live = _elements(tile, n, rows, units, UNIT, BM, BN)
     standard, inner = _before_activation(
         _past_gaps(gradient, tile, gap, BM), x, residual, out, at, live, centre, inverse, gain, shift, ACTIVATION, SLOPE
     )
     if of_weight is not None:
-        inner -= (tl.load(of_bias + n, channels) / rows)[None, :]
-        inner -= standard * (tl.load(of_weight + n, channels) / rows)[None, :]
+        inner -= (tl.load(of_bias + n, real) / rows)[None, :]
+        inner -= standard * (tl.load(of_weight + n, real) / rows)[None, :]
     tl.store(of_x + at, (inner * (inverse * gain)).to(of_x.dtype.element_ty), live)

@@ -38,6 +38,11 @@ class BuiltMap(MapTables, ABC):
     # The rows again, as int64 on the device.
     counted: tuple[Tensor, Tensor]
 
+    @property
+    @abstractmethod
+    def pair_bytes(self) -> int:
+        """The most that it takes to list its pairs for a weight gradient."""
+
     @abstractmethod
     def padded(self) -> "BuiltMap":
         """The same with all its capacity for rows, for layers in a graph."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from spconv_gs.autograd.conv import conv_forward, gradients, weight_gradient
 from spconv_gs.autograd.function import check_allocated
-from spconv_gs.backends.base import Epilogue, Running
+from spconv_gs.backends.base import Epilogue, NormTerms, Running
 
 # The last place of the list stays empty.
 ABSENT = -1
@@ -54,6 +54,8 @@ class Block(NamedTuple):
     x: int
     mean: int
     variance: int
+    # If its features are not kept, the block that makes them again for the weight's gradient.
+    source: Any = None
 
     @property
     def operands(self) -> list[int]:
@@ -67,7 +69,7 @@ class Block(NamedTuple):
     def saved(self) -> list[int]:
         """The features, and of the residual and the result the one that the backward pass needs."""
         both = (None, None) if self.terms[2] == ABSENT else self.step.norm.problem.kept(self.terms[2], self.out)
-        return [self.features, *(ABSENT if place is None else place for place in both)]
+        return [ABSENT if place is None else place for place in (None if self.source else self.features, *both)]
 
     def forward(self, on: Pass) -> None:
         tensors, norm = on.tensors, self.step.terms[-1]
@@ -82,7 +84,13 @@ class Block(NamedTuple):
         tensors[self.out], tensors[self.mean], tensors[self.variance] = found
 
     def backward(self, on: Pass) -> None:
-        tensors, norm, eps = on.tensors, self.step.norm, self.step.terms[-1].eps
+        tensors, norm, eps, call = on.tensors, self.step.norm, self.step.terms[-1].eps, self._call(on)
+        # In the other dataflow, both gradients share the table's pairs.
+        aside, repeated = on.aside if call[0].backend.dataflow == "fused" else None, None
+        if tensors[self.features] is None and self.conv_weight in on.wanted:
+            with _on(aside):
+                tensors[self.features] = self.source.repeat(on)
+                repeated = None if aside is None else aside.record_event()
         places = on.first + self.out, self.x, self.mean, self.variance, *self.terms[:2], *self.saved[1:]
         check_allocated(*(operands := [tensors[place] for place in places]))
         of_x, *of_terms = norm.backward(operands, eps, self.terms[2] in on.wanted, on.last, self._counted(on))
@@ -93,7 +101,7 @@ class Block(NamedTuple):
             gain = 1 if self.terms[0] == ABSENT else tensors[self.terms[0]]
             on.add(self.conv_bias, of_terms[1] * gain * (tensors[self.variance].float() + eps).rsqrt())
         # What the same features got from later steps is added as their gradient is written.
-        earlier, call = tensors[on.first + self.features], self._call(on)
+        earlier = tensors[on.first + self.features]
         conv = functools.partial(conv_forward, epilogue=None if earlier is None else Epilogue(None, None, earlier))
         found = functools.partial(
             gradients,
@@ -104,13 +112,18 @@ class Block(NamedTuple):
             of_x,
             rounded=tensors[self.rounded],
         )
-        # In the other dataflow, both gradients share the table's pairs.
-        aside = on.aside if call[0].backend.dataflow == "fused" else None
         if aside is not None:
             aside.wait_stream(torch.cuda.current_stream())
         tensors[on.first + self.features] = found(self.features in on.wanted, False)[0]
-        with contextlib.nullcontext() if aside is None else torch.cuda.stream(aside):
+        with _on(aside):
             on.add(self.conv_weight, found(False, self.conv_weight in on.wanted)[1])
+        if repeated is not None:  # The source's backward pass overwrites what that read.
+            repeated.wait()
+
+    def repeat(self, on: Pass) -> Tensor:
+        x, *terms = (on.tensors[place] for place in (self.x, self.mean, self.variance, *self.terms[:2]))
+        check_allocated(*terms)
+        return self.step.norm.repeat(x, NormTerms(*terms), self.step.terms[-1].eps, self._counted(on))
 
     def _call(self, on: Pass) -> Any:
         plan = self.step.plan(on.tensors[self.features], on.tensors[self.conv_weight])
@@ -118,6 +131,10 @@ class Block(NamedTuple):
 
     def _counted(self, on: Pass) -> Tensor | None:
         return on.maps[self.map].counted[not self.step.reverse] if on.padded else None
+
+
+def _on(stream: torch.cuda.Stream | None) -> Any:
+    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
 class Joined(NamedTuple):

@@ -55,6 +55,13 @@ def captured(
     return graph, streams
 
 
+def reserve(size: int, device: torch.device) -> None:
+    """One segment for the current stream's next tensors. Torch joins freed blocks only within a segment."""
+    native = torch.cuda.get_allocator_backend() == "native"
+    if native and not 0 < torch.cuda.memory_stats(device)["max_split_size"] <= size:
+        torch.empty(size, dtype=torch.uint8, device=device)
+
+
 def free(attributes: dict[str, Any]) -> None:
     """Freeing a graph, or pinned memory that one has copied, would end a capture that is under way."""
     if _capturing.acquire(blocking=False):

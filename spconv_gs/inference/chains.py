@@ -49,6 +49,11 @@ class Chain:
             )
             for number, step in enumerate(steps)
         ]
+        # An inner result without a residual takes one pass to make again, which is worth its memory.
+        sources = {link.out: link for link in self.links[:-1] if isinstance(link, Block) and link.terms[2] == ABSENT}
+        self.links = [
+            link._replace(source=sources.get(link.features)) if isinstance(link, Block) else link for link in self.links
+        ]
         self.blocks = [link for link in self.links if isinstance(link, Block)]
         # What each place holds, as far as its rows go.
         self.values = dict(enumerate(named)) | {block.x: block.step.out for block in self.blocks}
@@ -63,6 +68,9 @@ class Chain:
             [inner.out for inner in self.links[:-1] if inner.out not in saved and last_reader[inner.out] is link]
             for link in self.links
         ]
+        # A value of the size of each tensor that the forward pass leaves.
+        freed = {place for places in self._freed for place in places}
+        self.kept = [link.step.out for link in (*self.blocks, *(link for link in self.links if link.out not in freed))]
         self.one_by_one = StepList(steps, [self.out, *reads, *maps])
 
     def run(self, values: Values, maps: list[Any], replayed: Replayed | None) -> None:

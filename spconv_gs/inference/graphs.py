@@ -14,9 +14,9 @@ from spconv_gs.inference.steps import Step, StepList
 from spconv_gs.inference.values import Value, Values, log
 from spconv_gs.inference.weights import LiveWeights
 
-# Padding costs time, so a first replay gets little. A cloud that outgrows it shows that sizes vary, and gets more,
-# unless the padding would take the memory of all activations too.
-_FIRST_HEADROOM, _LATER_HEADROOM = 1.125, 1.25
+# Padding costs time, so a first replay gets little. A cloud that outgrows it shows that sizes vary, and gets more.
+# In training, padding takes the memory of all activations too.
+_FIRST_HEADROOM, _LATER_HEADROOM, _TRAINING_HEADROOM = 1.125, 1.25, 1.0625
 # A replay costs more as its capacity grows, so a cloud that would fill less of it gets another.
 _LEAST_FILL = 0.4
 _ALWAYS_FILLED = 4096
@@ -84,10 +84,8 @@ class Graph:
             replay, outgrown = self._capture(values, replay), True
 
     def _capture(self, values: Values, outgrown: Replay | None) -> Replay:
-        layout, headroom = (
-            self._layout,
-            _LATER_HEADROOM if self._replays and not self._layout.trains else _FIRST_HEADROOM,
-        )
+        layout = self._layout
+        headroom = _TRAINING_HEADROOM if layout.trains else _LATER_HEADROOM if self._replays else _FIRST_HEADROOM
         if not self._captures and all(values[value].shape == value.shape for value in layout.given.values()):
             counts = [value.shape[0] for value in self._sizing]  # type: ignore[union-attr]
         else:

@@ -4,6 +4,7 @@ The graphs own the activations. What goes to autograd or to the user is a copy, 
 same steps run in a loop.
 """
 
+import math
 import weakref
 from typing import Any, NamedTuple
 
@@ -12,11 +13,15 @@ from torch import Tensor
 
 from spconv_gs import _torch
 from spconv_gs.inference.blocks import Pass
-from spconv_gs.inference.capture import CaptureFailed, Streams, captured, free
+from spconv_gs.inference.capture import CaptureFailed, Streams, captured, free, reserve
 from spconv_gs.inference.chains import Chain
 from spconv_gs.inference.layout import has_rows
 from spconv_gs.inference.padding import rows_of
 from spconv_gs.inference.values import Rows, Value, Values, log
+
+# The results that a backward pass holds at once: the gradient of a chain, those of a block, and that of a residual.
+_GRADIENTS = 4
+_PARTIAL_SUMS_BYTES = 10 * 2**20
 
 
 class _Backward:
@@ -61,7 +66,7 @@ class GroupReplay:
         self._graph: torch.cuda.CUDAGraph | None = None
         if self._device.type == "cuda":
             with torch.no_grad():
-                self._graph = captured(lambda _: self._forward(maps), self._device)[0]
+                self._graph = captured(lambda streams: self._first_forward(values, maps, streams), self._device)[0]
 
     def __del__(self) -> None:
         free(vars(self))
@@ -81,6 +86,25 @@ class GroupReplay:
             return value.shape
         number, side = self.sides[value]
         return maps[number].padded().rows[side], *value.shape[1:]
+
+    def _first_forward(self, values: Values, maps: list[Any], streams: Streams) -> None:
+        """Each stream reserves memory for the backward passes too."""
+        sizes = [
+            math.prod(self._padded_size(value, maps)) * value.dtype.itemsize
+            for chain in self._chains
+            for value in chain.kept
+        ]
+        reserve(sum(sizes) + _GRADIENTS * max(sizes), self._device)
+        blocks = [block for chain in self._chains for block in chain.blocks]
+        trained = [maps[block.map] for block in blocks if values[block.step.weight].requires_grad]
+        if trained:
+            main, aside = torch.cuda.current_stream(), streams.tables[0]
+            size = max(each.pair_bytes for each in trained) + max(sizes) + _PARTIAL_SUMS_BYTES
+            aside.wait_stream(main)
+            with torch.cuda.stream(aside):
+                reserve(size, self._device)
+            main.wait_stream(aside)
+        self._forward(maps)
 
     def _forward(self, maps: list[Any]) -> None:
         static, padded = dict(self._static), [each.padded() for each in maps]

@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import spconv_gs as sg
 from helpers import DEVICE, assert_close, cloud, needs_gpu, skip_if_slow_on_a_cpu
 from networks import U_NETS, CompatUNet, NativeUNet, scene, settled
 from optimizing import Small, assert_same, check, is_traced, native, replays
+from spconv_gs.backends.triton.norm import TritonNorm
 from spconv_gs.inference.replay import Replay
 
 
@@ -131,6 +133,22 @@ def test_later_steps_replay_on_other_sizes(graphs, amp):
         x = line(rows)
         assert_trained_alike(net, fast, train, 0.02 if amp else 2e-4)
     assert "5 fused blocks in 2 chains" in sg.report(fast) and "for 3 calls" in sg.report(fast)
+
+
+def test_inner_results_without_a_residual_are_made_again_for_weights_that_train(triton):
+    net, fast = pair(Residual())
+    tensors = fast(x := line(30))[0].grad_fn.held[-1]
+    # Of the coarse level, only the result of `down`'s convolution is left.
+    coarse = net.down.get_submodule("0")(net.stem(x)).features.shape
+    assert sum(each is not None and each.shape == coarse for each in tensors) == 1
+    fast.load_state_dict(net.state_dict())
+    for trains in (True, False):
+        for each in (net, fast):
+            each.up.requires_grad_(trains).zero_grad()
+        with mock.patch.object(TritonNorm, "repeat", autospec=True, side_effect=TritonNorm.repeat) as repeat:
+            sg.optimize(sg.unoptimize(fast), inplace=True)
+            assert_trained_alike(net, fast, lambda each: (loss := loss_of(each(x)[0])).backward() or loss)
+        assert repeat.call_count == trains
 
 
 def test_results_and_gradients_are_the_callers_to_keep(graphs):
@@ -392,3 +410,14 @@ def test_memory_is_flat_over_a_thousand_clouds():
         step_on(scenes[call % 100])(fast)
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[200] == reserved[-1] and "in 1000 calls, after 1 captures" in sg.report(fast)
+
+
+@needs_gpu
+def test_the_graphs_of_all_passes_share_a_few_segments_of_memory():
+    fast, x = pair(Residual())[1], line(300_000)
+    for _ in range(3):
+        y, half_way = fast(x)
+        (y.sum() + half_way.sum()).backward()
+    pool = fast(x)[0].grad_fn.held[2].replay._graph.pool()
+    segments = [each for each in torch.cuda.memory_snapshot() if tuple(each["segment_pool_id"]) == tuple(pool)]
+    assert 2 <= sum(each["segment_type"] == "large" for each in segments) <= 4

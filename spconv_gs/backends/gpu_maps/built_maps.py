@@ -31,6 +31,12 @@ class BuiltMap(static.BuiltMap):
     def __init__(self, memory: Tables, rows: tuple[int, int]) -> None:
         self.memory, self.geometry, self.counted, self.rows = memory, memory.geometry, memory.counted, rows
 
+    @property
+    def pair_bytes(self) -> int:
+        """Sources, targets, and a sorted table in the order of its rows."""
+        table = self.memory.gathers[0].table
+        return (2 + (tiles_of in table.views)) * 4 * table.offsets * table.pitch
+
     def padded(self) -> "BuiltMap":
         return BuiltMap(self.memory, self.memory.capacities)
 

@@ -7,7 +7,7 @@ INSTALL = $(RUN) $(PIP) --constraint constraints.txt
 SITE_PACKAGES = -c 'import site; print(site.getsitepackages()[0])'
 SUITE = -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 ENGINE_TESTS = $(foreach name,conv layers fused maps errors,tests/engine/test_$(name).py)
-QUICK_TESTS = $(foreach name,autograd compile edits errors layers stored tensor,tests/engine/test_$(name).py) \
+QUICK_TESTS = $(foreach name,autograd compile edits errors layers points stored tensor,tests/engine/test_$(name).py) \
 	tests/compat/test_compat.py tests/inference/test_steps.py
 QUICK_CASES = not (triton or reference or inductor or process or opcheck or nine_cubed)
 

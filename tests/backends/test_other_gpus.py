@@ -14,7 +14,7 @@ on_hopper = pytest.mark.skipif(not vendors.target_of(DEVICE).hopper, reason="nee
 
 
 @on_hopper
-@pytest.mark.parametrize("channels", [(4, 32), (32, 64), (64, 64), (96, 96), (256, 136)], ids=str)
+@pytest.mark.parametrize("channels", [(4, 32), (32, 64), (64, 64), (96, 96), (256, 128), (256, 136)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_86", "sm_100"])
 def test_their_kernels_give_the_right_numbers(architecture, dtype, channels):

@@ -76,6 +76,14 @@ def test_each_gpu_gets_its_vendors_tiles_and_a_self_check(gpu, description, vend
     assert type(chosen) is Checked and type(chosen._probe.backend) is triton_backend.Triton
 
 
+@pytest.mark.parametrize(
+    ("release", "out_channels", "columns"), [((3, 1), 256, 128), ((3, 2), 256, 256), ((3, 6), 136, 128)]
+)
+def test_amperes_widest_weight_gradient_needs_whole_tiles_and_a_newer_triton(release, out_channels, columns):
+    with pretending(vendors.Target(vendors.AMPERE, "sm_80", 100, release)):
+        assert targets.wgrad_tile(Problem.uniform(GPU, torch.float16, 27, 1, 512, out_channels))[0].n == columns
+
+
 def test_a_compiled_kernel_refuses_a_launch_beyond_what_hip_takes(gpu, monkeypatch):
     gpu(9, 4, "gfx942")
     monkeypatch.setattr(launch, "NVIDIA", False)

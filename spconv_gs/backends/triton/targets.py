@@ -69,7 +69,9 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
         operands, m = Operands(size, size, 1 + split), _block(problem.out_channels, 128)
         n, tail = _columns(problem.in_channels) if split else (_block(problem.in_channels, 128), 0)
         # Both operands are gathered, and the pairs are shared out, so a wider tile saves loads and idles no processor.
-        if size == 2 and m == 128 and problem.in_channels % 256 == 0 and not vendor.multiplies_in_shared:
+        # With masked channels, or before Triton 3.2, it spills where the narrower one does not.
+        fits = problem.out_channels % 128 == problem.in_channels % 256 == 0 and target.release >= (3, 2)
+        if size == 2 and fits and not vendor.multiplies_in_shared:
             n = 256
         # Two warps read each operand from shared memory half as often as four.
         few_warps = size == 2 and (m, n) == (64, 64) and not vendor.multiplies_in_shared

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.map_tables import MapTables
+from kernel_maps.row_map import RowMap
 from kernel_maps.sites import Sites
 from spconv_gs._torch import jit_trace
 from spconv_gs.autograd.function import untransformed
@@ -19,6 +20,7 @@ class Level:
     # Users get a copy, so that an edit in place cannot reach a table that backward has yet to build.
     shown: Watch | None = None
     _samples: Samples | None = None
+    _row_map: RowMap | None = None
 
     def __init__(self, coords: Tensor, shape: Shape | None, batch_size: int | None, sites: Sites | None = None) -> None:
         """Without `sites`, the first map checks the coordinates against `shape` and `batch_size`."""
@@ -49,6 +51,13 @@ class Level:
             with untransformed():
                 self._samples = Samples(self.coords[:, 0], batch_size)
         return self._samples
+
+    def row_map(self) -> RowMap:
+        if self._row_map is None:
+            device, _, rows, axes = self.layout
+            with untransformed():
+                self._row_map = RowMap(rows, axes, device)
+        return self._row_map
 
     def convolved(self, geometry: Geometry, backend: Backend) -> tuple[MapTables, "Level | None"]:
         """The map of a convolution or pool over this level, and the level of its output if that is another."""

@@ -1,19 +1,32 @@
 """Rows into a dense tensor."""
 
+import functools
+
 from torch import Tensor
 
 from kernel_maps.box import Box
 from kernel_maps.geometry import Shape
 from kernel_maps.segments import sum_rows
-from spconv_gs.autograd.function import untransformed
+from spconv_gs import backends
+from spconv_gs.autograd.function import LinearMap, untransformed
+from spconv_gs.backends.base import torch_dense
 
 
 def densified(features: Tensor, coords: Tensor, batch_size: int, shape: Shape) -> Tensor:
+    sizes = (batch_size, *shape)
     with untransformed():
         Box.around(coords).check(shape, batch_size)
-        whole = Box((0,) * coords.shape[1], tuple(n - 1 for n in (batch_size, *shape))).check()
+        whole = Box((0,) * len(sizes), tuple(size - 1 for size in sizes)).check()
         keys, site_of_row = whole.keys(coords).unique(return_inverse=True)
-    sums = sum_rows(features, site_of_row, len(keys)).to(features.dtype)
-    dense = sums.new_zeros(batch_size, sums.shape[1], whole.pitches[0])
-    dense.mT[keys // whole.pitches[0], keys % whole.pitches[0]] = sums
-    return dense.view(batch_size, sums.shape[1], *shape)
+        if repeats := len(keys) < len(coords):
+            coords = coords.new_empty(len(keys), len(sizes)).index_copy_(0, site_of_row, coords)
+    if repeats:
+        features = sum_rows(features, site_of_row, len(keys)).to(features.dtype)
+    if not (features.numel() and backends.has_kernels(features.device, features.dtype)):
+        return torch_dense(features, coords, sizes)
+    scatter = functools.partial(backends.choose(features.device, features.dtype).dense, sizes=sizes)
+    return LinearMap.call(features, scatter, _at_sites, coords.clone() if coords.is_inference() else coords)
+
+
+def _at_sites(dense: Tensor, coords: Tensor) -> Tensor:
+    return dense.movedim(1, -1)[coords.unbind(1)]

@@ -12,7 +12,8 @@ import torch
 
 from spconv_gs.backends import registry, vendors
 from spconv_gs.backends.base import Backend
-from spconv_gs.backends.registry import REGISTRY, Request, Unavailable, Unsuited
+from spconv_gs.backends.reference import Reference
+from spconv_gs.backends.registry import DTYPES, REGISTRY, Request, Unavailable, Unsuited
 from spconv_gs.backends.selfcheck.checked import Checked
 
 NAMES = tuple(reversed(REGISTRY))
@@ -50,6 +51,11 @@ def requested() -> str:
 
 def choose(device: torch.device, dtype: torch.dtype) -> Backend:
     return resolve(requested(), device, dtype)
+
+
+def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether to run on a back end what torch could run too, as an exported model does."""
+    return dtype in DTYPES and device.type in ("cpu", "cuda") and type(choose(device, dtype)) is not Reference
 
 
 def for_gemm(device: torch.device, dtype: torch.dtype) -> Backend:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from kernel_maps.geometry import Geometry
+from kernel_maps.geometry import Geometry, Shape
 from kernel_maps.segments import accumulator_dtype
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
@@ -254,6 +254,12 @@ class Norm(ABC):
         """
 
 
+def torch_dense(features: Tensor, coords: Tensor, sizes: Shape) -> Tensor:
+    out = features.new_zeros(sizes[0], features.shape[1], *sizes[1:])
+    out.movedim(1, -1)[coords.unbind(1)] = features
+    return out
+
+
 class Backend(ABC):
     """Kernels over a `Table`, and a way to build tables. Sums are kept in at least fp32."""
 
@@ -301,6 +307,10 @@ class Backend(ABC):
         with torch.autocast(a.device.type, enabled=False):
             sums = b_columns[gather].to(wide) @ a.T.to(wide) * alpha
         d_columns[scatter] = (sums.add_(d_columns[scatter], alpha=beta) if beta else sums).to(a.dtype)
+
+    def dense(self, features: Tensor, coords: Tensor, sizes: Shape) -> Tensor:
+        """[samples, channels, *shape] for `sizes` (samples, *shape), from rows inside it that share no site."""
+        return torch_dense(features, coords, sizes)
 
     @abstractmethod
     def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:

@@ -30,6 +30,10 @@ class Composite(Backend):
         return self._for("norm").plan_norm(problem)
 
     @cached_property
+    def dense(self) -> Any:
+        return self._for("channelwise").dense
+
+    @cached_property
     def sum_pool(self) -> Any:
         return self._for("channelwise").sum_pool
 

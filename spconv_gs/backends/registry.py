@@ -14,6 +14,9 @@ from spconv_gs.backends.cpu.backend import Cpu
 from spconv_gs.backends.cutlass import libraries, toolchain
 from spconv_gs.backends.reference import Reference
 
+# Those that all back ends take.
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
 
 class Unavailable(RuntimeError):
     """A back end cannot run, for the reason given."""
@@ -88,13 +91,13 @@ def _cpu(request: Request) -> Backend:
 
 
 def _reference(request: Request) -> Backend:
-    if request.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+    if request.dtype not in (*DTYPES, torch.float64):
         raise Unavailable(f"it computes in float16, bfloat16, float32 or float64, not {request.dtype}")
     return Reference(request.dataflow)
 
 
 def _check_dtype(dtype: torch.dtype) -> None:
-    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
+    if dtype not in DTYPES:
         raise Unsuited(f"it computes in float16, bfloat16 or float32, not {dtype}")
 
 

@@ -43,10 +43,6 @@ class Layer(Convolution):
     scale: Tensor | None
     bias: Tensor | None
 
-    @property
-    def is_left_to_torch(self) -> bool:
-        return False
-
     def epilogue(self, values: Values, scale_and_bias: Any = None) -> Epilogue:
         return Epilogue(
             self.scale, self.bias, None if self.residual is None else values[self.residual], self.activation

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor, is_autocast_enabled
 
 from kernel_maps.geometry import Geometry
-from spconv_gs import planning
+from kernel_maps.row_map import size_one
+from spconv_gs import backends, planning
+from spconv_gs._torch import jit_trace
 from spconv_gs.autograd.conv import ConvCall, convolve
-from spconv_gs.backends import requested
+from spconv_gs.backends import DTYPES, requested
+from spconv_gs.backends.base import Plan
 from spconv_gs.compiling import is_compiling
 from spconv_gs.custom_ops import conv as operators
 from spconv_gs.custom_ops.cache import encode
@@ -16,8 +19,6 @@ from spconv_gs.functional.maps import Onto, check_axes, eager_map, traced_map
 from spconv_gs.grid import Grid
 from spconv_gs.map_cache import refuse_jit_trace
 from spconv_gs.tensor import checked_features
-
-_AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def conv(
@@ -50,6 +51,17 @@ def prepare(
     onto: Onto = None,
 ) -> tuple[Tensor, ConvCall, Grid]:
     """All of an eager convolution but the product: the features in the dtype to compute in, and the output's grid."""
+    features, plan = _planned(features, grid, weight, bias, geometry, groups)
+    if onto is None and not inverse:
+        tables, grid = grid.convolved(geometry, plan.backend)
+    else:
+        tables, grid = eager_map(grid, geometry, plan.backend, inverse, onto)
+    return features, (plan, tables, inverse, False), grid
+
+
+def _planned(
+    features: Tensor, grid: Grid, weight: Tensor, bias: Tensor | None, geometry: Geometry, groups: int
+) -> tuple[Tensor, Plan]:
     size, device = features.shape if isinstance(features, Tensor) else (), grid.device
     if len(size) != 2 or size[0] != grid.rows or features.device != device:
         size = checked_features(features, grid).shape
@@ -79,17 +91,24 @@ def prepare(
         plan = planning.cache[key] = planning.plan_for(features, weight, groups)
     elif autocast and plan.dtype is not dtype:
         features = features.to(plan.dtype)
-    if onto is None and not inverse:
-        tables, grid = grid.convolved(geometry, plan.backend)
-    else:
-        tables, grid = eager_map(grid, geometry, plan.backend, inverse, onto)
-    return features, (plan, tables, inverse, False), grid
+    return features, plan
 
 
 def pointwise(features: Tensor, grid: Grid, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """A dense product with `matrix` [out, in], for a layer that needs no map."""
+    """The product with `matrix` [out, in], for a layer that reads no coordinates.
+
+    It is no job for cuBLAS, which spends far longer on choosing a kernel for each new number of rows.
+    """
     _check_channels(checked_features(features, grid), matrix.shape[1])
-    return torch.nn.functional.linear(features, matrix, bias)
+    if is_compiling() or jit_trace() or not backends.has_kernels(grid.device, features.dtype):
+        return torch.nn.functional.linear(features, matrix, bias)
+    features, call = prepare_pointwise(features, grid, weight := matrix[:, None], bias)
+    return convolve(features, weight, bias, call)
+
+
+def prepare_pointwise(features: Tensor, grid: Grid, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ConvCall]:
+    features, plan = _planned(features, grid, weight, bias, size_one(grid.ndim), 1)
+    return features, (plan, grid.level.row_map(), False, False)
 
 
 def _check_channels(features: Tensor, channels: int) -> None:
@@ -116,11 +135,11 @@ def _checked_and_cast(
         raise ValueError(f"bias must have shape ({size[0]},), got {tuple(bias.shape)}")
     if not dtype.is_floating_point:
         raise TypeError(f"features must have a floating-point dtype, got {dtype}")
-    autocast = dtype in _AUTOCAST_DTYPES and is_autocast_enabled(grid.device_type)
+    autocast = dtype in DTYPES and is_autocast_enabled(grid.device_type)
     for name, term in [("weight", weight)] + ([] if bias is None else [("bias", bias)]):
         if term.device != grid.device:
             raise ValueError(f"features are on device {grid.device} but the {name} is on {term.device}")
-        if term.dtype != dtype and not (autocast and term.dtype in _AUTOCAST_DTYPES):
+        if term.dtype != dtype and not (autocast and term.dtype in DTYPES):
             raise TypeError(
                 f"features have dtype {dtype} but the {name} has {term.dtype}: convert one, or use autocast"
             )

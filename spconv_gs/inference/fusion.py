@@ -36,7 +36,7 @@ def fused(steps: list[Step], results: Iterable[Value], trains: bool) -> tuple[li
 def _absorb(step: Scale, following: Step, trains: bool) -> str | None:
     if isinstance(following, Call):
         return "copies" if following.name in ("clone", "detach") and not trains else None
-    if step.activation is not None or (getattr(step, "is_left_to_torch", False) and not isinstance(following, Scale)):
+    if step.activation is not None:
         return None
     if isinstance(following, Activation):
         step.activation = following.function

@@ -102,7 +102,7 @@ def step_on_features(call: Call, name: str, out: Value) -> Step | None:
     first: Any = call.args[0] if call.args else None
     if name == "linear" and first is not None and len((weight := call.argument(1, "weight")).shape) == 2:
         bias = call.argument(2, "bias")
-        if bias is None or bias.shape == out.shape[1:]:
+        if all(weight.shape) and (bias is None or bias.shape == out.shape[1:]):
             return steps.Convolution(out, first, [] if bias is None else [Affine(bias=bias)], weight=weight)
     if name in ("cat", "concat") and all(part.dtype == out.dtype for part in call.reads):
         return steps.Join(out, call.reads)

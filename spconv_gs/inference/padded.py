@@ -103,7 +103,7 @@ class PaddedPass:
             values[step.out] = conv_forward(
                 features, weight, call, step.epilogue(values, self._weights.folded.get(step))
             )
-        elif step.is_left_to_torch:
+        elif not step.has_kernels:
             step.run(values)
         else:
             features, weight = features.to(step.out.dtype), weight.to(step.out.dtype)[:, None]

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernel_maps.geometry import Geometry
+from kernel_maps.row_map import RowMap
 from spconv_gs import backends, planning
 from spconv_gs import grid as grids
 from spconv_gs.autograd.conv import conv_forward, convolve
@@ -159,6 +160,8 @@ class Convolution(Scale):
         tables: Any = self.map and values[self.map]
         has_bias = self.has_bias
         bias = values[terms[0].bias] if has_bias else None
+        if tables is None and not is_compiling() and self.has_kernels:
+            features, weight, tables = features.to(dtype), weight[:, None], RowMap(len(features), 1, features.device)
         if tables is None:
             x = functional.linear(features.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
         elif is_compiling():
@@ -187,9 +190,9 @@ class Convolution(Scale):
         return first.eps is None and first.weight is None and getattr(first.bias, "shape", 0) == self.out.shape[1:]
 
     @property
-    def is_left_to_torch(self) -> bool:
-        """With no norm to fold, or channels that our kernels would pad, a `Linear` is cuBLAS's."""
-        return self.map is None and (len(self.terms) == self.has_bias or any(size % 8 for size in self.weight.shape))
+    def has_kernels(self) -> bool:
+        """A `Linear` in float64 has none, and stays torch's."""
+        return self.map is not None or backends.has_kernels(self.out.device, self.out.dtype)
 
     def epilogue(self, values: Values, scale_and_bias: Any = None) -> Epilogue | None:
         if scale_and_bias is None:

@@ -6,7 +6,7 @@ The layers come after the host has checked its counts, as they change the runnin
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernel_maps.geometry import Geometry
+from kernel_maps.row_map import size_one
 from spconv_gs.inference.calls import Check
 from spconv_gs.inference.graphs import Graph
 from spconv_gs.inference.layout import Layout
@@ -73,17 +73,17 @@ def _over(maps: list[Map], steps: list[Step]) -> list[Step]:
 
 
 def _for_linear_layers(steps: list[Step], grids: list[Grid]) -> list[Map]:
-    """Before a norm, each becomes a convolution of size 1. cuBLAS spends long on choosing a kernel for each size."""
+    """Each becomes a convolution of size 1, whose map a graph builds, so that it can join a chain."""
     by_rows, maps = {rows_of(grid.out_coords): grid for grid in grids}, dict[tuple[Grid, object], Map]()
     for step in steps:
-        if not isinstance(step, Convolution) or step.map or step.is_left_to_torch:
+        if not isinstance(step, Convolution) or step.map or not step.has_kernels:
             continue
         if (
             step.features.dtype is step.out.dtype
             and step.features.paddable
             and (grid := by_rows.get(rows_of(step.out)))
         ):
-            itself = Geometry.of("submanifold", grid.out_coords.shape[1] - 1, 1)
+            itself = size_one(grid.out_coords.shape[1] - 1)
             new = Map(Value(), grid.out, grid.out, itself, False, step.out.dtype)
             step.map = maps.setdefault((grid, step.out.dtype), new).out
     return list(maps.values())

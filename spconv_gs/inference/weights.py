@@ -22,7 +22,7 @@ class LiveWeights:
         self._folds: list[Fold] = []
         self._fold: Callable[[], None] | None = None
         for step in steps:
-            if not isinstance(step, Convolution) or step.is_left_to_torch:
+            if not isinstance(step, Convolution) or not step.has_kernels:
                 continue
             weight = weights.get(step.weight)
             if weight is not None and not (weight.dtype is step.out.dtype and weight.is_contiguous()):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernel_maps.geometry import Geometry
 from spconv_gs import ancestry, backends
 from spconv_gs._torch import (
     buffers,
@@ -21,7 +20,7 @@ from spconv_gs.autograd.conv import ConvCall
 from spconv_gs.autograd.norm import Step, norm_step
 from spconv_gs.backends.base import Activation, Norm, NormProblem, Running
 from spconv_gs.compiling import is_compiling
-from spconv_gs.functional.conv import prepare
+from spconv_gs.functional.conv import prepare, prepare_pointwise
 from spconv_gs.nn import conv, rowwise
 from spconv_gs.nn.norm import BatchNorm
 from spconv_gs.nn.sequential import applied
@@ -88,8 +87,8 @@ class FusedBlock(nn.Sequential):
         if (bn := _plain_norm(norm)) is None or not (operands := upcoming.operands_of(layer)):
             return
         backend, device, dtype = operands
-        if type(layer) is rowwise.Linear and upcoming.axes:
-            upcoming.convolution(layer, _itself(upcoming.axes), (layer.in_features, layer.out_features))
+        if type(layer) is rowwise.Linear:
+            upcoming.convolution(layer, None, (layer.in_features, layer.out_features))
         if settings := _settings(bn, rest[0] if rest else None):
             problem = _problem(device, dtype, bn.num_features, *settings[0])
             if problem and (kernels := backend.plan_norm(problem)):
@@ -112,10 +111,8 @@ def _with_convolution(
     if inverse is not None:
         features, call, grid = prepare(x._features, x._grid, weight, bias, layer._geometry, layer.groups, inverse, onto)
     elif x._features.shape[1] == layer.in_features and backends.choose(x.device, x.dtype).has_static_maps:
-        # As a convolution of size 1, since cuBLAS spends far longer on choosing a kernel for each new row count.
-        geometry = _itself(x._grid.ndim)
-        weight = weight.view(-1, *geometry.size, layer.in_features)
-        features, call, grid = prepare(x._features, x._grid, weight, bias, geometry, 1)
+        weight, grid = weight[:, None], x._grid
+        features, call = prepare_pointwise(x._features, grid, weight, bias)
     else:
         return None
     size, added = (grid.rows, weight.shape[0]), None
@@ -125,11 +122,6 @@ def _with_convolution(
         added = residual._features
     step = _step(size, features, added, norm, activation, call)
     return step and on_grid(norm_step(features, weight, bias, *step), grid)
-
-
-@functools.cache
-def _itself(axes: int) -> Geometry:
-    return Geometry.of("submanifold", axes, 1)
 
 
 def _on_same_voxels(y: Any, residual: Any) -> Tensor:

@@ -18,8 +18,6 @@ from spconv_gs.backends.base import Backend, Epilogue, MapProblem, Pass, Plan, P
 from spconv_gs.backends.jit import expected
 from spconv_gs.tensor import SparseTensor
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-
 
 class Upcoming:
     """A model's forward pass, under this thread's settings. Layers describe themselves in `_announce(upcoming)`."""
@@ -28,13 +26,12 @@ class Upcoming:
         """`coords` are those of a native input. Other libraries' are int32."""
         self.modules, self._device_type = list(model.modules()), device_type
         self._coords = torch.int32 if coords is None else coords.dtype
-        self.axes = None if coords is None else coords.shape[1] - 1
         self._seen: set[tuple[Any, ...]] = set()
 
     def operands_of(self, layer: nn.Module) -> tuple[Backend, torch.device, torch.dtype] | None:
         """The dtype is the one to compute in. It reads no `weight`, which would run a parametrization."""
         held = next(layer.parameters(), None)
-        if held is None or held.device.type != self._device_type or held.dtype not in _DTYPES:
+        if held is None or held.device.type != self._device_type or held.dtype not in backends.DTYPES:
             return None
         kind = self._device_type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else held.dtype
@@ -43,14 +40,14 @@ class Upcoming:
     def convolution(
         self,
         layer: nn.Module,
-        geometry: Geometry,
+        geometry: Geometry | None,
         channels: tuple[int, int],
         groups: int = 1,
         inverse: bool = False,
         generates: Geometry | None = None,
         offsets_first: bool = False,
     ) -> None:
-        """`generates` is the window that chooses the outputs, if that is not the layer's own.
+        """A pointwise layer has no `geometry`. `generates` is the window that chooses the outputs, if not its own.
 
         With `offsets_first`, the weight lies as [offsets, in, out].
         """
@@ -58,13 +55,15 @@ class Upcoming:
             return
         (backend, device, dtype), bias = operands, parameters(layer).get("bias")
         precision = planning.fp32_precision() if dtype is torch.float32 else "ieee"
-        sizes = (math.prod(geometry.kernel_shape), groups, channels[0] // groups, channels[1] // groups)
+        offsets = 1 if geometry is None else math.prod(geometry.kernel_shape)
+        sizes = (offsets, groups, channels[0] // groups, channels[1] // groups)
         problem = Problem.uniform(device, dtype, *sizes, precision)
         if (key := (problem, bias is None, geometry, inverse, offsets_first)) not in self._seen:
             self._seen.add(key)
-            keeps_sites = inverse or geometry.kind == "submanifold"
-            window = None if keeps_sites else (generates or geometry).reach
-            backend.expect_map(MapProblem(device, self._coords, geometry, inverse, window))
+            if geometry is not None:
+                keeps_sites = inverse or geometry.kind == "submanifold"
+                window = None if keeps_sites else (generates or geometry).reach
+                backend.expect_map(MapProblem(device, self._coords, geometry, inverse, window))
             kernel, epilogue = backend.kernel(problem, Pass.FORWARD), None if bias is None else Epilogue(None, bias)
             # Autocast's copy has the usual layout.
             in_place = offsets_first and next(layer.parameters()).dtype is dtype

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import weakref
 from importlib import import_module
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -143,6 +144,21 @@ def test_errors_name_the_cause_and_the_values(backend):
             layer(given)
     with pytest.raises(TypeError, match=r"integers.*torch\.float32"):
         tensor(cloud(3).float())
+
+
+@pytest.mark.parametrize("rows", [0, 128, 150])
+@pytest.mark.parametrize("channels", [(16, 19), (5, 40)], ids=str)
+def test_a_layer_of_size_1_reads_no_indices(engine, channels, rows):
+    layer = spconv.SubMConv3d(*channels, 1).to(DEVICE)
+    features = torch.randn(rows, channels[0], device=DEVICE, requires_grad=True)
+    x = spconv.SparseConvTensor(features, torch.zeros(rows, 4, dtype=torch.int32, device=DEVICE), [2, 2, 2], 1)
+    with mock.patch.object(nn.functional, "linear", wraps=nn.functional.linear) as linear:
+        got = layer(x).features
+    assert linear.called == engine.startswith("reference")
+    want = features.double() @ layer.weight.double().reshape(channels[0], -1) + layer.bias
+    gradient, leaves = torch.randn_like(got), [features, *layer.parameters()]
+    for pair in zip(*([y, *torch.autograd.grad(y, leaves, gradient.to(y))] for y in (got, want)), strict=True):
+        assert_close(*pair, TOLERANCE[torch.float32])
 
 
 def test_adding_other_voxels_gives_the_union():

@@ -1,6 +1,7 @@
 """The list of steps: what fusion may fold into a convolution, and that an export can run it."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -56,7 +57,7 @@ def read_again(self, y, x):
         (lambda self, y, x: nn.functional.gelu(y, approximate="tanh"), 0, 0, 0),
         (lambda self, y, x: y * x.sum(0), 0, 0, 0),
         (lambda self, y, x: y * self.gain.long(), 0, 0, 0),
-        (lambda self, y, x: nn.functional.linear(y, self.gain.expand(4, 4)).relu(), 0, 0, 0),
+        (lambda self, y, x: nn.functional.linear(y, self.gain.expand(4, 4)).relu(), 0, 0, 1),
         (edited_between, 0, 1, 0),
         (read_again, 0, 0, 0),
     ],
@@ -84,6 +85,35 @@ def test_what_only_resembles_a_step_stays_a_call(tail):
     net = settled(Tail(tail))
     with torch.no_grad():
         assert type(Trace(net, net.forward, ((scene("native", 9),), ())).steps[-1]) is Call
+
+
+class Heads(nn.Module):
+    def __init__(self, inner, classes, dtype):
+        super().__init__()
+        self.conv, self.dtype = sg.nn.SubMConv2d(4, inner, 3), dtype
+        self.first, self.last = nn.Linear(inner, 40, dtype=dtype), nn.Linear(40, classes, dtype=dtype)
+
+    def forward(self, x):
+        return self.last(self.first(self.conv(x).features.to(self.dtype)).relu())
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("inner", "classes", "dtype"), [(16, 19, torch.float32), (5, 1, torch.float32), (16, 8, torch.float64)], ids=str
+)
+def test_a_linear_layer_runs_on_our_kernels_where_they_take_its_dtype(backend, inner, classes, dtype, training):
+    net = Heads(inner, classes, dtype).to(DEVICE)
+    fast, x, seen = sg.optimize(copy.deepcopy(net), inplace=True), scene("native", 30), []
+    with torch.set_grad_enabled(training):
+        for _ in range(2):
+            fast(x)
+        with mock.patch.object(steps, "functional", wraps=nn.functional) as functional:
+            for each in (fast, net):
+                y = each(x)
+                seen.append([y, *(torch.autograd.grad(y.square().sum(), [*each.parameters()]) if training else ())])
+    assert_same(*seen, 2 * TOLERANCE)
+    assert is_traced(fast)
+    assert backend == "reference" or dtype is torch.float64 or not functional.linear.called
 
 
 def without_gradients(self, y, x):

@@ -27,8 +27,9 @@ class Ascend(Triton):
     # The hash tables need 64-bit atomics in a loop, which it lacks.
     sites = SortedSites
     has_static_maps = False
-    # The kernel reads and scatters under masks, so it takes torch's own operations.
+    # These kernels read and scatter under masks, so it takes torch's own operations.
     gs_gemm = Backend.gs_gemm
+    dense = Backend.dense
 
     def refusal(self, device: torch.device) -> str | None:
         if INTERPRETED:

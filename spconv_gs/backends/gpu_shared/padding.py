@@ -2,7 +2,6 @@
 
 import functools
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -10,7 +9,7 @@ from kernel_maps.table import Table
 from spconv_gs.backends.base import Epilogue, Kernel, Pass, Problem
 from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, power_of_two
 
-_MOST_WEIGHTS = 2**31 - 1
+_MOST_WEIGHTS, _WEIGHTS_AT_ONCE = 2**31 - 1, 256
 
 
 def check_weights(padded: Problem, backend: str) -> None:
@@ -26,9 +25,10 @@ def with_padding(kernel: Kernel, which: Pass, problem: Problem, padded: Problem)
     more_inputs, more_outputs = padded.in_channels - in_channels, padded.out_channels - out_channels
     more_read, more_written = (more_inputs, more_outputs)[:: -1 if which is Pass.INPUT_GRADIENT else 1]
     blocks = (groups, out_channels, problem.offsets, in_channels)
+    padded_blocks = (groups, padded.out_channels, problem.offsets, padded.in_channels)
 
     def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
-        weight = torch.nn.functional.pad(weight.reshape(blocks), (0, more_inputs, 0, 0, 0, more_outputs))
+        weight = _resized_weight(weight.reshape(blocks), weight.new_empty(padded_blocks))
         if epilogue is not None and more_written:
             scale, bias, residual = (
                 None if term is None else _pad(term, groups, more_written) for term in epilogue[:3]
@@ -37,11 +37,11 @@ def with_padding(kernel: Kernel, which: Pass, problem: Problem, padded: Problem)
         return _pad(inner(_pad(features, groups, more_read), weight, table, mirrored, epilogue), groups, -more_written)
 
     def wgrad(features: Tensor, gradient: Tensor, table: Table, swapped: bool, like: Tensor) -> Tensor:
-        larger = like.new_empty(groups, padded.out_channels, problem.offsets, padded.in_channels)
+        larger = like.new_empty(padded_blocks)
         out = inner(_pad(features, groups, more_inputs), _pad(gradient, groups, more_outputs), table, swapped, larger)
         # Never a view: autograd forbids editing one in place once a custom function has returned it.
         result = like.new_empty(like.shape)
-        result.view(blocks).copy_(out[:, :out_channels, :, :in_channels])
+        _resized_weight(out, result.view(blocks))
         return result
 
     def expect(epilogue: Epilogue | None) -> None:
@@ -52,6 +52,8 @@ def with_padding(kernel: Kernel, which: Pass, problem: Problem, padded: Problem)
         for term in epilogue[:3] if epilogue is not None and more_written else ():
             if term is not None:
                 _resizer(*outputs).expect(problem.device, term.dtype, term.dtype)
+        dtype = problem.weight_dtype if which is Pass.WEIGHT_GRADIENT else problem.input_dtype
+        _weight_resizer.expect(problem.device, dtype, dtype)
         kernel.expect(epilogue)
 
     outer = Kernel(wgrad if which is Pass.WEIGHT_GRADIENT else conv, kernel.description, expect)
@@ -66,6 +68,15 @@ def _pad(tensor: Tensor, groups: int, extra: int) -> Tensor:
     out, lines = tensor.new_empty(*tensor.shape[:-1], groups * (channels + extra)), tensor.numel() // channels
     launch = _resizer(channels, channels + extra)
     launch(ceil_div(lines, launch.constants["LINES"]), (aligned(tensor), out), lines)
+    return out
+
+
+def _resized_weight(weight: Tensor, out: Tensor) -> Tensor:
+    """Both are [groups, out, offsets, in], and `weight` may have any strides. What it lacks is zero."""
+    weight = aligned(weight) if weight.data_ptr() & 15 else weight
+    groups, outputs, offsets, inputs = out.shape
+    programs = groups * outputs * ceil_div(offsets * inputs, _WEIGHTS_AT_ONCE)
+    _weight_resizer(programs, (weight, out), *out.shape[1:], *weight.shape[1::2], *weight.stride())
     return out
 
 
@@ -90,3 +101,27 @@ def _resize_lines(
         column = start + tl.arange(0, BLOCK)[None, :]
         values = tl.load(source + line * BEFORE + column, (line < lines) & (column < BEFORE), 0.0)
         tl.store(out + line * AFTER + column, values, (line < lines) & (column < AFTER))
+
+
+@kernel
+def _resize_weight(
+    weight: tl.tensor,
+    out: tl.tensor,
+    outputs: tl.int32, offsets: tl.int32, inputs: tl.int32,
+    held_outputs: tl.int32, held_inputs: tl.int32,
+    group_stride: tl.int64, output_stride: tl.int64, offset_stride: tl.int64, input_stride: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes a block of one output channel's weights."""
+    size = offsets * inputs
+    line = tl.program_id(0) // tl.cdiv(size, BLOCK)
+    at = tl.program_id(0) % tl.cdiv(size, BLOCK) * BLOCK + tl.arange(0, BLOCK)
+    offset, k = tl.minimum(at // inputs, offsets - 1), at % inputs
+    # Ascend's gathers read under a mask too.
+    first = line // outputs * group_stride + tl.minimum(line % outputs, held_outputs - 1) * output_stride
+    values = tl.load(weight + first + offset * offset_stride + tl.minimum(k, held_inputs - 1) * input_stride)
+    held = (line % outputs < held_outputs) & (k < held_inputs)
+    tl.store(out + line * size + at, tl.where(held, values, 0.0), at < size)
+
+
+_weight_resizer = Launcher(_resize_weight, BLOCK=_WEIGHTS_AT_ONCE)

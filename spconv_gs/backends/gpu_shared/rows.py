@@ -1,4 +1,4 @@
-"""Small kernels over the rows of a padded pass, which an exported model could not leave to torch."""
+"""Small kernels over rows, which an exported model could not leave to torch."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from kernel_maps.geometry import MAX_DIMENSIONS
 from kernel_maps.table import SegmentTable, Table
 from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, power_of_two
 
@@ -34,13 +35,13 @@ def reorder(coords: Tensor, order: Sequence[int], factors: Sequence[int]) -> Ten
     return out
 
 
-def dense(features: Tensor, coords: Tensor, count: Tensor, sizes: Sequence[int]) -> Tensor:
-    """[samples, channels, *shape], from the first `count` rows, no two of which share a site."""
+def dense(features: Tensor, coords: Tensor, count: Tensor | None, sizes: Sequence[int]) -> Tensor:
+    """[samples, channels, *shape], from all rows or the first `count`, no two of which share a site."""
     (rows, channels), (samples, *shape) = features.shape, sizes
     out, launch = features.new_zeros(samples, channels, *shape), _scatterer(channels, len(sizes))
-    pointers = (out, aligned(features), coords, count, torch.tensor(sizes, device=out.device))
+    pointers = (out, aligned(features), coords, count)
     blocks = ceil_div(rows, launch.constants["ROWS"]) * ceil_div(channels, launch.constants["BLOCK"])
-    launch(blocks, pointers, rows, math.prod(shape))
+    launch(blocks, pointers, rows, math.prod(shape), *sizes, *[0] * (MAX_DIMENSIONS - len(shape)))
     return out
 
 
@@ -113,21 +114,24 @@ def _scatter(
     features: tl.tensor,
     coords: tl.tensor,
     count: tl.tensor,
-    sizes: tl.tensor,
     capacity: tl.int64,
     plane: tl.int64,
+    size0: tl.int64, size1: tl.int64, size2: tl.int64, size3: tl.int64, size4: tl.int64,
     CHANNELS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """The host learns too late of a bad cloud, so rows outside the shape are left out."""
     BLOCKS: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside, place = row < tl.minimum(tl.load(count), capacity), row * 0
+    inside, place = row < capacity, row * 0
+    if count is not None:
+        inside &= row < tl.load(count)
     for column in tl.static_range(COLUMNS):
-        position, size = tl.load(coords + row * COLUMNS + column, inside, 0), tl.load(sizes + column)
+        position = tl.load(coords + row * COLUMNS + column, inside, 0)
+        size = (size0, size1, size2, size3, size4)[column]
         inside &= (position >= 0) & (position < size)
         place = place * size + position
         if column == 0:

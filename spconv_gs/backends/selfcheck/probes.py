@@ -111,7 +111,8 @@ def _channelwise(probe: Probe) -> list[Tensor]:
     x = probe.random(table.rows, 24, seed=1)
     peaks, winners = backend.max_pool(x, table)
     pools = [backend.sum_pool(x, table, None), peaks, winners, backend.max_pool_gradient(x, table, winners, None)]
-    return [*pools, *_layer(probe, _DEPTHWISE)]
+    sites = torch.cartesian_prod(*(torch.arange(size, dtype=torch.int32) for size in (2, 3, 4, 5)))[::7].to(x.device)
+    return [*pools, backend.dense(x[: len(sites)], sites, (2, 3, 4, 5)), *_layer(probe, _DEPTHWISE)]
 
 
 def _norm(probe: Probe) -> list[Tensor]:

@@ -4,14 +4,16 @@ import torch
 import triton
 from torch import Tensor
 
+from kernel_maps.geometry import Shape
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
 from spconv_gs.backends.base import Backend, Gemm, Kernel, MapProblem, Norm, NormProblem, Pass, Problem
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites, expect_map
+from spconv_gs.backends.gpu_shared import rows
 from spconv_gs.backends.gpu_shared.padding import check_weights, with_padding
-from spconv_gs.backends.gpu_shared.weights import TRANSPOSED, USUAL
+from spconv_gs.backends.gpu_shared.weights import TRANSPOSED, USUAL, needs_preparing
 from spconv_gs.backends.jit import releases, triton_cache
-from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED
+from spconv_gs.backends.jit.launch import ASCEND, INTERPRETED, aligned
 from spconv_gs.backends.triton import channelwise, conv
 from spconv_gs.backends.triton.gemm import gs_gemm
 from spconv_gs.backends.triton.norm import TritonNorm
@@ -53,6 +55,9 @@ class Triton(Backend):
         vendor = target_of(problem.device).vendor
         problem = problem._replace(precision=vendor.precision_for(problem.precision))
         padded = problem.with_channels(*(_padded(count, vendor.whole_tiles) for count in problem.channels))
+        if which is Pass.FORWARD and _is_head(problem) and not vendor.whole_tiles:
+            unit = 4 if needs_preparing(problem, USUAL) else 1
+            padded = padded._replace(out_channels=problem.out_channels + -problem.out_channels % unit)
         check_weights(padded, "triton")
         if which is Pass.WEIGHT_GRADIENT:
             kernel = plan_wgrad(padded)
@@ -70,6 +75,9 @@ class Triton(Backend):
     def gs_gemm(self, gemm: Gemm) -> None:
         gs_gemm(gemm)
 
+    def dense(self, features: Tensor, coords: Tensor, sizes: Shape) -> Tensor:
+        return rows.dense(features, aligned(coords), None, sizes)
+
     def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:
         return channelwise.weighted_sum(features, table, None, row_scale, None)
 
@@ -78,6 +86,11 @@ class Triton(Backend):
 
     def max_pool_gradient(self, gradient: Tensor, table: Table, marks: Tensor, own_marks: Tensor | None) -> Tensor:
         return channelwise.matching_sum(gradient, table, marks, own_marks)
+
+
+def _is_head(problem: Problem) -> bool:
+    """Its few outputs are stored unaligned, which spares the launches that would pad them."""
+    return problem.offsets == problem.groups == 1 and problem.out_channels < 32
 
 
 def _padded(channels: int, whole_tiles: bool) -> int:

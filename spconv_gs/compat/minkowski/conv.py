@@ -74,13 +74,14 @@ class Convolution(Windowed):
 
     def _announce(self, upcoming: Upcoming) -> None:
         """For voxels whose unit is their stride, as it is unless the program has given them another."""
+        channels = self.in_channels, self.out_channels
         if self.use_mm:
-            return
+            return upcoming.convolution(self, None, channels, offsets_first=True)
         window, ones, expands = self.kernel_generator.window(), (1,) * self.dimension, False
         geometry = window.submanifold
         if geometry is None or self.is_transpose or (expands := self.kernel_generator.expand_coordinates):
             geometry = geometry_of("regular", window, ones, window.stride, ones)
-        channels, generates = (self.in_channels, self.out_channels), None if expands else cells_of(window.stride, ones)
+        generates = None if expands else cells_of(window.stride, ones)
         upcoming.convolution(self, geometry, channels, self._groups, self.is_transpose, generates, offsets_first=True)
 
     def extra_repr(self) -> str:

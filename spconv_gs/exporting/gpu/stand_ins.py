@@ -22,7 +22,7 @@ from spconv_gs.exporting.gpu.cutlass import Libraries, unbuilt
 from spconv_gs.exporting.gpu.tensors import Tensors
 
 # On constants, these need to run only once.
-_REARRANGING = ("_prepare_weight", "_resize_lines")
+_REARRANGING = ("_prepare_weight", "_resize_lines", "_resize_weight")
 
 
 class _Cutlass(Cutlass):

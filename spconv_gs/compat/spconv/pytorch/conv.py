@@ -104,8 +104,10 @@ class SparseConvolution(MarksLayout, WindowedModule):
     def _announce(self, upcoming: Upcoming) -> None:
         windowed = (each for each in upcoming.modules if isinstance(each, WindowedModule) and not each.subm)
         keyed = (each for each in windowed if each.indice_key == self.indice_key and not getattr(each, "inverse", 0))
-        if not self.conv1x1 and (first := next(keyed, None) if self.inverse else self) is not None:
-            channels, offsets_first = (self.in_channels, self.out_channels), self._weight_layout == "RSCK"
+        channels, offsets_first = (self.in_channels, self.out_channels), self._weight_layout == "RSCK"
+        if self.conv1x1:
+            upcoming.convolution(self, None, channels, offsets_first=True)
+        elif (first := next(keyed, None) if self.inverse else self) is not None:
             upcoming.convolution(self, first._geometry, channels, self.groups, self.inverse, None, offsets_first)
 
     def _undone(self, x: SparseConvTensor, grid: Grid, weight: Tensor, bias: Tensor | None) -> SparseConvTensor:

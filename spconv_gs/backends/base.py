@@ -128,6 +128,8 @@ class Kernel(NamedTuple):
     # Whether `run` takes a list after the epilogue. It may append fp32 [shares, 2, channels]: for each share of the
     # rows, the sums of the products and of their squares.
     sums_columns: bool = False
+    # What a weight gradient allocates for its partial sums.
+    scratch_bytes: int = 0
 
     def noting(self, note: str) -> "Kernel":
         return self._replace(description=f"{self.description}; {note}")
@@ -246,11 +248,18 @@ class Norm(ABC):
 
     @abstractmethod
     def backward(
-        self, operands: list[Any], eps: float, needs_residual: bool, overwrite: bool, counted: Tensor | None = None
+        self,
+        operands: list[Any],
+        eps: float,
+        needs_residual: bool,
+        overwrite: bool,
+        counted: Tensor | None = None,
+        owns_gradient: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The gradients of `x`, the weight, the bias and the residual. With `overwrite`, the first replaces `x`.
 
         `operands` are the gradient, `x`, the `NormTerms`, the residual, and a ReLU's output, which may replace that.
+        With `owns_gradient`, the residual's may replace the gradient.
         """
 
 

@@ -93,7 +93,10 @@ class Block(NamedTuple):
                 repeated = None if aside is None else aside.record_event()
         places = on.first + self.out, self.x, self.mean, self.variance, *self.terms[:2], *self.saved[1:]
         check_allocated(*(operands := [tensors[place] for place in places]))
-        of_x, *of_terms = norm.backward(operands, eps, self.terms[2] in on.wanted, on.last, self._counted(on))
+        # A padded pass has copied the gradient that it was given.
+        of_x, *of_terms = norm.backward(
+            operands, eps, self.terms[2] in on.wanted, on.last, self._counted(on), on.padded
+        )
         for place, gradient in zip(self.terms, of_terms, strict=True):
             on.add(place, gradient)
         # A batch's own mean takes any bias away again.

@@ -21,7 +21,6 @@ from spconv_gs.inference.values import Rows, Value, Values, log
 
 # The results that a backward pass holds at once: the gradient of a chain, those of a block, and that of a residual.
 _GRADIENTS = 4
-_PARTIAL_SUMS_BYTES = 10 * 2**20
 
 
 class _Backward:
@@ -96,10 +95,10 @@ class GroupReplay:
         ]
         reserve(sum(sizes) + _GRADIENTS * max(sizes), self._device)
         blocks = [block for chain in self._chains for block in chain.blocks]
-        trained = [maps[block.map] for block in blocks if values[block.step.weight].requires_grad]
-        if trained:
+        if trained := [block for block in blocks if values[block.step.weight].requires_grad]:
             main, aside = torch.cuda.current_stream(), streams.tables[0]
-            size = max(each.pair_bytes for each in trained) + max(sizes) + _PARTIAL_SUMS_BYTES
+            pairs = max(maps[block.map].pair_bytes for block in trained)
+            size = pairs + max(sizes) + max(block.step.scratch_bytes for block in trained)
             aside.wait_stream(main)
             with torch.cuda.stream(aside):
                 reserve(size, self._device)

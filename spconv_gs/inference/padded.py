@@ -82,7 +82,7 @@ class PaddedPass:
             # A grid and its halvings have their tables in shared buffers, which one stream must build.
             key = layout.built_with(target if step.reverse else source), step.geometry
             # Each stream keeps memory of its own.
-            streams = self._streams.tables[: 2 if layout.trains else None]
+            streams = self._streams.tables[: 1 if layout.trains else None]
             stream = self._table_streams.setdefault(key, streams[len(self._table_streams) % len(streams)])
             stream.wait_stream(self._streams.levels)
         which, layers = (source, target, step.geometry, step.reverse), layout.convolved.get(step.out, [])

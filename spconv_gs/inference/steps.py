@@ -23,7 +23,7 @@ from spconv_gs.autograd.norm import Step as NormArguments
 from spconv_gs.autograd.norm import norm_step
 from spconv_gs.autograd.pool import MaxPool, SumPool
 from spconv_gs.backends.base import Activation as Function
-from spconv_gs.backends.base import Epilogue, Norm, NormProblem, Plan, Running
+from spconv_gs.backends.base import Epilogue, Norm, NormProblem, Pass, Plan, Running
 from spconv_gs.compiling import is_compiling
 from spconv_gs.custom_ops import conv as custom_conv
 from spconv_gs.custom_ops import grids as custom_grids
@@ -181,6 +181,11 @@ class Convolution(Scale):
     def plan(self, features: Tensor, weight: Tensor) -> Plan:
         self._plan = self._plan or planning.plan_for(features, weight, self.groups)
         return self._plan
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Of its weight gradient, once it has run."""
+        return 0 if self._plan is None else self._plan.kernels[Pass.WEIGHT_GRADIENT].scratch_bytes
 
     @property
     def has_bias(self) -> bool:

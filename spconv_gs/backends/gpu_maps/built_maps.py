@@ -33,9 +33,9 @@ class BuiltMap(static.BuiltMap):
 
     @property
     def pair_bytes(self) -> int:
-        """Sources, targets, and a sorted table in the order of its rows."""
+        """For each entry a source, a target, and less than a byte of scratch."""
         table = self.memory.gathers[0].table
-        return (2 + (tiles_of in table.views)) * 4 * table.offsets * table.pitch
+        return 9 * table.offsets * table.pitch
 
     def padded(self) -> "BuiltMap":
         return BuiltMap(self.memory, self.memory.capacities)

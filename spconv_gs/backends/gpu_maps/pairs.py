@@ -11,7 +11,7 @@ from spconv_gs.backends.gpu_maps.running_sums import accumulate, expect_accumula
 from spconv_gs.backends.gpu_maps.tiles import BatchedTable
 from spconv_gs.backends.jit.launch import Launcher, ceil_div, kernel
 
-_BLOCK = 1024
+_BLOCK, _BITS = 1024, tl.constexpr(8)
 
 
 class Pairs(NamedTuple):
@@ -24,41 +24,39 @@ class Pairs(NamedTuple):
 @Arrangement
 def pairs_of(table: Table) -> Pairs:
     entries, places = table.stored() if isinstance(table, BatchedTable) else (table.entries, None)
-    blocks, unsorted = ceil_div(table.pitch, _BLOCK), entries if places is None else torch.empty_like(entries)
+    blocks = ceil_div(table.pitch, _BLOCK)
     pairs = Pairs(torch.empty_like(entries), torch.empty_like(entries), entries.new_empty(table.offsets))
     if not blocks:
         pairs.counts.zero_()
         return pairs
-    ends, programs, tiles = (
-        entries.new_empty((table.offsets, blocks)),
-        table.offsets * blocks,
-        table.pitch // ROW_ALIGNMENT,
-    )
-    _count(programs, (entries, places, unsorted, ends), tiles, blocks)
-    _compact(programs, (unsorted, accumulate(ends), *pairs), tiles, blocks)
+    ends, programs = entries.new_empty((table.offsets, blocks)), table.offsets * blocks
+    sizes = table.pitch // ROW_ALIGNMENT, blocks
+    present = None if places is None else entries.new_empty(programs * _BLOCK // _BITS.value, dtype=torch.uint8)
+    _count(programs, (entries, places, present, ends), *sizes)
+    _compact(programs, (entries, places, present, accumulate(ends), *pairs), *sizes)
     return pairs
 
 
 def expect_pairs(device: torch.device) -> None:
     """Of tables that are sorted, and of those that are not."""
-    for places in (torch.int32, None):
-        _count.expect(device, torch.int32, places, torch.int32, torch.int32)
+    for of_sorted in ((torch.int32, torch.uint8), (None, None)):
+        _count.expect(device, torch.int32, *of_sorted, torch.int32)
+        _compact.expect(device, torch.int32, *of_sorted, *[torch.int32] * 4)
     expect_accumulate(device)
-    _compact.expect(device, *[torch.int32] * 5)
 
 
 @kernel
 def _count_pairs(
     entries: tl.tensor,
     places: tl.tensor,
-    unsorted: tl.tensor,
+    bits: tl.tensor,
     counts: tl.tensor,
     tiles: tl.int32,
     blocks: tl.int32,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """With `places`, the entries are in tile order, and it also puts them back into that of their rows."""
+    """With `places`, the entries are in tile order, and `bits` notes which are present, to spare scattered loads."""
     line = (tl.program_id(0) // blocks).to(tl.int64) * tiles * TILE
     target = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     live = target < tiles * TILE
@@ -66,13 +64,16 @@ def _count_pairs(
         source = tl.load(entries + line + target, live, -1)
     else:
         source = tl.load(entries + line + tl.load(places + target, live, 0), live, -1)
-        tl.store(unsorted + line + target, source, live)
+        flags = tl.reshape((source >= 0).to(tl.int32), (BLOCK // _BITS, _BITS)) << tl.arange(0, _BITS)[None, :]
+        tl.store(bits + tl.program_id(0) * (BLOCK // _BITS) + tl.arange(0, BLOCK // _BITS), tl.sum(flags, 1))
     tl.store(counts + tl.program_id(0), tl.sum((source >= 0).to(tl.int32)))
 
 
 @kernel
 def _compact_pairs(
     entries: tl.tensor,
+    places: tl.tensor,
+    bits: tl.tensor,
     ends: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
@@ -85,7 +86,12 @@ def _compact_pairs(
     offset, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     line = offset.to(tl.int64) * tiles * TILE
     target = block * BLOCK + tl.arange(0, BLOCK)
-    source = tl.load(entries + line + target, target < tiles * TILE, -1)
+    if places is None:
+        source = tl.load(entries + line + target, target < tiles * TILE, -1)
+    else:
+        byte = tl.load(bits + tl.program_id(0) * (BLOCK // _BITS) + tl.arange(0, BLOCK) // _BITS).to(tl.int32)
+        noted = (byte >> (target % _BITS) & 1) != 0
+        source = tl.load(entries + line + tl.load(places + target, target < tiles * TILE, 0), noted, -1)
     present = (source >= 0).to(tl.int32)
     end = tl.load(ends + tl.program_id(0))
     place = line + (end - tl.sum(present) + tl.cumsum(present, 0) - 1)

@@ -56,7 +56,9 @@ def with_padding(kernel: Kernel, which: Pass, problem: Problem, padded: Problem)
         _weight_resizer.expect(problem.device, dtype, dtype)
         kernel.expect(epilogue)
 
-    outer = Kernel(wgrad if which is Pass.WEIGHT_GRADIENT else conv, kernel.description, expect)
+    outer = Kernel(
+        wgrad if which is Pass.WEIGHT_GRADIENT else conv, kernel.description, expect, scratch_bytes=kernel.scratch_bytes
+    )
     return outer.noting(f"padded to {padded.in_channels} -> {padded.out_channels} channels")
 
 

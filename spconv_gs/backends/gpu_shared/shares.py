@@ -83,7 +83,7 @@ def over_shares(problem: Problem, multiplier: Multiplier, description: str) -> K
         expect_multiply()
         add.expect(device, torch.float32, torch.int32, problem.weight_dtype)
 
-    return Kernel(wgrad, description, expect)
+    return Kernel(wgrad, description, expect, scratch_bytes=4 * shares * elements)
 
 
 @functools.cache

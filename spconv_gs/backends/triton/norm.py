@@ -97,11 +97,7 @@ class TritonNorm(Norm):
         *buffers, momentum = running or (None, None, None, None)
         held: list[Any] = [x, weight, bias, residual, *buffers]
         at_x, at_weight, at_bias, at_residual, *at_running = addresses_of(held)
-        rows, stream = x.shape[0], stream_of(self._index)
-        tiles, count = (
-            -(-rows // self._tile_rows),
-            (self._at_no_count, rows) if counted is None else (counted.data_ptr(), -1),
-        )
+        (tiles, count), stream = self._sizes(x, counted), stream_of(self._index)
         if self.problem.batch_statistics:
             mean, variance = torch.empty_like(self._per_channel), torch.empty_like(self._per_channel)
             at_moments, step = [mean.data_ptr(), variance.data_ptr()], -1.0 if momentum is None else float(momentum)
@@ -122,32 +118,32 @@ class TritonNorm(Norm):
                     buffer.copy_(updated)  # type: ignore[union-attr]
         else:
             (mean, variance), at_moments = held[4:6], at_running[:2]
-        out = torch.empty_like(held[0])
-        self._normaliser(residual is None)(
-            tiles * self._blocks,
-            stream,
-            at_x,
-            *at_moments,
-            at_weight,
-            at_bias,
-            at_residual,
-            out.data_ptr(),
-            *count,
-            eps,
-            self._units,
-        )
-        return out, mean, variance
+        at_terms = *at_moments, at_weight, at_bias, at_residual
+        return self._normalised(held[0], at_terms, eps, tiles, count, stream), mean, variance
 
     def repeat(self, x: Tensor, terms: NormTerms, eps: float, counted: Tensor | None = None) -> Tensor:
-        at_operands, rows = addresses_of(held := [x, *terms]), x.shape[0]
-        count = (self._at_no_count, rows) if counted is None else (counted.data_ptr(), -1)
-        out, programs = torch.empty_like(held[0]), ceil_div(rows, self._tile_rows) * self._blocks  # type: ignore[arg-type]
-        pointers = (*at_operands, None, out.data_ptr())
-        self._normaliser(True)(programs, stream_of(self._index), *pointers, *count, eps, self._units)
+        held: list[Any] = [x, *terms, None]
+        at_terms = addresses_of(held)[1:]
+        return self._normalised(held[0], at_terms, eps, *self._sizes(x, counted), stream_of(self._index))
+
+    def _sizes(self, x: Tensor, counted: Tensor | None) -> tuple[int, tuple[int | None, int]]:
+        """Its tiles, and the two arguments that tell a kernel its rows."""
+        rows = x.shape[0]
+        return -(-rows // self._tile_rows), (self._at_no_count, rows) if counted is None else (counted.data_ptr(), -1)
+
+    def _normalised(self, x: Tensor, at_terms: Any, eps: float, tiles: int, count: Any, stream: int | None) -> Tensor:
+        out, launch = torch.empty_like(x), self._normaliser(at_terms[4] is None)
+        launch(tiles * self._blocks, stream, x.data_ptr(), *at_terms, out.data_ptr(), *count, eps, self._units)
         return out
 
     def backward(
-        self, operands: list[Any], eps: float, needs_residual: bool, overwrite: bool, counted: Tensor | None = None
+        self,
+        operands: list[Any],
+        eps: float,
+        needs_residual: bool,
+        overwrite: bool,
+        counted: Tensor | None = None,
+        owns_gradient: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         gradient = operands[0]
         gap = 0 if gradient.is_contiguous() else _gap_in(gradient)
@@ -157,14 +153,12 @@ class TritonNorm(Norm):
         partial_gradients, row_gradients = self._differentiators(
             operands[6] is None, operands[7] is None, needs_residual
         )
-        rows = x.shape[0]
-        tiles, count = (
-            -(-rows // self._tile_rows),
-            (self._at_no_count, rows) if counted is None else (counted.data_ptr(), -1),
-        )
+        tiles, count = self._sizes(x, counted)
         shares, partials = min(tiles, self._most_shares), torch.empty_like(self._partials)
         of_weight, of_bias = torch.empty_like(self._per_channel), torch.empty_like(self._per_channel)
-        of_x, of_residual = x if overwrite else torch.empty_like(x), torch.empty_like(x) if needs_residual else None
+        of_x, of_residual = x if overwrite else torch.empty_like(x), None
+        if needs_residual:
+            of_residual = operands[0] if owns_gradient and not gap else torch.empty_like(x)
         at_partials, at_sums = partials.data_ptr(), (of_weight.data_ptr(), of_bias.data_ptr())
         at_residual = None if of_residual is None else of_residual.data_ptr()
         results = at_partials, at_residual

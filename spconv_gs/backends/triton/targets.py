@@ -73,9 +73,7 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
         fits = problem.out_channels % 128 == problem.in_channels % 256 == 0 and target.release >= (3, 2)
         if size == 2 and fits and not vendor.multiplies_in_shared:
             n = 256
-        # Two warps read each operand from shared memory half as often as four.
-        few_warps = size == 2 and (m, n) == (64, 64) and not vendor.multiplies_in_shared
-        tile = Tile(m, n, 64, 2, 5, registers=255) if few_warps else tile_for(vendor, operands, m, n, tail, 64)
+        tile = tile_for(vendor, operands, m, n, tail, 64)
         return tile, programs_of(vendor, operands, tile) * processors
     if not _tuned(problem):
         most = vendor.wgrad

@@ -25,6 +25,9 @@ class Operands(NamedTuple):
 
 def tile_for(vendor: Vendor, operands: Operands, m: int, n: int, tail: int, most_k: int) -> Tile:
     """Of at most `m` rows, and of steps up to `most_k`."""
+    if (m, n, operands) == (64, 64, Operands(2, 2)) and not vendor.multiplies_in_shared:
+        # Two warps read each operand from shared memory half as often as four.
+        return Tile(m, n, most_k, 2, 5, registers=255)
     warps = 8 if n > 128 else 4 if m * (n + tail) > 32 * 32 else 2
     if m * (n + tail) * operands.sets_of_sums > warps * 32 * _SUMS:
         m //= 2

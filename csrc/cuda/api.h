@@ -46,9 +46,10 @@ typedef struct {
 enum { SG_NONE, SG_RELU, SG_LEAKY_RELU, SG_GELU, SG_SILU };
 
 // activation(sums * scale + bias + residual). Any pointer may be NULL. A wide term is fp32.
+// Each row of the output is followed by a `gap` of other channels.
 typedef struct {
   const void *scale, *bias, *residual;
-  int64_t wide_scale, wide_bias, activation;
+  int64_t wide_scale, wide_bias, activation, gap;
   double slope;
 } SgEpilogue;
 

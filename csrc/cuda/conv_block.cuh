@@ -26,7 +26,7 @@ struct Arguments {
   Scratch* scratch;
   uint64_t token;
   Epilogue epilogue;
-  int rows, groups, in_channels, out_channels;
+  int rows, groups, in_channels, out_channels, gap;
   // TMA is slow to fill rows beyond the weight with zeros, so a box has no more rows than it needs. For that, blocks
   // take equal numbers of columns.
   int block_columns, box_rows;

@@ -20,7 +20,7 @@ class Multiplier {
   __device__ void run() {
     const Place place(given_);
     const int first_channel = place.group * given_.out_channels + place.first_column;
-    const Destination out{given_.out + first_channel, given_.groups * given_.out_channels, place.columns};
+    const Destination out{given_.out + first_channel, given_.groups * given_.out_channels + given_.gap, place.columns};
     await_earlier_kernel();
     if (given_.epilogue.given) {
       shared_.affine.load(given_.epilogue, first_channel, out.live);

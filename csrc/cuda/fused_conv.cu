@@ -133,6 +133,7 @@ const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const 
     return "this library was built for other activations";
   if (operands->column_sums && (layer->transposed || kSplits || SG_ANY_ACTIVATION))
     return "this library sums no columns";
+  if (operands->column_sums && epilogue && epilogue->gap) return "column sums take no gap";
   if (sharing->shares < 1 || sharing->shares > kMostShares) return "the number of shares is out of range";
   const OnDevice on(layer->device);
   if (on.error) return message_of(on.error);
@@ -141,7 +142,7 @@ const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const 
       1 << 30)
     return "the layer has over 2^30 steps";
   Arguments given = arguments_of(*layer, *sharing, *tiles, *operands);
-  if (epilogue) given.epilogue = Epilogue(*epilogue);
+  if (epilogue) given.epilogue = Epilogue(*epilogue), given.gap = epilogue->gap;
   CUtensorMap weights;
   if (const char* error = describe_weights(weights, *layer, operands->factor, given.box_rows)) return error;
   return launch_conv<SG_TRANSPOSED>(layer->device, operands->stream, weights, given);

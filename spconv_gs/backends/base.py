@@ -37,6 +37,8 @@ class Epilogue(NamedTuple):
     bias: Tensor | None = None
     residual: Tensor | None = None
     activation: Activation | None = None
+    # Without a residual: aligned columns of a wider tensor, which a kernel may fill and return in place of a new one.
+    into: Tensor | None = None
 
     def apply(self, sums: Tensor) -> Tensor:
         if self.scale is not None:

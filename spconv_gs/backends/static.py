@@ -64,8 +64,8 @@ class StaticMaps(ABC):
 
     @staticmethod
     @abstractmethod
-    def join(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
-        """The channels of each part in turn, in `dtype`."""
+    def join(parts: list[Tensor], dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+        """The channels of each part in turn, in `dtype`. Some may lie at their places in `out` already."""
 
     @staticmethod
     @abstractmethod

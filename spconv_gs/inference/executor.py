@@ -47,7 +47,7 @@ class Executor:
         wanted = set(results)
         for before, graph, during in reversed(segments_of(steps, results)):
             if any(isinstance(step, Convolution) and step.map for step in graph):
-                replayed = Graph(Layout(graph, weights), during, wanted, weights)
+                replayed = Graph(Layout(graph, weights, results=wanted), during, wanted, weights)
             else:
                 before, graph, during, replayed = before + during + graph, [], [], None
             wanted = wanted | _reads(graph + during)

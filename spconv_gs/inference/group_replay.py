@@ -23,6 +23,21 @@ from spconv_gs.inference.values import Rows, Value, Values, log
 _GRADIENTS = 4
 
 
+class _Gradients:
+    """Of parameters of one dtype, by their places."""
+
+    def __init__(self, held: dict[int, Tensor]) -> None:
+        self._shapes = [(place, each.shape if each.ndim != 1 else None) for place, each in held.items()]
+        self._flat, self._sizes = [each.view(-1) for each in held.values()], [each.numel() for each in held.values()]
+
+    def copy_to(self, found: list[Any]) -> None:
+        """With one allocation. `cat` would give a large weight no more threads than a bias."""
+        copies = self._flat[0].new_empty(sum(self._sizes)).split_with_sizes(self._sizes)
+        _torch.foreach_copy_(copies, self._flat)
+        for (place, shape), copy in zip(self._shapes, copies, strict=True):
+            found[place] = copy if shape is None else copy.view(shape)
+
+
 class _Backward:
     """Where a backward pass takes the gradient of a chain's result, and leaves those of its inputs."""
 
@@ -30,15 +45,16 @@ class _Backward:
         self.gradient = gradient
         self.with_rows = {place: each for place, each in enumerate(found) if each is not None and with_rows[place]}
         fixed = {place: each for place, each in enumerate(found) if each is not None and not with_rows[place]}
-        self._shapes = [(place, each.shape if each.ndim != 1 else None) for place, each in fixed.items()]
-        self._flat, self._sizes = [each.view(-1) for each in fixed.values()], [each.numel() for each in fixed.values()]
+        # Mixed dtypes would make torch copy them one by one.
+        dtypes = dict.fromkeys(each.dtype for each in fixed.values())
+        self._parameters = [
+            _Gradients({place: each for place, each in fixed.items() if each.dtype is dtype}) for dtype in dtypes
+        ]
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def copy_parameters(self, found: list[Any]) -> None:
-        """With one allocation and one launch."""
-        copies = torch.cat(self._flat).split_with_sizes(self._sizes) if self._flat else ()
-        for (place, shape), copy in zip(self._shapes, copies, strict=True):
-            found[place] = copy if shape is None else copy.view(shape)
+        for some in self._parameters:
+            some.copy_to(found)
 
 
 class GroupReplay:

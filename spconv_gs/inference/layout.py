@@ -1,7 +1,8 @@
 """What a graph takes, and the numbers of rows that it keeps on the device."""
 
 import math
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from kernel_maps.geometry import Geometry
@@ -9,7 +10,7 @@ from spconv_gs import backends
 from spconv_gs.backends.base import Problem
 from spconv_gs.backends.static import StaticMaps
 from spconv_gs.inference.padding import rows_of
-from spconv_gs.inference.steps import Convolution, Grid, Pool, Step
+from spconv_gs.inference.steps import Convolution, Grid, Join, Pool, Step
 from spconv_gs.inference.values import Rows, Value, Values
 
 
@@ -24,11 +25,16 @@ class Level(NamedTuple):
 
 class Layout:
     def __init__(
-        self, steps: list[Step], weights: Values, layers: list[Step] | None = None, learned: Container[Value] = ()
+        self,
+        steps: list[Step],
+        weights: Values,
+        layers: list[Step] | None = None,
+        learned: Container[Value] = (),
+        results: Iterable[Value] = (),
     ) -> None:
         """For training, the graph has only grids and maps, and the `layers` that read them come after it.
 
-        The `learned` values may need a gradient.
+        The `learned` values may need a gradient. The `results` are read after the graph.
         """
         self.trains, layers = layers is not None, layers or steps
         convolutions = [step for step in layers if isinstance(step, Convolution) and step.map]
@@ -40,6 +46,7 @@ class Layout:
         }
         self.pooled = {step.map for step in layers if isinstance(step, Pool)}
         self.steps, made = steps, {value for step in steps for value in step.writes}
+        self.places = _places_in_joins(steps, results)
         reads = dict.fromkeys(value for step in steps for value in step.reads if value.is_tensor)
         self.inputs = [value for value in reads if value not in made and value not in weights]
         # For each number of rows that is known beforehand, an input that has it.
@@ -61,6 +68,18 @@ class Layout:
     def built_with(self, number: int) -> int:
         """The level whose halving this is, or else itself."""
         return next(first for first, level in enumerate(self.levels) if first + level.halvings >= number)
+
+
+def _places_in_joins(steps: list[Step], results: Iterable[Value]) -> dict[Value, tuple[Join, slice]]:
+    """Of the results that a convolution can write straight into the join that alone reads them."""
+    uses, places = Counter([*results, *(value for step in steps for value in step.reads)]), {}
+    direct = {step.out for step in steps if isinstance(step, Convolution) and step.residual is None}
+    for join in [step for step in steps if isinstance(step, Join)]:
+        widths = [part.shape[1] for part in join.parts]
+        for at, part in enumerate(join.parts if all(width and width % 8 == 0 for width in widths) else ()):
+            if part in direct and uses[part] == 1 and part.dtype is join.out.dtype:
+                places[part] = join, slice(sum(widths[:at]), sum(widths[: at + 1]))
+    return places
 
 
 def _problem(step: Convolution) -> Problem:

@@ -13,6 +13,7 @@ from kernel_maps.sites import check_layout
 from spconv_gs import backends, planning
 from spconv_gs.autograd.conv import conv_forward
 from spconv_gs.autograd.pool import window_sums
+from spconv_gs.backends.base import Epilogue
 from spconv_gs.backends.static import StaticMaps
 from spconv_gs.inference.calls import Call
 from spconv_gs.inference.capture import Streams
@@ -34,6 +35,7 @@ class PaddedPass:
         self._layout, self._maps, self._weights, self._streams = layout, maps, weights, streams
         self._levels = streams and streams.levels
         self._table_streams: dict[Any, torch.cuda.Stream] = {}
+        self._joined: dict[Join, Tensor] = {}
         maps.start()
         if self._levels is not None:
             self._levels.wait_stream(torch.cuda.current_stream())
@@ -47,7 +49,8 @@ class PaddedPass:
         elif isinstance(step, Convolution):
             self._convolve(step, values)
         elif isinstance(step, Join):
-            values[step.out] = self._maps.join([values[part] for part in step.parts], step.out.dtype)
+            parts = [values[part] for part in step.parts]
+            values[step.out] = self._maps.join(parts, step.out.dtype, self._joined.pop(step, None))
         elif isinstance(step, Pool) and step.reduction == "mean":
             x, tables = values[step.features], values[step.map]
             shares = self._maps.shares(tables.windows(step.reverse).table)
@@ -100,16 +103,24 @@ class PaddedPass:
         )
         if step.map is not None:
             call = planning.plan_for(features, weight, step.groups), values[step.map], step.reverse, False
-            values[step.out] = conv_forward(
-                features, weight, call, step.epilogue(values, self._weights.folded.get(step))
-            )
+            rows = values[step.map].gather(step.reverse).table.rows
+            values[step.out] = conv_forward(features, weight, call, self._epilogue(step, values, rows))
         elif not step.has_kernels:
             step.run(values)
         else:
             features, weight = features.to(step.out.dtype), weight.to(step.out.dtype)[:, None]
-            epilogue = step.epilogue(values, self._weights.folded.get(step))
+            epilogue = self._epilogue(step, values, len(features))
             conv = planning.plan_for(features, weight, 1).conv
             values[step.out] = conv(features, weight, self._maps.identity(len(features)), False, epilogue)
+
+    def _epilogue(self, step: Convolution, values: Values, rows: int) -> Epilogue | None:
+        epilogue = step.epilogue(values, self._weights.folded.get(step))
+        if step.out not in self._layout.places:
+            return epilogue
+        join, columns = self._layout.places[step.out]
+        if join not in self._joined:
+            self._joined[join] = values[step.features].new_empty(rows, join.out.shape[1], dtype=join.out.dtype)
+        return (epilogue or Epilogue())._replace(into=self._joined[join][:, columns])
 
     def _call(self, step: Call, values: Values) -> None:
         for size in [value for value in step.reads if not value.is_tensor]:

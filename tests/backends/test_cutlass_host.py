@@ -70,7 +70,10 @@ class Library:
         if operands.column_sums:
             parts = [torch.stack([part.sum(0), part.square().sum(0)]) for part in sums.tensor_split(sharing.shares)]
             at(operands.column_sums, torch.float32, sharing.shares, 2, layer.out_channels).copy_(torch.stack(parts))
-        out = at(operands.out, dtype, tiles.rows, layer.out_channels)
+        pitch = layer.out_channels + (epilogue.gap if epilogue else 0)
+        out = at(operands.out, dtype, (tiles.rows - 1) * pitch + layer.out_channels).unfold(
+            0, layer.out_channels, pitch
+        )
         out.copy_(self._finished(sums[: tiles.rows], epilogue, dtype) if epilogue else sums[: tiles.rows])
 
     def _scheduled(self, entries, tiles):

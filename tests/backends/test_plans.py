@@ -102,7 +102,7 @@ def test_a_plan_prints_its_kernels_its_padding_and_who_declined(planned):
         ),
         ((9, "auto:per_offset", "fp16", 27, 1, 96, 96), "cutlass declined: its per_offset dataflow runs only when"),
         ((9, "auto", "tf32", 27, 1, 96, 96), "cutlass declined: it has no math mode tf32"),
-        ((9, "auto", "fp16", 1, 1, 96, 96), "cutlass declined: it is slower with one offset"),
+        ((9, "auto", "fp32", 1, 1, 96, 96), "cutlass declined: it is slower with one offset"),
         ((9, "cutlass", "fp16", 27, 96, 1, 1), "cutlass declined: it has no depthwise kernels"),
         ((9, "triton", "fp16", 27, 1, 96, 96), "no other back end was asked, as triton is forced"),
         ((9, "auto", "fp16", 27, 1, 3, 16), "padded to 4 -> 16 channels"),

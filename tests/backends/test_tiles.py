@@ -48,6 +48,37 @@ def test_tiles_on_thinly_sampled_walls_hold_little_padding(axes):
     assert used.any(2).sum() * ROW_ALIGNMENT / used.sum() < 2.35
 
 
+def schedule_of(table, rows):
+    """For the tiles of so many rows, in their turn: their numbers, and which offsets their masks and entries name."""
+    (entries, _, schedule, _), first = tiles.tiles_of(table)
+    count = table.pitch // rows
+    turns = schedule[6 * first + (rows == 128) * 4 * count :][: 2 * count].view(count, 2).long()
+    used = entries[first * 128 * table.offsets :][: table.offsets * table.pitch].view(-1, count, rows).ge(0).any(2)
+    masks = (used.long() << torch.arange(table.offsets, device=DEVICE)[:, None]).sum(0)
+    assert torch.equal(turns[:, 0].sort().values, torch.arange(count, device=DEVICE))
+    assert torch.equal(turns[:, 1], masks[turns[:, 0]])
+    return turns[:, 0], used.sum(0)[turns[:, 0]]
+
+
+@pytest.mark.parametrize("rows", [64, 128])
+def test_the_heaviest_tiles_go_first(rows):
+    weights = schedule_of(sorted_table(cloud(900, (36, 36)))[0], rows)[1]
+    assert bool((weights.diff() <= 0).all()) and weights[0] > weights[-1]
+
+
+@pytest.mark.parametrize(("axes", "size", "stride"), [(3, 2, 2), (1, 2, 3), (1, 5, 5)])
+def test_rows_with_one_source_are_grouped_by_offset(axes, size, stride):
+    fine = HashedSites.index(cloud(4500, (round(8000 ** (1 / axes)),) * axes), None, None)
+    geometry = Geometry.of("regular", axes, size, stride)
+    table = fine.generate(geometry, None).search(fine, geometry, False)
+    entries, (arranged, order, _, _) = table.stored()[0].clone(), tiles.tiles_of(table)[0]
+    groups = torch.where((entries >= 0).any(0), entries.argmax(0), 7)
+    windows = torch.arange(table.pitch, device=DEVICE) // 4096
+    assert torch.equal(order.long(), (8 * windows + groups).argsort(stable=True))
+    assert torch.equal(arranged.view_as(entries), entries[:, order])
+    assert schedule_of(table, 64)[1].sum() <= table.pitch // 64 + 2 * 7
+
+
 def sorted_table(coords):
     sites = HashedSites.index(coords, None, None)
     table = sites.search(sites, Geometry.of("submanifold", 2, 3), True)

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 import spconv_gs as sg
-from helpers import DEVICE, assert_close, cloud
+from helpers import DEVICE, assert_close, cloud, has_hopper
 from networks import SHAPE, NativeUNet, scene, settled
-from optimizing import TOLERANCE, assert_same, check, is_traced
+from optimizing import TOLERANCE, assert_same, check, is_traced, replays
+from spconv_gs.backends.gpu_shared import rows as row_kernels
 from spconv_gs.inference import steps
 from spconv_gs.inference.calls import Call
 from spconv_gs.inference.tracing import Trace
@@ -85,6 +86,43 @@ def test_what_only_resembles_a_step_stays_a_call(tail):
     net = settled(Tail(tail))
     with torch.no_grad():
         assert type(Trace(net, net.forward, ((scene("native", 9),), ())).steps[-1]) is Call
+
+
+class Joins(nn.Module):
+    def __init__(self, tail):
+        super().__init__()
+        self.first, self.tail = sg.nn.SubMConv2d(4, 16, 3), tail
+        self.second, self.third, self.norm = sg.nn.SubMConv2d(16, 8, 3), nn.Linear(16, 72), nn.BatchNorm1d(72)
+        self.wide = sg.nn.SubMConv2d(72, 96, 3, bias=False)
+
+    def forward(self, x):
+        x = self.first(x)
+        third = x.with_features(self.norm(self.third(x.features)).relu())
+        return self.tail(self, x.features, self.second(x).features, third)
+
+
+@pytest.mark.parametrize(
+    ("tail", "copied"),
+    [
+        (lambda self, x, y, z: torch.cat([y, x], 1), [16]),
+        (lambda self, x, y, z: torch.cat([x, y, z.features], 1), [16]),
+        (lambda self, x, y, z: torch.cat([y, self.wide(z).features], 1), []),
+        (lambda self, x, y, z: (torch.cat([y, x], 1).mul_(2), y), [8, 16]),
+        (lambda self, x, y, z: torch.cat([y, y], 1), [8, 8]),
+        (lambda self, x, y, z: torch.cat([y + x[:, :8], x], 1), [8, 16]),
+        (lambda self, x, y, z: torch.cat([x[:, :3], y], 1), [3, 8]),
+    ],
+)
+def test_a_layer_writes_into_the_join_that_alone_reads_it(tail, copied):
+    net = settled(Joins(tail))
+    with (
+        sg.use_backend("cutlass" if has_hopper else "triton"),
+        mock.patch.object(row_kernels, "aligned", wraps=row_kernels.aligned) as read,
+    ):
+        fast = sg.optimize(net)
+        check(net, fast, scene("native", 30))
+        assert {call.args[0].shape[1] for call in read.call_args_list} == set(copied)
+    assert replays(fast) == [1]
 
 
 class Heads(nn.Module):

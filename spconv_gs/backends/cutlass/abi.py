@@ -15,7 +15,7 @@ FIELDS = {
     "SgPairs": "sources targets counts pitch",
     "SgTiles": "entries order schedule rows pitch bundle mirrored settled",
     "SgSharing": "shares least_steps finish_steps",
-    "SgEpilogue": "scale bias residual wide_scale wide_bias activation slope",
+    "SgEpilogue": "scale bias residual wide_scale wide_bias activation gap slope",
     "SgOperands": "features factor out scratch stream column_sums",
     "SgGemm": "a b d gather scatter m n k alpha beta device stream",
 }

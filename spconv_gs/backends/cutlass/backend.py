@@ -59,7 +59,7 @@ class Cutlass(Composite):
         if which is Pass.WEIGHT_GRADIENT:
             # Narrow tiles side by side gather the same rows again, which loses on large clouds.
             faster = min(inputs, outputs) > 64 and (inputs > 128 or outputs <= 128)
-        elif padded.offsets == 1:
+        elif padded.offsets == 1 and fp32:
             return "it is slower with one offset"
         else:
             # With one step for each offset, the longer start costs more.

@@ -114,7 +114,8 @@ def conv(problem: Problem, layout: int, instead: Instead, any_activation: bool =
         if prepare is not None:
             prepared = prepare(at_weight, stream_of(index))
             at_weight = prepared.data_ptr()
-        out, at_sums = features.new_empty(table.rows, channels), 0
+        into, at_sums = None if epilogue is None else epilogue.into, 0
+        out = features.new_empty(table.rows, channels) if into is None else into
         if sums is not None:
             sums.append(features.new_empty(shares, 2, channels, dtype=torch.float32))
             at_sums = sums[0].data_ptr()
@@ -187,4 +188,5 @@ def _packed(epilogue: Epilogue, dtype: torch.dtype) -> tuple[bytes, list[Tensor]
         addresses.append(0 if term is None else term.data_ptr())
         wide.append(term is not None and term.dtype is not dtype)
     name, slope = epilogue.activation or (None, 0.0)
-    return abi.epilogue(*addresses, *wide[:2], abi.ACTIVATIONS[name], slope), held
+    gap = 0 if epilogue.into is None else epilogue.into.stride(0) - epilogue.into.shape[1]
+    return abi.epilogue(*addresses, *wide[:2], abi.ACTIVATIONS[name], gap, slope), held

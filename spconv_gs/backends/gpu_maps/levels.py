@@ -143,7 +143,7 @@ class Levels:
         programs = ends[-1] * offsets // taps[-1]
         search = _searcher(target_of(entries.device).vendor, geometry, toward_fine, taps)
         search(programs, pointers, query_level, level, self._last_slot, *ends)
-        return TableBatch(entries, ends, taps)
+        return TableBatch(entries, ends, taps, one_source=not toward_fine and max(geometry.windows_per_site) == 1)
 
 
 INSIDE_OUT = (2**63 - 1,) * (MAX_DIMENSIONS + 1) + (1 - 2**63,) * (MAX_DIMENSIONS + 1)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kernel_maps.geometry import Shape
 from kernel_maps.table import ROW_ALIGNMENT, Arrangement, Table, View, Views
+from spconv_gs.backends.gpu_maps.grouping import MOST_GROUPS, group_by_offset
 from spconv_gs.backends.gpu_maps.merge_sort import expect_merge, merged, place_in_run
 from spconv_gs.backends.gpu_maps.parts import BLOCK_ROWS, Ends, ends_of, part_of, span_of
 from spconv_gs.backends.gpu_maps.sort_order import key_groups
@@ -45,8 +46,10 @@ class TableBatch:
     The sorted entries replace the unsorted ones, which then last only as long as a table that has handed them out.
     """
 
-    def __init__(self, entries: Tensor, ends: Ends, kernel_size: Shape) -> None:
+    def __init__(self, entries: Tensor, ends: Ends, kernel_size: Shape, one_source: bool = False) -> None:
+        """`one_source` says that no row has more, as on the way up from a halving."""
         self.unsorted: Tensor | None = entries
+        self._grouped = one_source and math.prod(kernel_size) <= MOST_GROUPS
         self._ends, self.kernel_size, self.offsets = ends, kernel_size, math.prod(kernel_size)
         self._stream = stream_of(entries.device.index)
         self._tiles: Tiles | None = None
@@ -65,10 +68,14 @@ class TableBatch:
             blocks, device = ends[-1], entries.device
             keys, masks = entries.new_empty(blocks * ROW_ALIGNMENT), entries.new_empty(2 * blocks)
             sort_keys, arrange = _launchers(self.offsets)
-            rows, row_masks = torch.empty_like(keys), torch.empty_like(keys)
-            sort_keys(2 * blocks, (entries, _key_groups(self.kernel_size, device), keys, rows, row_masks), *ends)
-            # In a run with a tile for each possible mask, few tiles are mixed.
-            keys, sorted_rows = merged(keys, rows, SMALL_TILE.value, SMALL_TILE.value << self.offsets)
+            sorted_rows, row_masks = torch.empty_like(keys), torch.empty_like(keys)
+            if self._grouped:
+                group_by_offset(entries, sorted_rows, row_masks, ends, self.offsets)
+            else:
+                groups = _key_groups(self.kernel_size, device)
+                sort_keys(2 * blocks, (entries, groups, keys, sorted_rows, row_masks), *ends)
+                # In a run with a tile for each possible mask, few tiles are mixed.
+                keys, sorted_rows = merged(keys, sorted_rows, SMALL_TILE.value, SMALL_TILE.value << self.offsets)
             places = torch.empty_like(keys)
             schedule = entries.new_empty(SCHEDULE_WORDS_PER_BLOCK.value * blocks)
             tiles = Tiles(torch.empty_like(entries), keys, schedule, places)

@@ -15,16 +15,20 @@ from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, p
 _ELEMENTS, _ROWS = 2048, 256
 
 
-def join(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """The channels of each part in turn, converted to `dtype`. A launch takes two parts."""
+def join(parts: Sequence[Tensor], dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """As `StaticMaps.join`. A launch takes two parts."""
     if dtype is torch.float64 or not all(part.shape[1] for part in parts):
         return torch.cat([*parts], 1).to(dtype)
     rows, widths = len(parts[0]), [part.shape[1] for part in parts]
-    out = parts[0].new_empty(rows, sum(widths), dtype=dtype)
+    out = parts[0].new_empty(rows, sum(widths), dtype=dtype) if out is None else out
+    missing = [part.data_ptr() != place.data_ptr() for part, place in zip(parts, out.split(widths, 1), strict=True)]
     for at in range(0, len(parts), 2):
-        first, second, *_ = *map(aligned, parts[at : at + 2]), None
-        launch = _joiner(widths[at], sum(widths[at + 1 : at + 2]), sum(widths[:at]), sum(widths))
-        launch(ceil_div(rows, launch.constants["ROWS"]), (out, first, second), rows)
+        if pair := [number for number in range(len(parts))[at : at + 2] if missing[number]]:
+            first, second, *_ = *(aligned(parts[number]) for number in pair), None
+            launch = _joiner(
+                first.shape[1], 0 if second is None else second.shape[1], sum(widths[: pair[0]]), sum(widths)
+            )
+            launch(ceil_div(rows, launch.constants["ROWS"]), (out, first, second), rows)
     return out
 
 

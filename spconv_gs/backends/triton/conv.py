@@ -44,16 +44,16 @@ def fused(problem: Problem, layout: int) -> Kernel:
         as_read = layout if prepare is None else USUAL
         constants = {"GROUPS": groups, "LAYOUT": as_read, "BUNDLE": bundle_size(offsets), "TAIL": tile.tail}
 
-    def bound(activation: Activation | None, terms: tuple[object, ...]) -> Launcher:
-        pieces = {} if narrow else {"PIECES": tile.pieces if any(term is not None for term in terms) else 1}
-        return bind(function, problem, tile, **constants, **pieces, **constants_of(activation))
+    def bound(activation: Activation | None, terms: tuple[object, ...], gap: int = 0) -> Launcher:
+        stores = {} if narrow else {"PIECES": tile.pieces if any(term is not None for term in terms) else 1, "GAP": gap}
+        return bind(function, problem, tile, **constants, **stores, **constants_of(activation))
 
     def pointers(*terms: torch.dtype | None) -> tuple[torch.dtype | None, ...]:
         return dtype, weight_dtype, dtype, *terms, *[torch.int32] * (1 if narrow else 3)
 
     @functools.cache
-    def launcher(activation: Activation | None, *terms: torch.dtype | None) -> Callable[..., None]:
-        return bound(activation, terms).by_address(device, *pointers(*terms))
+    def launcher(activation: Activation | None, gap: int, *terms: torch.dtype | None) -> Callable[..., None]:
+        return bound(activation, terms, gap).by_address(device, *pointers(*terms))
 
     def expect(epilogue: Epilogue | None) -> None:
         terms, activation = (epilogue or Epilogue())[:3], epilogue and epilogue.activation
@@ -80,7 +80,7 @@ def fused(problem: Problem, layout: int) -> Kernel:
         table.views[key] = found
         return found
 
-    plain, key = launcher(None, None, None, None), _arguments(tile_rows, narrow, rule.heavy)
+    plain, key = launcher(None, 0, None, None, None), _arguments(tile_rows, narrow, rule.heavy)
     strides, as_it_lies = None if narrow else offsets_first_strides(problem, layout), layout == OFFSETS_FIRST
     offsets_first = functools.cache(lambda: fused(problem, OFFSETS_FIRST))
 
@@ -96,13 +96,15 @@ def fused(problem: Problem, layout: int) -> Kernel:
             prepared = prepare(at_weight, stream)
             at_weight = prepared.data_ptr()
         # Sizes in a tuple would cost the host half as much again.
-        out = features.new_empty(rows, channels)
         if epilogue is None:
+            out = features.new_empty(rows, channels)
             plain(programs, stream, at_features, at_weight, out.data_ptr(), None, None, None, *arguments)
             return out
-        scale, bias, residual, activation = epilogue
+        scale, bias, residual, activation, into = epilogue
+        out = features.new_empty(rows, channels) if into is None or narrow else into
         launch = launcher(
             activation,
+            out.stride(0) - channels if out is into else 0,
             None if scale is None else scale.dtype,
             None if bias is None else bias.dtype,
             None if residual is None else residual.dtype,

@@ -145,14 +145,17 @@ def fused_conv(
     TAIL: tl.constexpr,
     BUNDLE: tl.constexpr,
     PIECES: tl.constexpr,
+    GAP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> None:
     """Every offset that a tile uses, in one flat loop, so that the pipeline never drains between them.
 
     The offsets come from the bits of the tile's mask: a list would add a dependent load to each step.
+    Each row of the output is followed by a GAP of other channels.
     """
     CHUNKS: tl.constexpr = (IN_CHANNELS + BK - 1) // BK
+    PITCH: tl.constexpr = GROUPS * OUT_CHANNELS + GAP
     tile, group, n = place_of(tl.program_id(0), GROUPS, OUT_CHANNELS, BN, TAIL)
     last_bundle = (offsets - 1) // BUNDLE
     mask = ((1 << last_bundle) - 1) * 2 + 1
@@ -209,14 +212,10 @@ def fused_conv(
         if PIECES > 2:
             part = _half(part, piece % 2, BM, BN // 2)
         channel, live = group * OUT_CHANNELS + columns, below(columns, OUT_CHANNELS, BN + TAIL)
-        finish(
-            part, out, scale, bias, residual, row, live_rows, channel, live, GROUPS * OUT_CHANNELS, ACTIVATION, SLOPE
-        )
+        finish(part, out, scale, bias, residual, row, live_rows, channel, live, PITCH, ACTIVATION, SLOPE)
     if TAIL > 0:
         rest, alive = group * OUT_CHANNELS + tail, below(tail, OUT_CHANNELS, BN + TAIL)
-        finish(
-            tail_sums, out, scale, bias, residual, row, live_rows, rest, alive, GROUPS * OUT_CHANNELS, ACTIVATION, SLOPE
-        )
+        finish(tail_sums, out, scale, bias, residual, row, live_rows, rest, alive, PITCH, ACTIVATION, SLOPE)
 
 
 @kernel

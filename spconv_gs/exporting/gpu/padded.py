@@ -54,7 +54,7 @@ class _Means(Step):
 class Passes:
     def __init__(self, network: Network) -> None:
         self._network = network
-        self.layout = Layout(_from_inputs(network), network.weights)
+        self.layout = Layout(_from_inputs(network), network.weights, results=network.outputs.values())
         self.levels: list[Level] = [level.rows for level in self.layout.levels]  # type: ignore[misc]
         self.maps = StaticMaps([padded_rows(level.capacity) for level in self.levels], torch.device("cpu"))
         self.inputs = {

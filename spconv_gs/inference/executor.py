@@ -26,6 +26,8 @@ class Executor:
         else:
             self._cut(steps, results, weights)
         self._first_graph = next((graph for _, graph in self._parts if graph is not None), None)
+        before, first = self._parts[0]
+        self._guards_late = isinstance(first, Graph) and _reads(before.steps).isdisjoint(weights)
         self._reporting: list[Graph | Group] = [
             *(graph for _, graph in self._parts if isinstance(graph, Graph)),
             *(step.graph for step in steps if isinstance(step, MapsAhead)),
@@ -54,13 +56,20 @@ class Executor:
             self._parts.insert(0, (StepList(before, wanted), replayed))
             wanted = wanted | _reads(before)
 
-    def run(self, values: Values, verify: Callable[[], None]) -> None:
-        """`verify` raises if the steps are not the model's. The first graph hides the time that it takes."""
+    def run(self, values: Values, guard: Callable[[], None], verify: Callable[[], None]) -> None:
+        """`guard` raises if the weights have moved, and `verify` if the steps are not the model's.
+
+        The first graph hides the time that they take, as far as it can.
+        """
+        if not self._guards_late:
+            guard()
         if self._first_graph is None:
             verify()
         for before, graph in self._parts:
             before.run(values)
-            if graph is not None:
+            if graph is self._first_graph and self._guards_late:
+                graph.run(values, verify, guard)  # type: ignore[call-arg, union-attr]
+            elif graph is not None:
                 graph.run(values, verify if graph is self._first_graph else None)
 
     def report(self) -> list[str]:

@@ -41,8 +41,13 @@ class Graph:
         # A loader that gave one batch with duplicates mostly gives more, so all later replays are ready for them.
         self._duplicates: set[int] = set()
 
-    def run(self, values: Values, verify: Callable[[], None] | None) -> None:
-        pending = [lambda: self._during.run(values), *filter(None, [verify])]
+    def run(self, values: Values, verify: Callable[[], None] | None, guard: Callable[[], None] | None = None) -> None:
+        """`guard` runs before any weight is read, and `verify` while the GPU is busy."""
+        pending = [lambda: self._during.run(values), *filter(None, [verify, guard])]
+
+        def first() -> None:
+            if guard in pending:
+                pending.pop()()
 
         def meanwhile() -> None:
             while pending:
@@ -52,7 +57,7 @@ class Graph:
             if self._failure is not None:
                 raise Unfit(self._failure)
             self._order.join()
-            self._replay(values, meanwhile)
+            self._replay(values, first, meanwhile)
             self._replayed += 1
         except (Unfit, CaptureFailed) as reason:
             if isinstance(reason, CaptureFailed):
@@ -62,7 +67,7 @@ class Graph:
             self._exact.run(values)
             self._unfit[self._failure or str(reason)] += 1
 
-    def _replay(self, values: Values, meanwhile: Callable[[], None]) -> None:
+    def _replay(self, values: Values, guard: Callable[[], None], meanwhile: Callable[[], None]) -> None:
         rows = [values[value].shape[0] for value in self._layout.given.values()]
         free = [each for each in reversed(self._replays) if not each.is_lent]
         replay = next((each for each in free if all(map(self._suits, each.capacities, rows))), None)
@@ -76,7 +81,7 @@ class Graph:
         outgrown = False
         while True:
             try:
-                return replay.run(values, meanwhile)
+                return replay.run(values, guard, meanwhile)
             except Overflow as overflow:
                 if outgrown and not isinstance(overflow, Repeats):
                     raise

@@ -1,5 +1,6 @@
 """What a graph takes, and the numbers of rows that it keeps on the device."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Container, Iterable
@@ -10,7 +11,7 @@ from spconv_gs import backends
 from spconv_gs.backends.base import Problem
 from spconv_gs.backends.static import StaticMaps
 from spconv_gs.inference.padding import rows_of
-from spconv_gs.inference.steps import Convolution, Grid, Join, Pool, Step
+from spconv_gs.inference.steps import Convolution, Grid, Join, Map, Pool, Step
 from spconv_gs.inference.values import Rows, Value, Values
 
 
@@ -64,6 +65,17 @@ class Layout:
         self.counted_by = {level.rows: number for number, level in reversed([*enumerate(self.levels)])}
         self.last_grid, layer = grids[-1], convolutions[0].out
         self.device, self.backend = layer.device, backends.choose(layer.device, layer.dtype)
+
+    @functools.cached_property
+    def ahead(self) -> list[Step]:
+        """The steps for a graph of their own, which starts before the host has seen to the weights.
+
+        Those are all grids and maps, if halvings make the levels. Other levels are better built beside the layers.
+        """
+        root, *others = (level for level in self.levels if level.grid)
+        if self.trains or root.halvings < len(others) or root.grid.source not in self.inputs:  # type: ignore[union-attr]
+            return []
+        return [step for step in self.steps if isinstance(step, Grid | Map)]
 
     def built_with(self, number: int) -> int:
         """The level whose halving this is, or else itself."""

@@ -39,7 +39,6 @@ class PaddedPass:
         maps.start()
         if self._levels is not None:
             self._levels.wait_stream(torch.cuda.current_stream())
-        weights.refresh(maps)
 
     def __call__(self, step: Step, values: Values) -> None:
         if isinstance(step, Grid):

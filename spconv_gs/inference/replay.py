@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kernel_maps.geometry import Shape
 from spconv_gs.inference.capture import Streams, captured, free
@@ -54,7 +55,11 @@ class Replay:
         self._results = {value: layout.counted_by[rows_of(value)] if has_rows(value) else None for value in made}
         self._lent = [step.out for step in layout.steps if isinstance(step, Map) and layout.trains]
         self._borrowers: list[weakref.ref[Any]] = []
-        self._steps = StepList(layout.steps, made + self._lent)
+        later = [step for step in layout.steps if step not in layout.ahead]
+        self._ahead = StepList(layout.ahead, made + [value for step in later for value in step.reads])
+        self._steps = StepList(later, made + self._lent)
+        first = {value for step in layout.ahead or later for value in step.reads}
+        self._buffers = [[each for each in self._inputs.items() if (each[0] in first) is at] for at in (True, False)]
         grids = {number: level.grid for number, level in enumerate(layout.levels) if level.grid is not None}
         self._roots = {number: grid for number, grid in grids.items() if grid.geometry is None}
         self._counts = {grid.writes[2]: number for number, grid in grids.items() if grid.geometry is not None}
@@ -68,10 +73,12 @@ class Replay:
         self._bounds: Any = None
         self._shapes: dict[int, Shape | None] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph_ahead: torch.cuda.CUDAGraph | None = None
         self._counted: torch.cuda.Event | None = None
         self._values: Values = {}
         if layout.device.type == "cuda":
             self._load(values)
+            _fill(self._buffers[1], values)
             self._capture(values)
 
     @property
@@ -79,14 +86,18 @@ class Replay:
         """Whether a backward pass may still read its maps."""
         return any(borrower() is not None for borrower in self._borrowers)
 
-    def run(self, values: Values, meanwhile: Callable[[], None]) -> None:
-        """Adds what later steps read, cut to its real rows. It waits for the counts, but not for the layers."""
+    def run(self, values: Values, guard: Callable[[], None], meanwhile: Callable[[], None]) -> None:
+        """Adds what later steps read, cut to its real rows. It waits for the counts, but not for the layers.
+
+        No weight is read before `guard` has passed.
+        """
         rows = self._load(values)
-        if self._graph is None:
-            self._pass(values, None)
-        else:
-            self._graph.replay()
+        if self._graph_ahead is not None:
+            self._graph_ahead.replay()
         try:
+            guard()
+            _fill(self._buffers[1], values)
+            self._pass(values, None) if self._graph is None else self._graph.replay()
             results = {
                 value: (self._values[value] if level is None else self._values[value][: rows[level]]).clone()
                 for value, level in self._results.items()
@@ -113,9 +124,7 @@ class Replay:
 
     def _load(self, values: Values) -> dict[int, int]:
         """Returns the rows of the levels that are known beforehand."""
-        for value, buffer in self._inputs.items():
-            tensor = values[value]
-            (buffer[: tensor.shape[0]] if buffer.ndim else buffer).copy_(tensor)
+        _fill(self._buffers[0], values)
         rows = {number: values[value].shape[0] for number, value in self._given.items()}
         for number, count in rows.items():
             self._maps.describe_rows(number, count)
@@ -140,9 +149,15 @@ class Replay:
         return self._shapes[number]
 
     def _pass(self, values: Values, streams: Streams | None) -> None:
-        padded = self._steps.run(
-            values | self._inputs, PaddedPass(self._layout, self._maps, self._weights, streams, self._duplicates)
-        )
+        self._finish(*self._start(values, streams))
+
+    def _start(self, values: Values, streams: Streams | None) -> tuple[Values, PaddedPass]:
+        run = PaddedPass(self._layout, self._maps, self._weights, streams, self._duplicates)
+        return self._ahead.run(values | self._inputs, run), run
+
+    def _finish(self, started: Values, run: PaddedPass) -> None:
+        self._weights.refresh(self._maps)
+        padded = self._steps.run(started, run)
         self._values = {value: padded[value] for value in (*self._results, *self._lent)}
 
     def _capture(self, values: Values) -> None:
@@ -152,7 +167,12 @@ class Replay:
             self._pass(values, None)
             torch.cuda.current_stream().synchronize()
             self._values = {}
-            self._graph, streams = captured(functools.partial(self._pass, values), device)
+            if self._layout.ahead:
+                started: list[Any] = []
+                self._graph_ahead, streams = captured(lambda on: started.extend(self._start(values, on)), device)
+                self._graph = captured(lambda _: self._finish(*started), device, self._graph_ahead)[0]
+            else:
+                self._graph, streams = captured(functools.partial(self._pass, values), device)
         self._counted = streams.counted
         self._maps.release()
 
@@ -179,3 +199,9 @@ class Replay:
         if repeating:
             raise Repeats(repeating)
         return rows
+
+
+def _fill(buffers: list[tuple[Value, Tensor]], values: Values) -> None:
+    for value, buffer in buffers:
+        tensor = values[value]
+        (buffer[: tensor.shape[0]] if buffer.ndim else buffer).copy_(tensor)

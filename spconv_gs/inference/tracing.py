@@ -121,21 +121,25 @@ class Trace:
 
     def run(self, values: Values) -> None:
         """From the values of the arguments and the weights to those of the result."""
-        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
-            raise Changed("its tensors keep moving to other memory: update them in place")
         if self._flags is not None and [tensor.requires_grad for tensor in self._tensors] != self._flags:
             raise Changed("it asks which tensors need gradients, and that keeps changing")
         generators = _generators() if self._draws else None
+        if self._statistics:
+            self._guard()
         for saved, tensors in self._statistics:
             _torch.foreach_copy_(saved, tensors)
         try:
-            self.executor.run(values, self._verify)
+            self.executor.run(values, self._guard, self._verify)
         except Stale:
             for saved, tensors in self._statistics:
                 _torch.foreach_copy_([tensor.data for tensor in tensors], saved)
             if generators is not None:
                 _restore(generators)
             raise
+
+    def _guard(self) -> None:
+        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+            raise Changed("its tensors keep moving to other memory: update them in place")
 
     def _verify(self) -> None:
         if not self._state.is_unchanged():

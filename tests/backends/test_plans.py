@@ -55,7 +55,7 @@ PINNED = """
 9 auto fp16 27 1 128 256: c.fused 128x256|128x128; c.fused 128x128; t.partial 128x128x64 4w5s
 9 auto fp16 27 1 256 128: c.fused 128x128; c.fused 128x256|128x128; c.fused 128x256
 9 auto fp16 8 3 129 96: c.fused 256x96; c.fused 128x192; c.fused 128x192
-9 auto fp16 1 1 256 256: t.fused 128x128x64 4w5s; t.fused 128x128x64 4w5s; c.fused 128x256
+9 auto fp16 1 1 256 256: c.fused 128x256|128x128; c.fused 128x256|128x128; c.fused 128x256
 9 auto bf16x3 27 1 96 64: t.fused 64x64x32 4w5s; t.fused 64x96x32 4w5s; t.partial 64x96x32 4w5s
 9 auto bf16x3 27 1 96 256: c.fused 128x128; c.fused 128x96; t.partial 128x96x64 8w5s
 9 auto bf16x6 27 1 96 96: t.fused 64x96x32 4w5s; t.fused 64x96x32 4w5s; t.partial 128x96x64 8w5s
@@ -102,7 +102,7 @@ def test_a_plan_prints_its_kernels_its_padding_and_who_declined(planned):
         ),
         ((9, "auto:per_offset", "fp16", 27, 1, 96, 96), "cutlass declined: its per_offset dataflow runs only when"),
         ((9, "auto", "tf32", 27, 1, 96, 96), "cutlass declined: it has no math mode tf32"),
-        ((9, "auto", "fp32", 1, 1, 96, 96), "cutlass declined: it is slower with one offset"),
+        ((9, "auto", "bf16x3", 1, 1, 96, 96), "cutlass declined: it is slower with one offset"),
         ((9, "cutlass", "fp16", 27, 96, 1, 1), "cutlass declined: it has no depthwise kernels"),
         ((9, "triton", "fp16", 27, 1, 96, 96), "no other back end was asked, as triton is forced"),
         ((9, "auto", "fp16", 27, 1, 3, 16), "padded to 4 -> 16 channels"),

@@ -24,6 +24,7 @@ from spconv_gs.backends.gpu_maps.merge_sort import merged
 from spconv_gs.backends.gpu_maps.pairs import pairs_of
 from spconv_gs.backends.gpu_maps.running_sums import accumulate
 from spconv_gs.backends.gpu_maps.sort_order import key_groups
+from spconv_gs.backends.gpu_maps.static_maps import StaticMaps
 
 
 @pytest.mark.parametrize("size", [(1,), (28,), (1, 3), (2, 2, 2), (3, 3, 3), (2, 2, 7), (5, 5, 5), (3, 3, 3, 3)])
@@ -77,6 +78,23 @@ def test_rows_with_one_source_are_grouped_by_offset(axes, size, stride):
     assert torch.equal(order.long(), (8 * windows + groups).argsort(stable=True))
     assert torch.equal(arranged.view_as(entries), entries[:, order])
     assert schedule_of(table, 64)[1].sum() <= table.pitch // 64 + 2 * 7
+
+
+@pytest.mark.parametrize(
+    ("size", "dilation"), [((3, 3, 3), 1), ((5, 3), 2), ((3, 1), 1), ((1, 3), 1), ((2, 3), 1)], ids=str
+)
+def test_a_graph_that_searches_half_a_window_gets_the_whole_table(size, dilation):
+    coords, geometry = cloud(200, (14, 12, 3)[: len(size)]), Geometry.of("submanifold", len(size), size, dilation=dilation)
+    maps, sites = StaticMaps([384, 256], DEVICE), HashedSites.index(coords, None, None)
+    maps.describe_rows(0, 200)
+    # The second pass searches both levels at once.
+    for _ in range(2):
+        maps.start()
+        maps.index(0, torch.nn.functional.pad(coords, (0, 0, 0, 184)), 1, None, False)
+        for level, eager in enumerate([sites, sites.generate(Geometry.of("regular", len(size), 2, 2), None)]):
+            got = maps.tables(level, level, geometry, False, True, False).gather(False).table.entries
+            assert torch.equal(got[:, : eager.rows], eager.search(eager, geometry, True).entries[:, : eager.rows])
+            assert bool((got[:, eager.rows :] == -1).all())
 
 
 def sorted_table(coords):

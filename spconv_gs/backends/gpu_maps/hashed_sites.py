@@ -57,7 +57,8 @@ class Pyramid:
             if level not in span:
                 return None
             queries = levels.coords[first : span.stop]
-            batch = levels.search(first + step, queries, levels.headers, first, geometry, toward_fine, geometry.size)
+            window = geometry, toward_fine, geometry.size, not step
+            batch = levels.search(first + step, queries, levels.headers, first, *window)
             found = self._batches[search] = batch, span
         batch, span = found
         return batch.table(level - span.start, rows) if level in span else None
@@ -128,7 +129,8 @@ class HashedSites(Sites):
             headers, level = queries.pyramid.levels.headers, queries.level
         else:
             headers, level = levels.headers.new_full((1,), queries.rows), 0
-        batch = levels.search(self.level, [queries.coords], headers, level, geometry, toward_fine, taps)
+        itself = queries is self and not self.has_duplicates
+        batch = levels.search(self.level, [queries.coords], headers, level, geometry, toward_fine, taps, itself)
         return batch.table(0, queries.rows)
 
     def generate(self, geometry: Geometry, output_shape: Shape | None) -> Sites:

@@ -60,6 +60,7 @@ class Levels:
         self._filters = self._owners.new_empty(levels * slots // SLOTS_PER_WORD.value)
         self.headers = self._keys.new_empty(levels, kernels.HEADER_WORDS.value) if headers is None else headers
         self.coords: list[Tensor] = []
+        self._in_graph = headers is not None
 
     def reset(self, rows: int, box: Box | None, shape: Shape | None) -> None:
         """Empty the tables and start the headers. Without `box`, `index` measures it."""
@@ -131,22 +132,33 @@ class Levels:
         geometry: Geometry,
         toward_fine: bool,
         taps: Shape,
+        itself: bool,
     ) -> TableBatch:
         """A table for the coordinates of each of some consecutive levels, into `level` and those after it.
 
-        `taps` is the kernel's size, or toward the coarse side, its `windows_per_site`.
+        `taps` is the kernel's size, or toward the coarse side, its `windows_per_site`. With `itself`, the queries
+        are the sites that are searched, each once.
         """
         ends, offsets = ends_of([coords.shape[0] for coords in queries]), math.prod(taps)
         entries = self._owners.new_empty(ends[-1] * ROW_ALIGNMENT * offsets)
         coords = (queries[0], queries[len(queries) > 1])
         pointers = (*coords, query_headers, self.headers, self._keys, self._owners, self._filters, entries)
-        programs = ends[-1] * offsets // taps[-1]
-        search = _searcher(target_of(entries.device).vendor, geometry, toward_fine, taps)
-        search(programs, pointers, query_level, level, self._last_slot, *ends)
+        lines = offsets // taps[-1]
+        # It takes another launch, which only a graph gets for nothing.
+        if mirrors := itself and self._in_graph and lines > 1 and _is_centred(geometry):
+            _clearer(taps)(ends[-1], (entries,), *ends)
+        search = _searcher(target_of(entries.device).vendor, geometry, toward_fine, taps, mirrors)
+        search(ends[-1] * (lines // 2 + 1 if mirrors else lines), pointers, query_level, level, self._last_slot, *ends)
         return TableBatch(entries, ends, taps, one_source=not toward_fine and max(geometry.windows_per_site) == 1)
 
 
 INSIDE_OUT = (2**63 - 1,) * (MAX_DIMENSIONS + 1) + (1 - 2**63,) * (MAX_DIMENSIONS + 1)
+
+
+def _is_centred(geometry: Geometry) -> bool:
+    """Whether the pairs of each offset are those of the opposite one, turned round."""
+    axes = zip(geometry.size, geometry.padding, geometry.dilation, strict=True)
+    return geometry.kind == "submanifold" and all(size % 2 and pad == size // 2 * step for size, pad, step in axes)
 
 
 def candidates_of(rows: int, geometry: Geometry) -> int:
@@ -176,7 +188,7 @@ def expect_sites(device: torch.device, geometry: Geometry, coords: torch.dtype) 
 
 
 def expect_search(device: torch.device, geometry: Geometry, toward_fine: bool, coords: torch.dtype) -> None:
-    search = _searcher(target_of(device).vendor, geometry, toward_fine, geometry.size)
+    search = _searcher(target_of(device).vendor, geometry, toward_fine, geometry.size, False)
     search.expect(device, coords, coords, *[torch.int64] * 3, *[torch.int32] * 3)
 
 
@@ -208,10 +220,18 @@ def _fillers(geometry: Geometry) -> tuple[Launcher, Launcher, int]:
 
 
 @functools.cache
-def _searcher(vendor: Vendor, geometry: Geometry, toward_fine: bool, taps: Shape) -> Launcher:
+def _searcher(vendor: Vendor, geometry: Geometry, toward_fine: bool, taps: Shape, mirrors: bool) -> Launcher:
     """On a GPU, taps in turn share the filter's word. Elsewhere each step has a cost of its own."""
     window, at_once = _window(geometry, toward_fine, taps), 4 if vendor is ASCEND or vendor is INTERPRETER else 1
-    return Launcher(search_kernel.search, _SEARCH_WARPS, **window, LINE_TAPS=taps[-1], BLOCK_TAPS=at_once)
+    return Launcher(
+        search_kernel.search, _SEARCH_WARPS, **window, LINE_TAPS=taps[-1], BLOCK_TAPS=at_once, MIRRORS=int(mirrors)
+    )
+
+
+@functools.cache
+def _clearer(taps: Shape) -> Launcher:
+    offsets = math.prod(taps)
+    return Launcher(search_kernel.clear_mirrored, TAPS=offsets, MIRRORED=(offsets - taps[-1]) // 2, BLOCK=512)
 
 
 @functools.cache

@@ -38,12 +38,14 @@ def search(
     TOWARD_FINE: tl.constexpr,
     LINE_TAPS: tl.constexpr,
     BLOCK_TAPS: tl.constexpr,
+    MIRRORS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One table for each part: part n looks for the rows of `query_level + n` in `level + n`.
 
     A program takes a block of rows and one line of the window, whose taps differ only along the last axis.
+    With MIRRORS, the lines after the middle one are cleared already, and get the others' pairs, turned round.
     """
-    LINES: tl.constexpr = TAPS // LINE_TAPS
+    LINES: tl.constexpr = TAPS // LINE_TAPS // (1 + MIRRORS) + MIRRORS
     block, first_tap = tl.program_id(0) // LINES, tl.program_id(0) % LINES * LINE_TAPS
     part = part_of(block, end0, end1, end2, end3, end4)
     start, blocks = span_of(part, end0, end1, end2, end3, end4, end5)
@@ -75,3 +77,25 @@ def search(
         slot, found = find(keys, key, wanted & ((bits >> bit & 1) != 0), last_slot)
         source = tl.where(found, tl.load(owners + slot, found, 0) ^ FLIP, -1)
         tl.store(entries + tap.to(tl.int64) * blocks * BLOCK_ROWS + row, source, live)
+        if MIRRORS:
+            # Sites beyond a graph's capacity may have any row.
+            paired = found & (source < blocks * BLOCK_ROWS) & (first_tap < (LINES - 1) * LINE_TAPS)
+            opposite = (-tap - 2 * first_tap + (TAPS - 1)).to(tl.int64) * blocks * BLOCK_ROWS
+            tl.store(entries + opposite + source, row, paired)
+
+
+@kernel
+def clear_mirrored(
+    entries: tl.tensor,
+    end0: tl.int32, end1: tl.int32, end2: tl.int32, end3: tl.int32, end4: tl.int32, end5: tl.int32,
+    TAPS: tl.constexpr,
+    MIRRORED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each table's last MIRRORED taps, in as many pieces as it has blocks."""
+    start, blocks = span_of(part_of(tl.program_id(0), end0, end1, end2, end3, end4), end0, end1, end2, end3, end4, end5)
+    end = (start + blocks).to(tl.int64)
+    entries += (end * TAPS - (end - tl.program_id(0)) * MIRRORED) * BLOCK_ROWS
+    for first in range(0, MIRRORED * BLOCK_ROWS, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        tl.store(entries + at, -1, at < MIRRORED * BLOCK_ROWS)

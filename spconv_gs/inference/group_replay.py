@@ -19,8 +19,8 @@ from spconv_gs.inference.layout import has_rows
 from spconv_gs.inference.padding import rows_of
 from spconv_gs.inference.values import Rows, Value, Values, log
 
-# The results that a backward pass holds at once: the gradient of a chain, those of a block, and that of a residual.
-_GRADIENTS = 4
+# The results that a backward pass holds at once: the gradient of a chain and those of a block. A residual adds one.
+_GRADIENTS = 3
 
 
 class _Gradients:
@@ -109,8 +109,9 @@ class GroupReplay:
             for chain in self._chains
             for value in chain.kept
         ]
-        reserve(sum(sizes) + _GRADIENTS * max(sizes), self._device)
         blocks = [block for chain in self._chains for block in chain.blocks]
+        gradients = _GRADIENTS + any(block.step.residual for block in blocks)
+        reserve(sum(sizes) + gradients * max(sizes), self._device)
         if trained := [block for block in blocks if values[block.step.weight].requires_grad]:
             main, aside = torch.cuda.current_stream(), streams.tables[0]
             pairs = max(maps[block.map].pair_bytes for block in trained)

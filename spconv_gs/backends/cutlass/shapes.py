@@ -26,7 +26,7 @@ CONV = (Shape(256, 64), Shape(256, 96), _SQUARE, Shape(128, 192), Shape(128, 256
 SPLIT_CONV = (Shape(128, 96), _SQUARE)
 WGRAD = tuple(Shape(128, columns) for columns in (96, 128, 192, 256))
 # The fewest steps that are worth a share of their own, and how many steps an epilogue costs.
-LEAST_STEPS, FINISH_STEPS = 8, 3
+LEAST_STEPS, FINISH_STEPS = 8, 5
 
 
 def conv_shapes(problem: Problem) -> tuple[Shape, Shape]:

@@ -67,8 +67,8 @@ class Executor:
             verify()
         for before, graph in self._parts:
             before.run(values)
-            if graph is self._first_graph and self._guards_late:
-                graph.run(values, verify, guard)  # type: ignore[call-arg, union-attr]
+            if isinstance(graph, Graph) and graph is self._first_graph:
+                graph.run(values, verify, guard if self._guards_late else None)
             elif graph is not None:
                 graph.run(values, verify if graph is self._first_graph else None)
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from kernel_maps.geometry import Shape
 from spconv_gs.inference.capture import Streams, captured, free
@@ -59,7 +58,8 @@ class Replay:
         self._ahead = StepList(layout.ahead, made + [value for step in later for value in step.reads])
         self._steps = StepList(later, made + self._lent)
         first = {value for step in layout.ahead or later for value in step.reads}
-        self._buffers = [[each for each in self._inputs.items() if (each[0] in first) is at] for at in (True, False)]
+        self._first_inputs = {value: buffer for value, buffer in self._inputs.items() if value in first}
+        self._later_inputs = {value: buffer for value, buffer in self._inputs.items() if value not in first}
         grids = {number: level.grid for number, level in enumerate(layout.levels) if level.grid is not None}
         self._roots = {number: grid for number, grid in grids.items() if grid.geometry is None}
         self._counts = {grid.writes[2]: number for number, grid in grids.items() if grid.geometry is not None}
@@ -78,7 +78,7 @@ class Replay:
         self._values: Values = {}
         if layout.device.type == "cuda":
             self._load(values)
-            _fill(self._buffers[1], values)
+            _fill(self._later_inputs, values)
             self._capture(values)
 
     @property
@@ -96,7 +96,7 @@ class Replay:
             self._graph_ahead.replay()
         try:
             guard()
-            _fill(self._buffers[1], values)
+            _fill(self._later_inputs, values)
             self._pass(values, None) if self._graph is None else self._graph.replay()
             results = {
                 value: (self._values[value] if level is None else self._values[value][: rows[level]]).clone()
@@ -124,7 +124,7 @@ class Replay:
 
     def _load(self, values: Values) -> dict[int, int]:
         """Returns the rows of the levels that are known beforehand."""
-        _fill(self._buffers[0], values)
+        _fill(self._first_inputs, values)
         rows = {number: values[value].shape[0] for number, value in self._given.items()}
         for number, count in rows.items():
             self._maps.describe_rows(number, count)
@@ -201,7 +201,7 @@ class Replay:
         return rows
 
 
-def _fill(buffers: list[tuple[Value, Tensor]], values: Values) -> None:
-    for value, buffer in buffers:
+def _fill(buffers: Values, values: Values) -> None:
+    for value, buffer in buffers.items():
         tensor = values[value]
         (buffer[: tensor.shape[0]] if buffer.ndim else buffer).copy_(tensor)

@@ -84,7 +84,10 @@ def test_rows_with_one_source_are_grouped_by_offset(axes, size, stride):
     ("size", "dilation"), [((3, 3, 3), 1), ((5, 3), 2), ((3, 1), 1), ((1, 3), 1), ((2, 3), 1)], ids=str
 )
 def test_a_graph_that_searches_half_a_window_gets_the_whole_table(size, dilation):
-    coords, geometry = cloud(200, (14, 12, 3)[: len(size)]), Geometry.of("submanifold", len(size), size, dilation=dilation)
+    coords, geometry = (
+        cloud(200, (14, 12, 3)[: len(size)]),
+        Geometry.of("submanifold", len(size), size, dilation=dilation),
+    )
     maps, sites = StaticMaps([384, 256], DEVICE), HashedSites.index(coords, None, None)
     maps.describe_rows(0, 200)
     # The second pass searches both levels at once.

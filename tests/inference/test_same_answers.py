@@ -97,6 +97,21 @@ def test_an_edit_is_followed(edit, inplace):
     assert is_traced(fast) or edit == "pruning"
 
 
+def test_no_layer_reads_a_weight_that_was_freed(triton):
+    """The maps have started by the time that the host looks."""
+    net, x = sg.optimize(Small().to(DEVICE).eval().requires_grad_(False), inplace=True), scene("native", 30)
+    want, weight = net(x), net.stem.weight
+    assert_same(net(x), want)
+    held, storage = weight.clone(), weight.untyped_storage()
+    storage.resize_(0)
+    torch.cuda.empty_cache()
+    with pytest.raises(RuntimeError, match="has no memory"):
+        net(x)
+    storage.resize_(held.nbytes)
+    weight.copy_(held)
+    assert_same(net(x), want)
+
+
 def test_a_global_and_a_class_attribute_are_followed(monkeypatch):
     net, x = settled(Tunable()), scene("native", 50)
     fast = sg.optimize(net)

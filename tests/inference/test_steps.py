@@ -10,7 +10,7 @@ from torch import nn
 import spconv_gs as sg
 from helpers import DEVICE, assert_close, cloud, has_hopper
 from networks import SHAPE, NativeUNet, scene, settled
-from optimizing import TOLERANCE, assert_same, check, is_traced, replays
+from optimizing import TOLERANCE, Small, assert_same, check, is_traced, replays
 from spconv_gs.backends.gpu_shared import rows as row_kernels
 from spconv_gs.inference import steps
 from spconv_gs.inference.calls import Call
@@ -152,6 +152,20 @@ def test_a_linear_layer_runs_on_our_kernels_where_they_take_its_dtype(backend, i
     assert_same(*seen, 2 * TOLERANCE)
     assert is_traced(fast)
     assert backend == "reference" or dtype is torch.float64 or not functional.linear.called
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_linear_layer_whose_weight_is_an_argument_takes_any_number_of_rows(backend, training):
+    class Scores(Small):
+        def forward(self, x, queries):
+            return nn.functional.linear(self.stem(x).features, queries).relu()
+
+    net, x = Scores().to(DEVICE), scene("native", 30)
+    fast = sg.optimize(copy.deepcopy(net), inplace=True)
+    with torch.set_grad_enabled(training):
+        for count in (8, 8, 24, 3):
+            queries = torch.randn(count, 16, device=DEVICE)
+            assert_close(fast(x, queries), net(x, queries), TOLERANCE)
 
 
 def without_gradients(self, y, x):

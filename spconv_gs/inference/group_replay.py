@@ -47,13 +47,13 @@ class _Backward:
         fixed = {place: each for place, each in enumerate(found) if each is not None and not with_rows[place]}
         # Mixed dtypes would make torch copy them one by one.
         dtypes = dict.fromkeys(each.dtype for each in fixed.values())
-        self._parameters = [
+        self._by_dtype = [
             _Gradients({place: each for place, each in fixed.items() if each.dtype is dtype}) for dtype in dtypes
         ]
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def copy_parameters(self, found: list[Any]) -> None:
-        for some in self._parameters:
+        for some in self._by_dtype:
             some.copy_to(found)
 
 

@@ -100,7 +100,9 @@ def pointwise(features: Tensor, grid: Grid, matrix: Tensor, bias: Tensor | None)
     It is no job for cuBLAS, which spends far longer on choosing a kernel for each new number of rows.
     """
     _check_channels(checked_features(features, grid), matrix.shape[1])
-    if is_compiling() or jit_trace() or not backends.has_kernels(grid.device, features.dtype):
+    # A sharded or quantized weight has a product of its own.
+    plain = not (is_compiling() or jit_trace()) and type(matrix) in (Tensor, torch.nn.Parameter) and matrix.numel()
+    if not (plain and backends.has_kernels(grid.device, features.dtype)):
         return torch.nn.functional.linear(features, matrix, bias)
     features, call = prepare_pointwise(features, grid, weight := matrix[:, None], bias)
     return convolve(features, weight, bias, call)

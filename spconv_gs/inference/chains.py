@@ -100,6 +100,9 @@ class Chain:
         on = on._replace(first=self.first, wanted=frozenset(wanted))
         on.tensors[self.first + self.last] = gradient.contiguous()
         for number, link in reversed([*enumerate(self.links)]):
+            # If it was made again, the next such result takes its memory.
+            if link.out not in link.saved:
+                on.tensors[link.out] = None
             if link.out in wanted:
                 link.backward(on)
             for place in (self.first + link.out, *link.results):

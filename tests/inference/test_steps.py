@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import spconv_gs as sg
-from helpers import DEVICE, assert_close, cloud, has_hopper
+from helpers import DEVICE, assert_close, cloud, has_hopper, skip_if_slow_on_a_cpu
 from networks import SHAPE, NativeUNet, scene, settled
 from optimizing import TOLERANCE, Small, assert_same, check, is_traced, replays
 from spconv_gs.backends.gpu_shared import rows as row_kernels
@@ -140,6 +140,7 @@ class Heads(nn.Module):
     ("inner", "classes", "dtype"), [(16, 19, torch.float32), (5, 1, torch.float32), (16, 8, torch.float64)], ids=str
 )
 def test_a_linear_layer_runs_on_our_kernels_where_they_take_its_dtype(backend, inner, classes, dtype, training):
+    skip_if_slow_on_a_cpu(backend == "triton" and inner != 5)
     net = Heads(inner, classes, dtype).to(DEVICE)
     fast, x, seen = sg.optimize(copy.deepcopy(net), inplace=True), scene("native", 30), []
     with torch.set_grad_enabled(training):
@@ -156,6 +157,8 @@ def test_a_linear_layer_runs_on_our_kernels_where_they_take_its_dtype(backend, i
 
 @pytest.mark.parametrize("training", [False, True])
 def test_a_linear_layer_whose_weight_is_an_argument_takes_any_number_of_rows(backend, training):
+    skip_if_slow_on_a_cpu(backend == "triton")
+
     class Scores(Small):
         def forward(self, x, queries):
             return nn.functional.linear(self.stem(x).features, queries).relu()

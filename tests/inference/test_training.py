@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import weakref
 from unittest import mock
 
 import pytest
@@ -133,6 +134,21 @@ def test_later_steps_replay_on_other_sizes(graphs, amp):
         x = line(rows)
         assert_trained_alike(net, fast, train, 0.02 if amp else 2e-4)
     assert "5 fused blocks in 2 chains" in sg.report(fast) and "for 3 calls" in sg.report(fast)
+
+
+def test_only_one_result_that_was_made_again_is_held_at_a_time(triton, monkeypatch):
+    blocks = [sg.nn.FusedBlock(sg.nn.SubMConv2d(4, 4, 3), sg.nn.BatchNorm(4), sg.nn.ReLU()) for _ in range(4)]
+    fast, made, repeat = pair(nn.Sequential(*blocks))[1], [], TritonNorm.repeat
+
+    def watched(*operands):
+        assert not any(result() is not None for result in made)
+        made.append(weakref.ref(result := repeat(*operands)))
+        return result
+
+    step_on(scene("native", 9))(fast)  # A kernel's first launch may hold on to its arguments.
+    monkeypatch.setattr(TritonNorm, "repeat", watched)
+    step_on(scene("native", 9))(fast)
+    assert len(made) == 3
 
 
 def test_inner_results_without_a_residual_are_made_again_for_weights_that_train(triton):

@@ -56,6 +56,8 @@ FAMILIES = {
     "per_offset": (Unit("offset_conv"), Unit("offset_wgrad")),
     "gs_gemm": (Unit("gs_gemm"),),
 }
+# Every layer announces its libraries, and naming one reads all the sources.
+_loaded: set[tuple[Unit, torch.dtype, torch.device]] = set()
 
 
 def architecture_of(device: torch.device) -> str:
@@ -100,7 +102,7 @@ def built(libraries: Iterable[build.Library]) -> list[Path]:
 
 def expect(unit: Unit, dtype: torch.dtype, device: torch.device) -> None:
     """Have it built along with the next kernel that a launch waits for."""
-    if not os.path.exists(path := _library_for(unit, dtype, device).path()):
+    if (unit, dtype, device) not in _loaded and not os.path.exists(path := _library_for(unit, dtype, device).path()):
         expected.add(path, expected.Job(lambda _: _built(unit, dtype, device), _SECONDS + unit.size))
 
 
@@ -114,6 +116,7 @@ def library(unit: Unit, dtype: torch.dtype, device: torch.device) -> ctypes.CDLL
     if error := abi.function(found, "check")(device.index):
         advice = f"if {toolchain.find().nvcc} is newer than the driver, name another in CUDACXX"
         raise build.BuildError(f"its library cannot start on {device} ({error.decode()}); {advice}")
+    _loaded.add((unit, dtype, device))
     return found
 
 

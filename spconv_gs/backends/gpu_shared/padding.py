@@ -9,7 +9,8 @@ from kernel_maps.table import Table
 from spconv_gs.backends.base import Epilogue, Kernel, Pass, Problem
 from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, power_of_two
 
-_MOST_WEIGHTS, _WEIGHTS_AT_ONCE = 2**31 - 1, 256
+_MOST_WEIGHTS = 2**31 - 1
+_LINES, _BLOCK = 8, 256
 
 
 def check_weights(padded: Problem, backend: str) -> None:
@@ -77,7 +78,7 @@ def _resized_weight(weight: Tensor, out: Tensor) -> Tensor:
     """Both are [groups, out, offsets, in], and `weight` may have any strides. What it lacks is zero."""
     weight = aligned(weight) if weight.data_ptr() & 15 else weight
     groups, outputs, offsets, inputs = out.shape
-    programs = groups * outputs * ceil_div(offsets * inputs, _WEIGHTS_AT_ONCE)
+    programs = groups * ceil_div(outputs, _LINES) * ceil_div(offsets * inputs, _BLOCK)
     _weight_resizer(programs, (weight, out), *out.shape[1:], *weight.shape[1::2], *weight.stride())
     return out
 
@@ -112,18 +113,19 @@ def _resize_weight(
     outputs: tl.int32, offsets: tl.int32, inputs: tl.int32,
     held_outputs: tl.int32, held_inputs: tl.int32,
     group_stride: tl.int64, output_stride: tl.int64, offset_stride: tl.int64, input_stride: tl.int64,
+    LINES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a block of one output channel's weights."""
+    """A program takes a block of the weights of some output channels of one group."""
     size = offsets * inputs
-    line = tl.program_id(0) // tl.cdiv(size, BLOCK)
-    at = tl.program_id(0) % tl.cdiv(size, BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    offset, k = tl.minimum(at // inputs, offsets - 1), at % inputs
+    blocks, parts = tl.cdiv(size, BLOCK), tl.cdiv(outputs, LINES)
+    group, at = tl.program_id(0) // (blocks * parts), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    n, k = tl.program_id(0) // blocks % parts * LINES + tl.arange(0, LINES)[:, None], at % inputs
     # Ascend's gathers read under a mask too.
-    first = line // outputs * group_stride + tl.minimum(line % outputs, held_outputs - 1) * output_stride
-    values = tl.load(weight + first + offset * offset_stride + tl.minimum(k, held_inputs - 1) * input_stride)
-    held = (line % outputs < held_outputs) & (k < held_inputs)
-    tl.store(out + line * size + at, tl.where(held, values, 0.0), at < size)
+    line = weight + group * group_stride + tl.minimum(n, held_outputs - 1) * output_stride
+    within = tl.minimum(at // inputs, offsets - 1) * offset_stride + tl.minimum(k, held_inputs - 1) * input_stride
+    values = tl.where((n < held_outputs) & (k < held_inputs), tl.load(line + within), 0.0)
+    tl.store(out + (group * outputs + n) * size + at, values, (n < outputs) & (at < size))
 
 
-_weight_resizer = Launcher(_resize_weight, BLOCK=_WEIGHTS_AT_ONCE)
+_weight_resizer = Launcher(_resize_weight, LINES=_LINES, BLOCK=_BLOCK)

@@ -22,7 +22,9 @@ def densified(features: Tensor, coords: Tensor, batch_size: int, shape: Shape) -
             coords = coords.new_empty(len(keys), len(sizes)).index_copy_(0, site_of_row, coords)
     if repeats:
         features = sum_rows(features, site_of_row, len(keys)).to(features.dtype)
-    if not (features.numel() and backends.has_kernels(features.device, features.dtype)):
+    # Only a GPU has a kernel for it. A back end that is forced for another device must not refuse it.
+    on_gpu = features.is_cuda and not backends.requested().startswith("cpu")
+    if not (on_gpu and features.numel() and backends.has_kernels(features.device, features.dtype)):
         return torch_dense(features, coords, sizes)
     scatter = functools.partial(backends.choose(features.device, features.dtype).dense, sizes=sizes)
     return LinearMap.call(features, scatter, _at_sites, coords.clone() if coords.is_inference() else coords)

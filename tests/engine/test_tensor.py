@@ -266,3 +266,11 @@ def test_samples_keep_their_rows_and_ancestry():
         assert torch.equal(unpool(part).coords[:, 1:], x.coords[rows, 1:])
     assert torch.autograd.grad(parts[2].features.sum(), x.features)[0].any(1).tolist() == (x.coords[:, 0] == 2).tolist()
     assert sparse(cloud(0), 2).unbind() == ()
+
+
+@pytest.mark.parametrize("name", ["cpu", "cutlass"])
+def test_dense_works_whichever_back_end_is_forced(name):
+    x = sg.SparseTensor(torch.tensor([[2.0], [3.0]]), torch.tensor([[0, 0], [0, 2]]), shape=3)
+    with sg.use_backend(name):
+        for device in ("cpu", DEVICE):
+            assert x.to(device).dense().tolist() == [[[2.0, 0.0, 3.0]]]

@@ -30,12 +30,33 @@ constexpr int kLineFloats = 16;
 constexpr int kMostTileRows = 8;
 
 using Vector = float __attribute__((vector_size(4 * kLanes)));
+using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 
 typedef float UnalignedVector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 inline Vector load(const float* at) { return *reinterpret_cast<const UnalignedVector*>(at); }
 
 inline void store(float* at, Vector value) { *reinterpret_cast<UnalignedVector*>(at) = value; }
+
+// The same for some first `lanes`, but not all. The others are loaded as zeros, and their memory is not touched.
+#if defined(__AVX512F__)
+inline Vector load(const float* at, int lanes) { return _mm512_maskz_loadu_ps((1 << lanes) - 1, at); }
+
+inline void store(float* at, Vector value, int lanes) { _mm512_mask_storeu_ps(at, (1 << lanes) - 1, value); }
+#elif defined(__AVX2__)
+inline __m256i first_lanes(int lanes) { return reinterpret_cast<__m256i>(Integers{0, 1, 2, 3, 4, 5, 6, 7} < lanes); }
+
+inline Vector load(const float* at, int lanes) { return _mm256_maskload_ps(at, first_lanes(lanes)); }
+
+inline void store(float* at, Vector value, int lanes) { _mm256_maskstore_ps(at, first_lanes(lanes), value); }
+#else
+inline Vector load(const float* at, int lanes) { return Vector{at[0], lanes > 1 ? at[1] : 0, lanes > 2 ? at[2] : 0}; }
+
+inline void store(float* at, Vector value, int lanes) {
+  for (int lane = 0; lane < kLanes - 1; lane++)
+    if (lane < lanes) at[lane] = value[lane];
+}
+#endif
 
 // A bit for each lane. NaN is not zero.
 inline uint64_t nonzero_lanes(Vector values) {

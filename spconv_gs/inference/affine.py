@@ -42,7 +42,11 @@ def folded(terms: list[Affine], like: Value) -> tuple[Tensor | None, Tensor | No
     """The scale and bias that do the work of all the terms, whose statistics are fixed."""
 
     def wide(term: Any) -> Tensor:
-        return torch.as_tensor(term, dtype=accumulator_dtype(like.dtype), device=like.device).flatten()
+        dtype = accumulator_dtype(like.dtype)
+        if isinstance(term, Tensor):
+            return term.to(like.device, dtype).flatten()
+        # A copy from the host would end a capture.
+        return torch.full(like.shape[1:], term, dtype=dtype, device=like.device)
 
     scale = bias = None
     for weight, shift, mean, variance, eps, _, _ in terms:

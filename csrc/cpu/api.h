@@ -109,6 +109,9 @@ SG_API int sg_conv(const sg_pool* pool, const sg_pairs* pairs, const sg_channels
 SG_API int sg_wgrad(const sg_pool* pool, const sg_pairs* pairs, const sg_channels* channels, const float* features,
                     int64_t feature_rows, const float* gradient, int64_t gradient_rows, int64_t swapped, float* out);
 
+// The epilogue alone, on the rows of `features`.
+SG_API int sg_elementwise(const sg_pool* pool, int64_t rows, int64_t channels, const float* features,
+                          const sg_epilogue* epilogue, float* out);
 // Window sums, with `weight` [offsets, channels] and `row_scale` if they are not null.
 SG_API int sg_weighted_sum(const sg_pool* pool, const sg_pairs* pairs, int64_t channels, const float* features,
                            const float* weight, const float* row_scale, const sg_epilogue* epilogue, float* out);

@@ -1,4 +1,4 @@
-// Kernels that keep channels apart: depthwise convolution and pooling. A task owns one block of output rows.
+// Kernels that keep channels apart: elementwise, depthwise and pooling. A task owns one block of output rows.
 
 #include "epilogue.h"
 #include "runtime.h"
@@ -29,6 +29,18 @@ struct Block {
 };
 
 }  // namespace
+
+int sg_elementwise(const sg_pool* pool, int64_t rows, int64_t channels, const float* features,
+                   const sg_epilogue* epilogue, float* out) {
+  return sg::guarded([&] {
+    sg::prefer_huge_pages(out, rows * channels);
+    sg::run_tasks(*pool, sg::ceil_div(rows, SG_BLOCK_ROWS), [=](int64_t index) {
+      const int64_t end = std::min((index + 1) * SG_BLOCK_ROWS, rows) * channels;
+      for (int64_t at = index * SG_BLOCK_ROWS * channels; at < end; at += channels)
+        sg::finish(*epilogue, features + at, channels, 0, at, out);
+    });
+  });
+}
 
 int sg_weighted_sum(const sg_pool* pool, const sg_pairs* pairs, int64_t channels, const float* features,
                     const float* weight, const float* row_scale, const sg_epilogue* epilogue, float* out) {

@@ -196,6 +196,10 @@ Step StepReader::sum(Record& record) {
   const float* weight = record.floats(on.offsets * on.out.channels);
   return [on, mean, weight, finish = epilogue(record, on.out)](State& state) {
     const sg_epilogue terms = finish.on(state);
+    if (on.map < 0 && !weight) {
+      return check_memory(sg_elementwise(&state.pool, state.count(on.out), on.out.channels, state.at(on.features),
+                                         &terms, state.at(on.out)));
+    }
     const sg_pairs* pairs = state.pairs(on.map, on.out);
     std::vector<int32_t> counts(mean * pairs->rows);
     std::vector<float> shares(counts.size());

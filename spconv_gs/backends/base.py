@@ -117,6 +117,9 @@ Conv = Callable[[Tensor, Tensor, Table, bool, Epilogue | None], Tensor]
 # The table's rows are the gradient's and its entries the features', or the other way round if `swapped`.
 Wgrad = Callable[[Tensor, Tensor, Table, bool, Tensor], Tensor]
 
+# (features, epilogue): the epilogue alone, in a new tensor.
+ElementwiseKernel = Callable[[Tensor, Epilogue], Tensor]
+
 
 class Kernel(NamedTuple):
     """One pass of a layer: a `Conv` or a `Wgrad`, and what a plan prints of it."""
@@ -301,6 +304,10 @@ class Backend(ABC):
 
     def plan_norm(self, problem: NormProblem) -> Norm | None:
         """None where torch's own layers are the best that this back end has."""
+        return None
+
+    def plan_elementwise(self, dtype: torch.dtype) -> ElementwiseKernel | None:
+        """None where torch's own operations are the best that this back end has."""
         return None
 
     def static_maps(self, capacities: list[int], device: torch.device) -> "StaticMaps | None":

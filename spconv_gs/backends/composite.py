@@ -30,6 +30,10 @@ class Composite(Backend):
         return self._for("norm").plan_norm(problem)
 
     @cached_property
+    def plan_elementwise(self) -> Any:
+        return self._for("channelwise").plan_elementwise
+
+    @cached_property
     def dense(self) -> Any:
         return self._for("channelwise").dense
 

@@ -10,7 +10,7 @@ from kernel_maps.geometry import Geometry
 from spconv_gs.backends.cpu.abi import ACTIVATIONS
 from spconv_gs.exporting.file import File, Kind
 from spconv_gs.exporting.memory import Buffer, lay_out
-from spconv_gs.exporting.network import Columns, Layer, Network, Scatter, Unexportable, level_of
+from spconv_gs.exporting.network import Columns, Folded, Layer, Network, Scatter, Unexportable, level_of
 from spconv_gs.inference.steps import Grid, Join, Map, Pool
 from spconv_gs.inference.values import Value, mapped, values_in
 
@@ -56,6 +56,8 @@ def _steps(network: Network) -> Iterator[_Record]:
             yield Kind.MAP, levels[step.source], levels[step.target], _window(step.geometry, toward_fine)
         elif isinstance(step, Layer):
             yield _layer(step, (step.features, step.out, maps[step.map]), network.weights[step.weight])
+        elif isinstance(step, Folded):
+            yield Kind.SUM, step.features, step.out, maps[None], False, None, _epilogue(step)
         elif isinstance(step, Pool) and step.reduction == "max":
             yield Kind.MAXIMUM, step.features, step.out, maps[step.map]
         elif isinstance(step, Pool):
@@ -75,7 +77,7 @@ def _layer(step: Layer, operands: _Record, weight: torch.Tensor) -> _Record:
     return Kind.CONVOLVE, operands, step.groups, weight, _epilogue(step)
 
 
-def _epilogue(step: Layer | None) -> _Record:
+def _epilogue(step: Folded | None) -> _Record:
     name, slope = (step and step.activation) or (None, 0.0)
     residual = (True, step.residual) if step and step.residual else False
     return step and step.scale, step and step.bias, ACTIVATIONS.index(name), float(slope), residual

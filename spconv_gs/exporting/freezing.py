@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from kernel_maps.sites import MAX_ROWS
+from spconv_gs.backends import DTYPES
 from spconv_gs.backends.base import Activation
 from spconv_gs.exporting.coordinates import View, followed
 from spconv_gs.exporting.counts import Counts
-from spconv_gs.exporting.network import Layer, Level, Scatter, level_of, new_value
+from spconv_gs.exporting.network import Folded, Layer, Level, Scatter, level_of, new_value
 from spconv_gs.exporting.tracing import Traced
 from spconv_gs.inference import steps
 from spconv_gs.inference.affine import folded
-from spconv_gs.inference.calls import Call, Check
+from spconv_gs.inference.calls import CASTS, Call, Check
 from spconv_gs.inference.lowering import step_on_features
 from spconv_gs.inference.values import Value, Values, mapped, resolved, values_in
 
 # A later level has room for the example's share of the voxels, times this.
 _HEADROOM = 1.25
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_CONVERSIONS = {"to", "type", "float", "half", "bfloat16", "clone", "detach", "contiguous"}
+_CONVERSIONS = {*CASTS, "clone", "detach", "contiguous"}
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 
 
@@ -90,7 +90,7 @@ class Frozen:
         return step.out
 
     def _like(self, value: Value, level: Level) -> Value:
-        if value.dtype not in _FLOATS:
+        if value.dtype not in DTYPES:
             raise self._refusal(f"the runtime computes in float32, float16 or bfloat16, not {value.dtype}")
         if not value.shape[1]:
             raise self._refusal("a tensor has no channels")
@@ -142,23 +142,20 @@ class Frozen:
         if isinstance(step, steps.Join):
             parts = [self._rows(part) for part in step.parts]
             return self._add(steps.Join(self._like(step.out, level_of(parts[0])), parts))
-        features = self._rows(step.first if isinstance(step, steps.Add) else step.features, step.out.dtype)
+        features = self._rows(step.features, step.out.dtype)
         over: Any = getattr(step, "map", None) and self.own[step.map]
         out = self._like(step.out, self._targets.get(over, level_of(features)))
         if isinstance(step, steps.Pool):
             return self._add(steps.Pool(out, features, over, step.reverse, step.reduction))
-        if isinstance(step, steps.Convolution):
-            weight, groups = self._constant(step.weight, values, "a weight"), step.groups
-        else:
-            weight, groups = torch.ones(out.shape[1], 1), out.shape[1]
-        self.weights[held := new_value(out.dtype, None, *weight.shape)] = _kept(weight, out.dtype)
-        terms = folded(self._constant(getattr(step, "terms", []), values, "a scale or a bias"), step.out)
+        terms = folded(self._constant(step.terms, values, "a scale or a bias"), step.out)
         scale, bias = (None if term is None else _kept(term, torch.float32) for term in terms)
-        residual = step.second if isinstance(step, steps.Add) else getattr(step, "residual", None)
-        activation = step.function if isinstance(step, steps.Activation) else getattr(step, "activation", None)
-        product = {"weight": held, "map": over, "groups": groups, "reverse": getattr(step, "reverse", False)}
-        residual = residual and self._rows(residual, out.dtype)
-        return self._add(Layer(out, features, [], residual, activation, scale=scale, bias=bias, **product))
+        operands = out, features, list[Any](), step.residual and self._rows(step.residual, out.dtype), step.activation
+        if not isinstance(step, steps.Convolution):
+            return self._add(Folded(*operands, scale=scale, bias=bias))
+        weight = self._constant(step.weight, values, "a weight")
+        self.weights[held := new_value(out.dtype, None, *weight.shape)] = _kept(weight, out.dtype)
+        product: Any = {"weight": held, "map": over, "groups": step.groups, "reverse": step.reverse}
+        return self._add(Layer(*operands, scale=scale, bias=bias, **product))
 
     def _dense(self, step: steps.Dense, values: Values) -> None:
         features, view = self._rows(step.features), self.views.get(step.coords)
@@ -203,8 +200,8 @@ class Frozen:
         if name in _CONVERSIONS and varying == [call.args[0]]:
             return self._rows(varying[0], self._like(out, self.root).dtype)
         if name == "clamp" and (call.args[1:], call.kwargs) == ((), {"min": 0}):  # spconv's max pool ends in one.
-            return self._layer(steps.Activation(out, varying[0], Activation("relu")), values)
-        if len(out.shape) != 2 or out.dtype not in _FLOATS or not all(value in self.own for value in varying):
+            return self._layer(steps.Elementwise(out, varying[0], [], activation=Activation("relu")), values)
+        if len(out.shape) != 2 or out.dtype not in DTYPES or not all(value in self.own for value in varying):
             return None
         # The engine makes no step of those before the first sparse layer, nor of those that mix dtypes.
         widened = {value: copy.copy(value) for value in varying}

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernel_maps.geometry import Shape
 from spconv_gs.backends.base import Epilogue
 from spconv_gs.exporting.voxelizer import Axis
-from spconv_gs.inference.steps import Convolution, Step
+from spconv_gs.inference.steps import Convolution, Elementwise, Step
 from spconv_gs.inference.values import Rows, Value, Values
 
 
@@ -37,8 +37,8 @@ def level_of(value: Value) -> Level:
 
 
 @dataclass(eq=False, kw_only=True)
-class Layer(Convolution):
-    """Its terms are folded into a scale and a bias in fp32. An elementwise step is a depthwise one without a map."""
+class Folded(Elementwise):
+    """Its terms are folded into a scale and a bias in fp32."""
 
     scale: Tensor | None
     bias: Tensor | None
@@ -47,6 +47,11 @@ class Layer(Convolution):
         return Epilogue(
             self.scale, self.bias, None if self.residual is None else values[self.residual], self.activation
         )
+
+
+@dataclass(eq=False, kw_only=True)
+class Layer(Folded, Convolution):
+    pass
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from torch import Tensor
 from spconv_gs.inference.steps import Step
 from spconv_gs.inference.values import Stale, Value, Values, leaves, mapped, values_in
 
+CASTS = {"to", "type", "float", "half", "bfloat16"}
 _OPERATORS = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"}
 
 

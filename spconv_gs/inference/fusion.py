@@ -1,10 +1,10 @@
-"""Has each convolution finish the elementwise steps that follow it. In training, a batch norm does so too."""
+"""Has each convolution, and each elementwise step that is left over, finish the elementwise steps that follow it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from spconv_gs.inference.calls import Call
-from spconv_gs.inference.steps import Activation, Add, Convolution, Scale, Step
+from spconv_gs.inference.steps import Convolution, Elementwise, Step
 from spconv_gs.inference.values import Value
 
 
@@ -18,7 +18,12 @@ def fused(steps: list[Step], results: Iterable[Value], trains: bool) -> tuple[li
         readers[value].append(None)
     order, counts = list(steps), Counter[str]()
     for step in steps:
-        if step in order and (isinstance(step, Convolution) or (trains and isinstance(step, Scale))):
+        # In training, a sum or an activation has no kernel that could take more.
+        if (
+            isinstance(step, Elementwise)
+            and step in order
+            and (isinstance(step, Convolution) or step.terms or not trains)
+        ):
             counts["convolutions"] += getattr(step, "map", None) is not None
             while len(readers[step.out]) == 1 and (following := readers[step.out][0]) in order:
                 start, end = order.index(step), order.index(following)
@@ -33,22 +38,20 @@ def fused(steps: list[Step], results: Iterable[Value], trains: bool) -> tuple[li
     return order, counts
 
 
-def _absorb(step: Scale, following: Step, trains: bool) -> str | None:
+def _absorb(step: Elementwise, following: Step, trains: bool) -> str | None:
     if isinstance(following, Call):
         return "copies" if following.name in ("clone", "detach") and not trains else None
-    if step.activation is not None:
+    if type(following) is not Elementwise or step.activation is not None:
         return None
-    if isinstance(following, Activation):
-        step.activation = following.function
+    if following.activation is not None:
+        step.activation = following.activation
         return "activations"
     if step.residual is not None:
         return None
-    if isinstance(following, Add):
-        step.residual = following.second if following.first is step.out else following.first
+    if following.residual is not None:
+        step.residual = following.residual if following.features is step.out else following.features
         return "residuals"
-    if type(following) is not Scale or following.features is not step.out or following.residual or following.activation:
-        return None
-    if trains and any(term.eps is not None for term in step.terms):
+    if following.features is not step.out or (trains and any(term.eps is not None for term in step.terms)):
         return None
     step.terms = step.terms + following.terms
     return "norms"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from spconv_gs.backends.base import Activation as Function
+from spconv_gs.backends.base import Activation
 from spconv_gs.custom_ops.cache import decode
 from spconv_gs.inference import steps
 from spconv_gs.inference.affine import Affine, batch_norm
@@ -109,9 +109,9 @@ def step_on_features(call: Call, name: str, out: Value) -> Step | None:
     if name in ("add", "mul") and len(call.args) == 2 and not call.kwargs:
         features, other = call.args if alike(first) else call.args[::-1]
         if name == "add" and alike(features) and alike(other):
-            return steps.Add(out, features, other)
+            return steps.Elementwise(out, features, [], residual=other)
         if alike(features) and _per_channel(other):
-            return steps.Scale(out, features, [Affine(weight=other) if name == "mul" else Affine(bias=other)])
+            return steps.Elementwise(out, features, [Affine(weight=other) if name == "mul" else Affine(bias=other)])
     if not alike(first):
         return None
     if name == "batch_norm":
@@ -119,10 +119,10 @@ def step_on_features(call: Call, name: str, out: Value) -> Step | None:
             call.kwargs[key] for key in ("weight", "bias", "training", "momentum", "eps")
         )
         term = Affine(weight, bias, *call.args[1:3], float(eps), float(momentum) if training else None, call.counter)  # type: ignore[call-arg]
-        return steps.Scale(out, first, [term])
+        return steps.Elementwise(out, first, [term])
     if name in ("relu", "leaky_relu", "gelu", "silu") and call.kwargs.get("approximate", "none") == "none":
         slope = call.argument(1, "negative_slope", 0.01) if name == "leaky_relu" else 0
-        return steps.Activation(out, first, Function(name, float(slope)))  # type: ignore[arg-type]
+        return steps.Elementwise(out, first, [], activation=Activation(name, float(slope)))  # type: ignore[arg-type]
     return None
 
 

@@ -15,11 +15,11 @@ from spconv_gs.autograd.conv import conv_forward
 from spconv_gs.autograd.pool import window_sums
 from spconv_gs.backends.base import Epilogue
 from spconv_gs.backends.static import StaticMaps
-from spconv_gs.inference.calls import Call
+from spconv_gs.inference.calls import CASTS, Call
 from spconv_gs.inference.capture import Streams
 from spconv_gs.inference.layout import Layout
 from spconv_gs.inference.padding import dims_of, reduces_rows, rows_of
-from spconv_gs.inference.steps import Convolution, Grid, Join, Map, Pool, Step
+from spconv_gs.inference.steps import Convolution, Elementwise, Grid, Join, Map, Pool, Step
 from spconv_gs.inference.values import Values
 from spconv_gs.inference.weights import LiveWeights
 
@@ -47,6 +47,9 @@ class PaddedPass:
             self._map(step, values)
         elif isinstance(step, Convolution):
             self._convolve(step, values)
+        elif isinstance(step, Elementwise) and step.kernel is not None:
+            epilogue = step.epilogue(values, self._weights.folded.get(step))
+            values[step.out] = step.kernel(values[step.features], epilogue or Epilogue())
         elif isinstance(step, Join):
             parts = [values[part] for part in step.parts]
             values[step.out] = self._maps.join(parts, step.out.dtype, self._joined.pop(step, None))
@@ -107,7 +110,9 @@ class PaddedPass:
         elif not step.has_kernels:
             step.run(values)
         else:
-            features, weight = features.to(step.out.dtype), weight.to(step.out.dtype)[:, None]
+            if features.dtype is not step.out.dtype:
+                features = self._maps.join([features], step.out.dtype)
+            weight = weight.to(step.out.dtype)[:, None]
             epilogue = self._epilogue(step, values, len(features))
             conv = planning.plan_for(features, weight, 1).conv
             values[step.out] = conv(features, weight, self._maps.identity(len(features)), False, epilogue)
@@ -129,6 +134,8 @@ class PaddedPass:
             values[step.outs[0]] = args[0].index_select(0, args[1][:, 0].clamp(0, args[2] - 1))
         elif step.name == "spconv_gs.reduce_samples":
             values[step.outs[0]] = self._reduce_samples(step, *args)
+        elif _converts_features(step):
+            values[step.outs[0]] = self._maps.join(args[:1], step.outs[0].dtype)
         elif not reduces_rows(step):
             step.apply(values, args, kwargs)
         elif step.name != "mean":
@@ -150,6 +157,13 @@ class PaddedPass:
             masked = tensor.where(members, _NEUTRAL[reduction])
             results.append(masked.sum(0) if reduction == "sum" else masked.amax(0).where(members.any(), 0))
         return torch.stack(results)
+
+
+def _converts_features(call: Call) -> bool:
+    if call.name not in CASTS or len((out := call.outs[0]).shape) != 2 or out.rows is None:
+        return False
+    dtypes = {call.args[0].dtype, out.dtype}
+    return len(dtypes) == 2 and dtypes.issubset(backends.DTYPES)
 
 
 @contextlib.contextmanager

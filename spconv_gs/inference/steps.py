@@ -1,4 +1,4 @@
-"""The closed set of steps: grid, map, convolution, pool, join, add, scale, activation and dense.
+"""The closed set of steps: grid, map, convolution, pool, join, elementwise and dense.
 
 `run` works on a cloud's exact rows, and under autograd and `torch.export` too. `padded` runs the same steps in a graph.
 """
@@ -22,8 +22,7 @@ from spconv_gs.autograd.dense import densified
 from spconv_gs.autograd.norm import Step as NormArguments
 from spconv_gs.autograd.norm import norm_step
 from spconv_gs.autograd.pool import MaxPool, SumPool
-from spconv_gs.backends.base import Activation as Function
-from spconv_gs.backends.base import Epilogue, Norm, NormProblem, Pass, Plan, Running
+from spconv_gs.backends.base import Activation, ElementwiseKernel, Epilogue, Norm, NormProblem, Pass, Plan, Running
 from spconv_gs.compiling import is_compiling
 from spconv_gs.custom_ops import conv as custom_conv
 from spconv_gs.custom_ops import grids as custom_grids
@@ -101,17 +100,46 @@ class Map(Step):
 
 
 @dataclass(eq=False)
-class Scale(Step):
-    """`activation(terms(features) + residual)`. As recorded it has one term, and fusion adds the rest."""
+class Elementwise(Step):
+    """`activation(terms(features) + residual)`. As recorded it has one of those parts, and fusion adds the rest."""
 
     out: Value
     features: Value
     terms: list[Affine]
     residual: Value | None = None
-    activation: Function | None = None
+    activation: Activation | None = None
 
     def run(self, values: Values) -> None:
-        values[self.out] = self.finish(values[self.features], self.terms, values)
+        if torch.is_grad_enabled() or is_compiling() or self.kernel is None:
+            values[self.out] = self.finish(values[self.features], self.terms, values)
+        else:
+            values[self.out] = self.kernel(values[self.features], self.epilogue(values) or Epilogue())
+
+    @property
+    def has_kernels(self) -> bool:
+        """A step in float64 has none, and stays torch's."""
+        return backends.has_kernels(self.out.device, self.out.dtype)
+
+    @functools.cached_property
+    def kernel(self) -> ElementwiseKernel | None:
+        out = self.out
+        return backends.choose(out.device, out.dtype).plan_elementwise(out.dtype) if self.has_kernels else None
+
+    @property
+    def has_bias(self) -> bool:
+        if not self.terms:
+            return False
+        first = self.terms[0]
+        return first.eps is None and first.weight is None and getattr(first.bias, "shape", 0) == self.out.shape[1:]
+
+    def epilogue(self, values: Values, scale_and_bias: Any = None) -> Epilogue | None:
+        if scale_and_bias is None:
+            only_bias = self.has_bias and len(self.terms) == 1
+            scale_and_bias = (
+                (None, values[self.terms[0].bias]) if only_bias else folded(resolved(self.terms, values), self.out)
+            )
+        epilogue = Epilogue(*scale_and_bias, self.residual and values[self.residual], self.activation)  # type: ignore[call-arg]
+        return epilogue if self.terms or self.residual or self.activation else None
 
     def finish(self, x: Tensor, terms: list[Affine], values: Values) -> Tensor:
         if len(terms) == 1 and (step := self._norm_step(x.shape[0], values, None)):
@@ -144,7 +172,7 @@ class Scale(Step):
 
 
 @dataclass(eq=False, kw_only=True)
-class Convolution(Scale):
+class Convolution(Elementwise):
     """The same, after a product with `weight` over a map. Without one it is row by row, as in a `Linear`."""
 
     weight: Value
@@ -188,25 +216,8 @@ class Convolution(Scale):
         return 0 if self._plan is None else self._plan.kernels[Pass.WEIGHT_GRADIENT].scratch_bytes
 
     @property
-    def has_bias(self) -> bool:
-        if not self.terms:
-            return False
-        first = self.terms[0]
-        return first.eps is None and first.weight is None and getattr(first.bias, "shape", 0) == self.out.shape[1:]
-
-    @property
     def has_kernels(self) -> bool:
-        """A `Linear` in float64 has none, and stays torch's."""
-        return self.map is not None or backends.has_kernels(self.out.device, self.out.dtype)
-
-    def epilogue(self, values: Values, scale_and_bias: Any = None) -> Epilogue | None:
-        if scale_and_bias is None:
-            only_bias = self.has_bias and len(self.terms) == 1
-            scale_and_bias = (
-                (None, values[self.terms[0].bias]) if only_bias else folded(resolved(self.terms, values), self.out)
-            )
-        epilogue = Epilogue(*scale_and_bias, self.residual and values[self.residual], self.activation)  # type: ignore[call-arg]
-        return epilogue if self.terms or self.residual or self.activation else None
+        return self.map is not None or super().has_kernels
 
 
 @dataclass(eq=False)
@@ -241,26 +252,6 @@ class Join(Step):
 
     def run(self, values: Values) -> None:
         values[self.out] = torch.cat([values[part] for part in self.parts], 1)
-
-
-@dataclass(eq=False)
-class Add(Step):
-    out: Value
-    first: Value
-    second: Value
-
-    def run(self, values: Values) -> None:
-        values[self.out] = values[self.first] + values[self.second]
-
-
-@dataclass(eq=False)
-class Activation(Step):
-    out: Value
-    features: Value
-    function: Function
-
-    def run(self, values: Values) -> None:
-        values[self.out] = self.function(values[self.features])
 
 
 @dataclass(eq=False)

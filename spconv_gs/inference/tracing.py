@@ -18,7 +18,7 @@ from spconv_gs.inference.lowering import lowered, needed, updates_statistics
 from spconv_gs.inference.recorder import Recorder
 from spconv_gs.inference.results import OutputSpec
 from spconv_gs.inference.state import State
-from spconv_gs.inference.steps import Scale
+from spconv_gs.inference.steps import Elementwise
 from spconv_gs.inference.values import Stale, Untraceable, Values
 from spconv_gs.inference.watcher import Watcher
 
@@ -116,7 +116,7 @@ class Trace:
         by_dtype = [[each for each in moved if each.dtype is dtype] for dtype in {each.dtype for each in moved}]
         self._statistics = [([each.clone() for each in tensors], tensors) for tensors in by_dtype]
         self._draws = bool(self._draws and last_check)
-        self.checks_late = any(isinstance(step, Scale) for step in self.steps[:last_check])
+        self.checks_late = any(isinstance(step, Elementwise) for step in self.steps[:last_check])
         self.reused = False
 
     def run(self, values: Values) -> None:

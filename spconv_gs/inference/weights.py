@@ -7,12 +7,12 @@ from torch import Tensor
 
 from spconv_gs import _torch
 from spconv_gs.backends.static import Fold, StaticMaps
-from spconv_gs.inference.steps import Convolution, Step
+from spconv_gs.inference.steps import Convolution, Elementwise, Step
 from spconv_gs.inference.values import Values, resolved, values_in
 
 
 class LiveWeights:
-    """Casts take one launch in all, and so do the scales and biases of layers that end in a batch norm."""
+    """Casts take one launch in all, and so do the scales and biases of steps that end in a batch norm."""
 
     def __init__(self, steps: list[Step], weights: Values) -> None:
         self.cast: dict[Step, Tensor] = {}
@@ -22,9 +22,9 @@ class LiveWeights:
         self._folds: list[Fold] = []
         self._fold: Callable[[], None] | None = None
         for step in steps:
-            if not isinstance(step, Convolution) or not step.has_kernels:
+            if not isinstance(step, Elementwise) or not step.has_kernels:
                 continue
-            weight = weights.get(step.weight)
+            weight = weights.get(step.weight) if isinstance(step, Convolution) else None
             if weight is not None and not (weight.dtype is step.out.dtype and weight.is_contiguous()):
                 self.cast[step] = weight.new_empty(weight.shape, dtype=step.out.dtype)
                 targets, sources = self._copies.setdefault((weight.dtype, weight.is_contiguous()), ([], []))

@@ -98,6 +98,22 @@ void check_products(const std::vector<int32_t>& entries, const sg_pairs& pairs, 
   require_close(y, want_y, "the depthwise output");
 }
 
+void check_activations(int64_t channels) {
+  const auto x = random_values(kRows * channels), residual = random_values(kRows * channels);
+  const std::vector<float> scale(channels, 8), bias = random_values(channels);
+  std::vector<float> y(x.size());
+  std::vector<double> want(x.size());
+  for (const int activation : {SG_GELU, SG_SILU}) {
+    for (size_t n = 0; n < x.size(); n++) {
+      const double sum = 8.0 * x[n] + bias[n % channels] + residual[n];
+      want[n] = activation == SG_GELU ? sum * std::erfc(-sum / std::sqrt(2)) / 2 : sum / (1 + std::exp(-sum));
+    }
+    const sg_epilogue epilogue{scale.data(), bias.data(), residual.data(), activation, 0};
+    require(!sg_elementwise(&kSerial, kRows, channels, x.data(), &epilogue, y.data()), "elementwise");
+    require_close(y, want, "an activation");
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -111,5 +127,6 @@ int main() {
        {sg_channels{1, 3, 4}, {1, 19, 8}, {1, 9, 12}, {2, 33, 48}, {1, 64, 70}, {21, 1, 1}}) {
     check_products(entries, pairs, channels);
   }
+  for (const int64_t channels : {1, 6, 19}) check_activations(channels);
   std::printf("right with %d lanes\n", sg_lanes());
 }

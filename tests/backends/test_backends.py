@@ -10,6 +10,7 @@ import torch
 import oracle
 import spconv_gs as sg
 from compile_ahead import compile_for, recording, target_named
+from epilogues import check_elementwise
 from hardware import pretending, unchecked
 from helpers import DEVICE, TOLERANCE, assert_close, cloud, has_cutlass, has_hopper, make_layer, sparse
 from oracle import cube
@@ -123,6 +124,22 @@ def test_the_epilogue(engine, in_channels, out_channels, groups, activation, fun
     )
     sums = oracle.submanifold(x.coords, x.features.cpu().double(), layer.weight.cpu().double(), cube(3, ndim=1), groups)
     assert_close(got, function(sums.to(DEVICE) * scale + bias + residual), TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize(
+    ("rows", "channels", "dtype", "activation"),
+    [
+        (70, 72, torch.float16, Activation("relu")),
+        (130, 3, torch.float32, Activation("gelu")),
+        (33, 64, torch.bfloat16, Activation("silu")),
+        (0, 8, torch.float32, None),
+        (5, 0, torch.float32, None),
+    ],
+    ids=str,
+)
+def test_the_epilogue_alone(rows, channels, dtype, activation):
+    with sg.use_backend("triton"):
+        check_elementwise(rows, channels, dtype, activation)
 
 
 def train_step(rows, dtype=torch.float16):

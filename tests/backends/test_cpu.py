@@ -15,9 +15,11 @@ import pytest
 import torch
 
 import spconv_gs as sg
+from epilogues import check_elementwise
 from helpers import DEVICE, check_layer, cloud, make_layer, sparse
 from oracle import cube
 from spconv_gs import backends
+from spconv_gs.backends.base import Activation, Epilogue
 from spconv_gs.backends.cpu import abi, targets
 from spconv_gs.backends.jit import build
 
@@ -71,6 +73,8 @@ def test_each_x86_path(target):
     for channels, groups in [((3, 4), 1), ((19, 33), 1), ((48, 96), 1), ((130, 70), 2), ((6, 6), 6)]:
         for kind in ("SubMConv", "Conv"):
             check_layer(kind, cloud(300, (20, 20)), cube(3, 2, ndim=2), channels, groups=groups)
+    for channels in range(34):
+        check_elementwise(130, channels, torch.float32, Activation("leaky_relu", 0.2))
 
 
 @pytest.mark.parametrize("dataflow", ["fused", "per_offset"])
@@ -127,6 +131,18 @@ def test_zero_times_a_weight_that_is_not_finite_is_nan(target, value):
         layer.weight[99, 1, 1, 66] = value
         y = layer(x.with_features(torch.zeros_like(x.features))).features
     assert y[:, 99].isnan().all() and not y[:, :99].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "gate"), [("gelu", lambda x: torch.special.erfc(-x / 2**0.5) / 2), ("silu", torch.sigmoid)]
+)
+def test_gelu_and_silu_are_accurate_in_their_tails_too(target, name, gate):
+    powers, ends = torch.logspace(-30, 38, 1000), torch.tensor([0, torch.inf, -torch.inf, torch.nan])
+    x = torch.cat([torch.linspace(-100, 100, 40000), powers, -powers, ends]).view(-1, 4)
+    got = backends.choose(DEVICE, x.dtype).plan_elementwise(x.dtype)(x, Epilogue(activation=Activation(name)))
+    want = x.double() * gate(x.double())
+    torch.testing.assert_close(got.double(), want, rtol=5e-6, atol=1e-32, equal_nan=True)
+    torch.testing.assert_close(got.double()[x > -2], want[x > -2], rtol=6e-7, atol=0)
 
 
 def test_neon_under_an_emulator(tmp_path):

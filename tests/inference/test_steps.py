@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import spconv_gs as sg
 from helpers import DEVICE, assert_close, cloud, has_hopper, skip_if_slow_on_a_cpu
@@ -14,6 +15,8 @@ from optimizing import TOLERANCE, Small, assert_same, check, is_traced, replays
 from spconv_gs.backends.gpu_shared import rows as row_kernels
 from spconv_gs.inference import steps
 from spconv_gs.inference.calls import Call
+from spconv_gs.inference.executor import Executor
+from spconv_gs.inference.replay import Replay
 from spconv_gs.inference.tracing import Trace
 
 
@@ -42,7 +45,7 @@ def read_again(self, y, x):
 @pytest.mark.parametrize(
     ("tail", "norms", "residuals", "activations"),
     [
-        (lambda self, y, x: (x + self.norm(y) * self.gain + 1).relu(), 2, 1, 0),
+        (lambda self, y, x: (x + self.norm(y) * self.gain + 1).relu(), 2, 1, 1),
         (lambda self, y, x: nn.functional.silu(self.norm(2 * y + self.gain) + x), 3, 1, 1),
         (lambda self, y, x: nn.functional.leaky_relu(y.clone(), 0.3), 0, 0, 1),
         (lambda self, y, x: self.norm(y.relu()), 0, 0, 1),
@@ -50,6 +53,7 @@ def read_again(self, y, x):
         (lambda self, y, x: self.norm(y + x), 0, 1, 0),
         (lambda self, y, x: y + x + x, 0, 1, 0),
         (lambda self, y, x: y + y, 0, 0, 0),
+        (lambda self, y, x: (self.norm(y) * 2 + y).relu(), 1, 1, 1),
         (lambda self, y, x: (y.relu(), y), 0, 0, 0),
         (lambda self, y, x: self.norm(y) * y, 0, 0, 0),
         (lambda self, y, x: torch.add(y, x, alpha=2), 0, 0, 0),
@@ -86,6 +90,60 @@ def test_what_only_resembles_a_step_stays_a_call(tail):
     net = settled(Tail(tail))
     with torch.no_grad():
         assert type(Trace(net, net.forward, ((scene("native", 9),), ())).steps[-1]) is Call
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.seen.append((operator.overloadpacket.__name__, result.ndim))
+        return result
+
+
+def operators_of_a_later_pass(tail, method):
+    """With the number of axes of each result. `method` is what runs the steps."""
+    net = settled(Tail(tail))
+    fast, operators, run = sg.optimize(net), Operators(), getattr(*method)
+
+    def watched(*args):
+        operators.seen.clear()
+        with operators:
+            return run(*args)
+
+    with mock.patch.object(*method, watched):
+        for rows in (30, 29):
+            check(net, fast, scene("native", rows), tolerance=2e-3)
+    assert is_traced(fast) and operators.seen
+    return operators.seen
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda self, y, x: (self.norm(y).relu(), y),
+        lambda self, y, x: nn.functional.gelu(y + y) * self.gain + 0.5,
+        lambda self, y, x: nn.functional.silu(self.norm(y + self.gain) + y),
+    ],
+)
+def test_steps_that_fold_into_no_layer_run_on_our_kernels(backend, tail):
+    seen = operators_of_a_later_pass(tail, (Executor, "run"))
+    of_torch = {"add", "mul", "relu", "gelu", "silu", "native_batch_norm"} & {name for name, axes in seen if axes == 2}
+    assert bool(of_torch) == (backend == "reference")
+
+
+def test_a_graph_converts_features_with_our_kernel(triton):
+    seen = operators_of_a_later_pass(lambda self, y, x: y.half().relu().float(), (Replay, "_pass"))
+    assert ("_to_copy", 2) not in seen
+
+
+def test_a_graph_takes_no_number_from_the_host(triton):
+    """That copy would end its capture."""
+    seen = operators_of_a_later_pass(lambda self, y, x: (2 * y + 1).relu() * 0.5, (Replay, "_pass"))
+    assert ("lift_fresh", 0) not in seen
 
 
 class Joins(nn.Module):
@@ -213,7 +271,7 @@ def test_one_list_over_the_closed_set_runs_eagerly_and_in_an_export():
     net = settled(Whole()).requires_grad_(False)
     with torch.no_grad():
         trace = Trace(net, net.forward, (arguments(60), ()))
-    closed = {getattr(steps, name) for name in "Grid Map Convolution Pool Join Add Scale Activation Dense".split()}  # noqa: SIM905
+    closed = {getattr(steps, name) for name in "Grid Map Convolution Pool Join Elementwise Dense".split()}  # noqa: SIM905
     assert {type(step) for step in trace.steps if any(value.is_tensor for value in step.writes)} | {steps.Map} == closed
 
     class Steps(nn.Module):

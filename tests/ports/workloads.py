@@ -8,8 +8,9 @@ import torch
 import spconv_gs as sg
 from epilogues import with_epilogue
 from helpers import DEVICE, EVERYTHING, cloud, sparse
-from spconv_gs.backends.base import NormProblem, Running
+from spconv_gs.backends.base import Activation, Epilogue, NormProblem, Running
 from spconv_gs.backends.gpu_shared import points, rows
+from spconv_gs.backends.triton import channelwise
 from spconv_gs.backends.triton.norm import TritonNorm
 
 # The constants that only say how many channels a kernel steps over.
@@ -75,6 +76,7 @@ def launch_for_export():
     count = torch.tensor([100])
     rows.reorder(x.coords, (0, 3, 2, 1), (1, 2, 2, 2))
     rows.dense(x.features, x.coords, count, (2, 24, 24, 2))
+    channelwise.elementwise(x.features, Epilogue(*x.features[:2], x.features, Activation("gelu")))
     rows.clamp_count(count, count, 100)
     points.cells(cloud_points, [(axis, 0, 0.1, 10) for axis in range(3)], crops=True)
     points.means(cloud_points, x.coords[:, 1].contiguous(), (24, 4), torch.float16, 5)

@@ -1,10 +1,10 @@
-"""A convolution with every term of an epilogue."""
+"""Every term of an epilogue, after a convolution and alone."""
 
 import torch
 
 from helpers import DEVICE, TOLERANCE, assert_close
 from kernel_maps.geometry import Geometry
-from spconv_gs import planning
+from spconv_gs import backends, planning
 from spconv_gs.backends.base import Activation, Epilogue
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
 
@@ -22,3 +22,11 @@ def with_epilogue(coords, channels, dtype):
 
 def check_epilogue(coords, channels, dtype):
     assert_close(*with_epilogue(coords, channels, dtype), 2 * TOLERANCE[dtype])
+
+
+def check_elementwise(rows, channels, dtype, activation):
+    """On operands that are not contiguous."""
+    x, residual = torch.randn(rows, channels, 2).to(DEVICE, dtype).unbind(2)
+    epilogue = Epilogue(*torch.randn(channels, 2).to(DEVICE).T, residual, activation)
+    want = epilogue.apply(x.to(torch.float64)).to(dtype)
+    torch.testing.assert_close(backends.choose(DEVICE, dtype).plan_elementwise(dtype)(x, epilogue), want)

@@ -60,8 +60,8 @@ def replays(model):
 
 
 def is_traced(model):
-    """Whether no call has run the model's own code."""
-    return "convolutions" in (report := sg.report(model)) and "own code" not in report
+    """Whether no call has run the model's own code, and no capture has failed."""
+    return "convolutions" in (report := sg.report(model)) and not re.search("own code|capture failed", report)
 
 
 def native(coords, channels=4, **bounds):

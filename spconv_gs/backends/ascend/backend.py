@@ -30,6 +30,7 @@ class Ascend(Triton):
     # These kernels read and scatter under masks, so it takes torch's own operations.
     gs_gemm = Backend.gs_gemm
     dense = Backend.dense
+    plan_elementwise = Backend.plan_elementwise
 
     def refusal(self, device: torch.device) -> str | None:
         if INTERPRETED:

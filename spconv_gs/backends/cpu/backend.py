@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Backend, Epilogue, Kernel, Pass, Problem
+from spconv_gs.backends.base import Backend, ElementwiseKernel, Epilogue, Kernel, Pass, Problem
 from spconv_gs.backends.cpu import abi, targets
 from spconv_gs.backends.cpu.pairs import pairs_of
 from spconv_gs.backends.cpu.sites import NativeSites
@@ -33,6 +33,10 @@ class Cpu(Backend):
             name, conv = self.dataflow, _fused if self.dataflow == "fused" else _per_offset
             run = functools.partial(conv, _channels(problem.seen_by(which)), which is Pass.INPUT_GRADIENT)
         return Kernel(run, f"cpu {name}, in {targets.best()} vectors")
+
+    def plan_elementwise(self, dtype: torch.dtype) -> ElementwiseKernel | None:
+        # Widening would take longer than torch's operations do in half precision.
+        return _elementwise if dtype is torch.float32 else None
 
     def sum_pool(self, features: Tensor, table: Table, row_scale: Tensor | None) -> Tensor:
         return _weighted_sum(features, table, None, row_scale, None)
@@ -114,6 +118,12 @@ def _per_offset(
     for offset in range(table.offsets):
         _call("sg_conv", table, *operands, offset, 1, _epilogue(Epilogue(residual=totals)), totals)
     return (epilogue.apply(totals) if epilogue else totals).to(features.dtype)
+
+
+def _elementwise(features: Tensor, epilogue: Epilogue) -> Tensor:
+    out = features.new_empty(features.shape)
+    abi.call("sg_elementwise", abi.pool(), *features.shape, features.contiguous(), _epilogue(epilogue), out)
+    return out
 
 
 def _depthwise(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:

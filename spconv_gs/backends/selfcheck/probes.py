@@ -112,7 +112,10 @@ def _channelwise(probe: Probe) -> list[Tensor]:
     peaks, winners = backend.max_pool(x, table)
     pools = [backend.sum_pool(x, table, None), peaks, winners, backend.max_pool_gradient(x, table, winners, None)]
     sites = torch.cartesian_prod(*(torch.arange(size, dtype=torch.int32) for size in (2, 3, 4, 5)))[::7].to(x.device)
-    return [*pools, backend.dense(x[: len(sites)], sites, (2, 3, 4, 5)), *_layer(probe, _DEPTHWISE)]
+    dense, epilogue = backend.dense(x[: len(sites)], sites, (2, 3, 4, 5)), Epilogue(x[0], x[1], x.flip(0), _RELU)
+    elementwise = backend.plan_elementwise(probe.dtype)
+    finished = epilogue.apply(x.to(torch.float32, copy=True)) if elementwise is None else elementwise(x, epilogue)
+    return [*pools, dense, finished, *_layer(probe, _DEPTHWISE)]
 
 
 def _norm(probe: Probe) -> list[Tensor]:

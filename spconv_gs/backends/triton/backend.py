@@ -7,7 +7,17 @@ from torch import Tensor
 from kernel_maps.geometry import Shape
 from kernel_maps.sites import Sites
 from kernel_maps.table import Table
-from spconv_gs.backends.base import Backend, Gemm, Kernel, MapProblem, Norm, NormProblem, Pass, Problem
+from spconv_gs.backends.base import (
+    Backend,
+    ElementwiseKernel,
+    Gemm,
+    Kernel,
+    MapProblem,
+    Norm,
+    NormProblem,
+    Pass,
+    Problem,
+)
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites, expect_map
 from spconv_gs.backends.gpu_shared import rows
 from spconv_gs.backends.gpu_shared.padding import check_weights, with_padding
@@ -71,6 +81,9 @@ class Triton(Backend):
 
     def plan_norm(self, problem: NormProblem) -> Norm:
         return TritonNorm(problem)
+
+    def plan_elementwise(self, dtype: torch.dtype) -> ElementwiseKernel | None:
+        return channelwise.elementwise
 
     def gs_gemm(self, gemm: Gemm) -> None:
         gs_gemm(gemm)

@@ -1,4 +1,4 @@
-"""Kernels that keep channels apart: depthwise convolution and pooling. A program takes BM rows by BN channels.
+"""Kernels that keep channels apart: elementwise, depthwise and pooling. A program takes BM rows by BN channels.
 
 With `starts`, `entries` are a `SegmentTable`'s pairs, and a row takes a step for each of its own, not for each offset.
 """
@@ -22,6 +22,15 @@ from spconv_gs.backends.triton.conv_kernels import finish, place_of
 from spconv_gs.backends.triton.targets import channelwise_tile
 
 
+def elementwise(features: Tensor, epilogue: Epilogue) -> Tensor:
+    (rows, channels), out = features.shape, features.new_empty(features.shape)
+    if channels:
+        launch = _launcher(_elementwise, channels, **constants_of(epilogue.activation))
+        programs = ceil_div(rows, launch.constants["BM"]) * ceil_div(channels, launch.constants["BN"])
+        launch(programs, (aligned(features), out, *_terms_of(epilogue)), rows)
+    return out
+
+
 def depthwise(problem: Problem) -> Kernel:
     def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
         by_offset = weight.reshape(-1, table.offsets).T
@@ -40,7 +49,7 @@ def weighted_sum(
     features: Tensor, table: Table, weight: Tensor | None, row_scale: Tensor | None, epilogue: Epilogue | None
 ) -> Tensor:
     out, epilogue = features.new_empty(table.rows, features.shape[1]), epilogue or Epilogue()
-    pointers = (out, weight, row_scale, *(None if term is None else aligned(term) for term in epilogue[:3]))
+    pointers = (out, weight, row_scale, *_terms_of(epilogue))
     _run(_weighted_sum, table, features, pointers, **constants_of(epilogue.activation))
     return out
 
@@ -58,6 +67,10 @@ def matching_sum(features: Tensor, table: Table, marks: Tensor, own_marks: Tenso
     return out
 
 
+def _terms_of(epilogue: Epilogue) -> list[Tensor | None]:
+    return [None if term is None else aligned(term) for term in epilogue[:3]]
+
+
 def _run(function: Any, table: Table, features: Tensor, pointers: tuple[Tensor | None, ...], **constants: Any) -> None:
     channels = features.shape[1]
     if channels:
@@ -72,6 +85,28 @@ def _run(function: Any, table: Table, features: Tensor, pointers: tuple[Tensor |
 def _launcher(function: Any, channels: int, **constants: Any) -> Launcher:
     tile = channelwise_tile(channels)
     return Launcher(function, tile.warps, CHANNELS=channels, BM=tile.m, BN=tile.n, **constants)
+
+
+@kernel
+def _elementwise(
+    features: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    rows: tl.int32,
+    CHANNELS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> None:
+    tile, _, n = place_of(tl.program_id(0), 1, CHANNELS, BN, 0)
+    row, live = tile * BM + tl.arange(0, BM), below(n, CHANNELS, BN)
+    x = tl.load(
+        features + row[:, None].to(tl.int64) * CHANNELS + n[None, :], (row < rows)[:, None] & live[None, :], 0.0
+    )
+    finish(x.to(tl.float32), out, scale, bias, residual, row, row < rows, n, live, CHANNELS, ACTIVATION, SLOPE)
 
 
 @triton.jit

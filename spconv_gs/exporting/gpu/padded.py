@@ -1,4 +1,4 @@
-"""The engine's padded pass over a network, with kernels in the place of all that it would leave to torch."""
+"""The engine's padded pass over a network, with the steps from the caller's inputs and to its outputs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,21 +8,10 @@ from torch import Tensor
 
 from kernel_maps.geometry import Geometry
 from kernel_maps.table import padded_rows
-from spconv_gs import planning
 from spconv_gs.backends.gpu_maps.static_maps import StaticMaps
 from spconv_gs.backends.gpu_shared import points as point_kernels
 from spconv_gs.backends.gpu_shared import rows as row_kernels
-from spconv_gs.exporting.network import (
-    Columns,
-    Layer,
-    Level,
-    Network,
-    Points,
-    Scatter,
-    Unexportable,
-    level_of,
-    new_value,
-)
+from spconv_gs.exporting.network import Columns, Level, Network, Points, Scatter, Unexportable, level_of, new_value
 from spconv_gs.inference.capture import Streams
 from spconv_gs.inference.layout import Layout
 from spconv_gs.inference.padded import PaddedPass
@@ -87,10 +76,6 @@ class Passes:
         if isinstance(step, Scatter):
             count = self.maps.rows(self.layout.counted_by[level_of(step.features)])
             return row_kernels.dense(values[step.features], values[step.coords], count, step.sizes)
-        if isinstance(step, Layer) and step.map is None and step.groups > 1:
-            features, weight = values[step.features], values[step.weight][:, None]
-            conv = planning.plan_for(features, weight, step.groups).conv
-            return conv(features, weight, self.maps.identity(len(features)), False, step.epilogue(values))
         if isinstance(step, _Cells):
             return point_kernels.cells(values[step.points], points.axes, points.crops)
         if isinstance(step, _Means):

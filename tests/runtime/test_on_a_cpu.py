@@ -60,6 +60,33 @@ def after_convolution(pool):
     return nn.Sequential(ME.MinkowskiConvolution(4, 4, 3, 2, dimension=3), pool)
 
 
+class Arithmetic(nn.Module):
+    def __init__(self, then):
+        super().__init__()
+        self.conv, self.gain, self.then = sg.nn.SubMConv2d(4, 4, 3), nn.Parameter(torch.rand(4) + 1), then
+
+    def forward(self, x):
+        return self.then(self.conv(x.with_features(self.then(x.features, self.gain))).features, self.gain)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda y, gain: (y - gain) / gain.sqrt(),
+        lambda y, gain: 1 - y / 255,
+        lambda y, gain: (gain[None] - y).div_(gain),
+        lambda y, gain: gain.flip(0) * y + gain.cumsum(0),
+        lambda y, gain: y * y.new_tensor([1, 2, 3, 4]) + torch.arange(4).to(y),
+    ],
+)
+def test_arithmetic_with_a_constant_for_each_channel(then, tmp_path):
+    model = settled(Arithmetic(then))
+    (example, _, _), (x, inputs, _) = (CASES["native"].cloud(rows, torch.float32) for rows in (90, 70))
+    sg.export(model, example, tmp_path / "a.sg", max_voxels=100, target="cpu")
+    with torch.no_grad():
+        assert_same(Context(Plan(tmp_path / "a.sg"))(*inputs), {"output": model(x)})
+
+
 def test_one_voxel(tmp_path):
     exported, context = on_cpu("minkowski", tmp_path)
     exported.check(context, 1)

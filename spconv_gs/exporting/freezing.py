@@ -11,12 +11,13 @@ from torch import Tensor
 from kernel_maps.sites import MAX_ROWS
 from spconv_gs.backends import DTYPES
 from spconv_gs.backends.base import Activation
+from spconv_gs.exporting import constants
 from spconv_gs.exporting.coordinates import View, followed
 from spconv_gs.exporting.counts import Counts
 from spconv_gs.exporting.network import Folded, Layer, Level, Scatter, level_of, new_value
 from spconv_gs.exporting.tracing import Traced
 from spconv_gs.inference import steps
-from spconv_gs.inference.affine import Affine, folded
+from spconv_gs.inference.affine import folded
 from spconv_gs.inference.calls import CASTS, Call, Check
 from spconv_gs.inference.lowering import step_on_features
 from spconv_gs.inference.values import Value, Values, mapped, resolved, values_in
@@ -169,7 +170,7 @@ class Frozen:
 
     def _call(self, call: Call, varying: list[Value], values: Values) -> None:
         name, out = call.name, call.outs[0]
-        if name in ("size", "_width") or varying == _lends_its_dtype(call):
+        if name in ("size", "_width") or varying == constants.dtype_sources(call):
             return
         if name == "spconv_gs.count_samples" and varying[0] in self.views:
             self.root.samples = self.root.samples or values[out]
@@ -205,8 +206,10 @@ class Frozen:
             return self._layer(steps.Elementwise(out, varying[0], [], activation=Activation("relu")), values)
         if len(out.shape) != 2 or out.dtype not in DTYPES or not all(value in self.own for value in varying):
             return None
-        if varying[0].shape == out.shape and len(varying) == 1 and (term := _term_of(call, varying[0], values)):
+        if len(varying) == 1 and (term := constants.term_of(call, varying[0], values)):
             return self._layer(steps.Elementwise(out, varying[0], [term]), values)
+        if (weight := constants.weight_of(call, varying, values)) is not None:
+            return self._layer(steps.Convolution(out, varying[0], [], weight=weight), values)
         # The engine makes no step of those before the first sparse layer, nor of those that mix dtypes.
         widened = {value: copy.copy(value) for value in varying}
         for value, wide in widened.items():
@@ -216,31 +219,6 @@ class Frozen:
         if isinstance(step, steps.Join) and out.shape[0] != step.parts[0].shape[0]:
             return None
         return None if step is None else self._layer(step, values)
-
-
-def _lends_its_dtype(call: Call) -> list[Any]:
-    """The argument of which a call takes only the dtype and the device, if it has one."""
-    if call.name in ("new_tensor", "new_zeros", "new_ones", "new_full"):
-        return [*call.args[:1]]
-    return [
-        each for each in call.args[1:2] if call.name in ("to", "type_as") and type(each) is Value and each.is_tensor
-    ]
-
-
-def _term_of(call: Call, features: Value, values: Values) -> Affine | None:
-    """For arithmetic with a constant for each channel, however that was worked out."""
-    name = call.name.removesuffix("_")
-    if name not in ("add", "sub", "mul", "div", "truediv") or len(call.args) != 2 or call.kwargs:
-        return None
-    left, right = call.args[::-1] if call.function.__name__.startswith("__r") else call.args
-    constant = torch.as_tensor(resolved(right if left is features else left, values), dtype=torch.float64)
-    if set(constant.shape[:-1]) - {1}:
-        return None
-    if name in ("add", "mul"):
-        return Affine(bias=constant) if name == "add" else Affine(weight=constant)
-    if name == "sub":
-        return Affine(bias=-constant) if left is features else Affine(weight=-1, bias=constant)
-    return Affine(weight=1 / constant) if left is features else None
 
 
 def _kept(tensor: Tensor, dtype: torch.dtype) -> Tensor:

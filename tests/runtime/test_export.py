@@ -40,6 +40,7 @@ def export(model, path, example=None, **options):
         (lambda _, y: y.features - y.features.relu(), "the runtime has no `sub`"),
         (lambda _, y: y.features + y.features.new_ones(len(y.features), 4), "the runtime has no `new_ones`"),
         (lambda _, y: (y.features.detach().sub_(1), y.features), "`sub_` edits a tensor in place"),
+        (lambda _, y: y.features.new_ones(3, 40) @ y.features, "the runtime has no `matmul`"),
         (lambda _, y: y.features[:, :2], "the runtime has no `getitem`"),
         (lambda _, y: y.features - y.features.mean(0), "the runtime has no `mean`"),
         (lambda _, y: y if len(y.features) < 90 else y * 2, r"test_export.py:\d+: it branches on what differs"),

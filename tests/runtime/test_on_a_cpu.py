@@ -74,12 +74,13 @@ class Arithmetic(nn.Module):
     [
         lambda y, gain: (y - gain) / gain.sqrt(),
         lambda y, gain: 1 - y / 255,
+        lambda y, gain: torch.mm(y @ gain.outer(gain[1:]).sin(), gain.outer(gain[:3]).cos().T).add_(gain),
         lambda y, gain: (gain[None] - y).div_(gain),
         lambda y, gain: gain.flip(0) * y + gain.cumsum(0),
         lambda y, gain: y * y.new_tensor([1, 2, 3, 4]) + torch.arange(4).to(y),
     ],
 )
-def test_arithmetic_with_a_constant_for_each_channel(then, tmp_path):
+def test_arithmetic_with_constants(then, tmp_path):
     model = settled(Arithmetic(then))
     (example, _, _), (x, inputs, _) = (CASES["native"].cloud(rows, torch.float32) for rows in (90, 70))
     sg.export(model, example, tmp_path / "a.sg", max_voxels=100, target="cpu")

@@ -27,8 +27,8 @@ def densified(features: Tensor, coords: Tensor, batch_size: int, shape: Shape) -
     if not (on_gpu and features.numel() and backends.has_kernels(features.device, features.dtype)):
         return torch_dense(features, coords, sizes)
     scatter = functools.partial(backends.choose(features.device, features.dtype).dense, sizes=sizes)
-    return LinearMap.call(features, scatter, _at_sites, coords.clone() if coords.is_inference() else coords)
+    return LinearMap.call(features, scatter, at_sites, coords.clone() if coords.is_inference() else coords)
 
 
-def _at_sites(dense: Tensor, coords: Tensor) -> Tensor:
+def at_sites(dense: Tensor, coords: Tensor) -> Tensor:
     return dense.movedim(1, -1)[coords.unbind(1)]

@@ -10,7 +10,7 @@ from kernel_maps.box import Box
 from kernel_maps.segments import group_by_first_appearance
 from kernel_maps.sites import check_layout, owned_coords
 from spconv_gs import backends
-from spconv_gs.autograd.dense import densified
+from spconv_gs.autograd.dense import at_sites, densified
 from spconv_gs.autograd.function import untransformed
 from spconv_gs.custom_ops.cache import decode, file_under, level_of
 from spconv_gs.custom_ops.library import eager_or_traced, operator
@@ -183,7 +183,7 @@ def _(features: Tensor, coords: Tensor, batch_size: int, shape: list[int]) -> Te
 
 
 dense.register_autograd(
-    lambda ctx, gradient: (gradient.movedim(1, -1)[ctx.saved_tensors[0].unbind(1)], None, None, None),
+    lambda ctx, gradient: (at_sites(gradient, ctx.saved_tensors[0]), None, None, None),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
 )
 

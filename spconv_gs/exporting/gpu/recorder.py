@@ -14,7 +14,7 @@ from spconv_gs.exporting.gpu.commands import Command, Event, Launch, Recording
 from spconv_gs.exporting.gpu.padded import Passes
 from spconv_gs.exporting.gpu.tensors import Tensors, holds_addresses
 from spconv_gs.exporting.memory import Buffer, lay_out
-from spconv_gs.exporting.network import Layer
+from spconv_gs.exporting.network import Folded
 from spconv_gs.inference import capture
 
 _WORKING, _CONSTANTS, _PINNED = range(3)
@@ -25,7 +25,7 @@ _ONCE = -1
 def file_of(job: Job) -> File:
     network, recording = job.network, Recording()
     stand_ins.install(job, recording, tensors := Tensors(recording))
-    terms = [term for step in network.steps if isinstance(step, Layer) for term in (step.scale, step.bias)]
+    terms = [term for step in network.steps if isinstance(step, Folded) for term in (step.scale, step.bias)]
     for tensor in (*network.weights.values(), *(term for term in terms if term is not None)):
         tensors.note(tensor)
     recording.streams.clear()

@@ -31,4 +31,4 @@ def densified(features: Tensor, coords: Tensor, batch_size: int, shape: Shape) -
 
 
 def at_sites(dense: Tensor, coords: Tensor) -> Tensor:
-    return dense.movedim(1, -1)[coords.unbind(1)]
+    return dense.movedim(1, -1)[coords.long().unbind(1)]

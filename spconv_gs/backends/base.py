@@ -270,7 +270,8 @@ class Norm(ABC):
 
 def torch_dense(features: Tensor, coords: Tensor, sizes: Shape) -> Tensor:
     out = features.new_zeros(sizes[0], features.shape[1], *sizes[1:])
-    out.movedim(1, -1)[coords.unbind(1)] = features
+    # The vmap of torch 2.4 takes no int32 indices.
+    out.movedim(1, -1)[coords.long().unbind(1)] = features
     return out
 
 

@@ -136,13 +136,13 @@ def test_steps_that_fold_into_no_layer_run_on_our_kernels(backend, tail):
 
 
 def test_a_graph_converts_features_with_our_kernel(triton):
-    seen = operators_of_a_later_pass(lambda self, y, x: y.half().relu().float(), (Replay, "_pass"))
+    seen = operators_of_a_later_pass(lambda self, y, x: y.half().relu().float(), (Replay, "_finish"))
     assert ("_to_copy", 2) not in seen
 
 
 def test_a_graph_takes_no_number_from_the_host(triton):
     """That copy would end its capture."""
-    seen = operators_of_a_later_pass(lambda self, y, x: (2 * y + 1).relu() * 0.5, (Replay, "_pass"))
+    seen = operators_of_a_later_pass(lambda self, y, x: (2 * y + 1).relu() * 0.5, (Replay, "_finish"))
     assert ("lift_fresh", 0) not in seen
 
 

@@ -9,12 +9,9 @@ from spconv_gs.inference.calls import Call
 from spconv_gs.inference.values import Value, Values, resolved
 
 
-def dtype_sources(call: Call) -> list[Any]:
-    """The arguments of which a call takes only the dtype and the device."""
-    if call.name in ("new_tensor", "new_zeros", "new_ones", "new_full"):
-        return [*call.args[:1]]
-    others = call.args[1:2] if call.name in ("to", "type_as") else ()
-    return [other for other in others if type(other) is Value and other.is_tensor]
+def gives_constant(call: Call, varying: list[Value]) -> bool:
+    """Whether it takes only the dtype and the device from what varies."""
+    return call.name in ("new_tensor", "new_zeros", "new_ones", "new_full") and varying == [call.args[0]]
 
 
 def term_of(call: Call, features: Value, values: Values) -> Affine | None:

@@ -170,7 +170,7 @@ class Frozen:
 
     def _call(self, call: Call, varying: list[Value], values: Values) -> None:
         name, out = call.name, call.outs[0]
-        if name in ("size", "_width") or varying == constants.dtype_sources(call):
+        if name in ("size", "_width") or constants.gives_constant(call, varying):
             return
         if name == "spconv_gs.count_samples" and varying[0] in self.views:
             self.root.samples = self.root.samples or values[out]
@@ -181,19 +181,19 @@ class Frozen:
             self.views |= views
             for value, view in views.items():
                 self._counts.add(value, level_of(view.base))
+        elif len(call.mutates) > 1:
+            raise self._refusal(f"`{name}` edits a tensor in place that has several names: make a new one instead")
         elif (own := self._on_own(call, varying, values)) is not None:
             self.own[out] = own
             if own.rows is not None:
                 self._counts.add(out, level_of(own))
-        elif len(call.mutates) > 1:
-            raise self._refusal(f"`{name}` edits a tensor in place that has several names: make a new one instead")
         else:
             raise self._refusal(f"the runtime has no `{name.removeprefix('spconv_gs.')}`")
 
     def _on_own(self, call: Call, varying: list[Value], values: Values) -> Value | None:
         """The result of a call that the engine leaves to torch, if the runtime has a step for it."""
         name, out, first = call.name, call.outs[0], self.own.get(varying[0])
-        if first is None or len(call.mutates) > 1:
+        if first is None:
             return None
         if first.rows is None:
             if name not in _CONVERSIONS | _RESHAPES or varying != [call.args[0]] or out.dtype is not first.dtype:

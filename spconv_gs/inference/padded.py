@@ -48,8 +48,7 @@ class PaddedPass:
         elif isinstance(step, Convolution):
             self._convolve(step, values)
         elif isinstance(step, Elementwise) and step.kernel is not None:
-            epilogue = step.epilogue(values, self._weights.folded.get(step))
-            values[step.out] = step.kernel(values[step.features], epilogue or Epilogue())
+            step.launch(values, self._weights.folded.get(step))
         elif isinstance(step, Join):
             parts = [values[part] for part in step.parts]
             values[step.out] = self._maps.join(parts, step.out.dtype, self._joined.pop(step, None))

@@ -113,7 +113,11 @@ class Elementwise(Step):
         if torch.is_grad_enabled() or is_compiling() or self.kernel is None:
             values[self.out] = self.finish(values[self.features], self.terms, values)
         else:
-            values[self.out] = self.kernel(values[self.features], self.epilogue(values) or Epilogue())
+            self.launch(values)
+
+    def launch(self, values: Values, scale_and_bias: Any = None) -> None:
+        assert self.kernel is not None
+        values[self.out] = self.kernel(values[self.features], self.epilogue(values, scale_and_bias) or Epilogue())
 
     @property
     def has_kernels(self) -> bool:

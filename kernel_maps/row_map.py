@@ -15,14 +15,18 @@ def size_one(axes: int) -> Geometry:
     return Geometry.of("submanifold", axes, 1)
 
 
+def identity_table(rows: int, device: torch.device) -> Table:
+    entries = torch.arange(padded_rows(rows), dtype=torch.int32, device=device)
+    entries[rows:].fill_(-1)
+    return Table(entries[None], rows, (1,))
+
+
 class RowMap(MapTables):
     """Each row reads itself, in both directions."""
 
     def __init__(self, rows: int, axes: int, device: torch.device) -> None:
-        entries = torch.arange(padded_rows(rows), dtype=torch.int32, device=device)
-        entries[rows:].fill_(-1)
         self.geometry, self._streams = size_one(axes), StreamOrder(device)
-        self._gather = Gather(Table(entries[None], rows, (1,)))
+        self._gather = Gather(identity_table(rows, device))
 
     def gather(self, reverse: bool) -> Gather:
         self._streams.join()

@@ -13,6 +13,7 @@ from kernel_maps.box import Box
 from kernel_maps.duplicates import FewDuplicates
 from kernel_maps.geometry import MAX_DIMENSIONS, Geometry, Shape
 from kernel_maps.map_tables import MapTables
+from kernel_maps.row_map import identity_table
 from kernel_maps.streams import StreamOrder
 from kernel_maps.table import ROW_ALIGNMENT, Table
 from spconv_gs.backends import static
@@ -160,7 +161,7 @@ class StaticMaps(static.StaticMaps):
 
     def identity(self, rows: int) -> Table:
         if rows not in self._identities:
-            self._identities[rows] = Table(torch.arange(rows, dtype=torch.int32, device=self._device)[None], rows, (1,))
+            self._identities[rows] = identity_table(rows, self._device)
         return self._identities[rows]
 
     def _empty_levels(self, first: int, count: int, most_sites: int, columns: int) -> Levels:

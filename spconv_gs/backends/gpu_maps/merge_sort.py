@@ -11,7 +11,7 @@ from torch import Tensor
 from spconv_gs.backends.jit.formulations import capped
 from spconv_gs.backends.jit.launch import Launcher, ceil_div, kernel
 
-_WAYS, _BLOCK = 4, 128
+_WAYS, _BLOCK = 4, 256
 
 
 def merged(keys: Tensor, rows: Tensor, run: int, enough: int) -> tuple[Tensor, Tensor]:
@@ -39,6 +39,30 @@ def place_in_run(key: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     return tl.sum((key[:, None] < bound).to(tl.int32), 0)
 
 
+@triton.jit
+def _span_of(run: tl.tensor, count: tl.tensor, run_bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Its start, and the keys from there to the last of all."""
+    exists = run <= (count - 1) >> run_bits
+    start = tl.where(exists, run, 0) << run_bits
+    return start, tl.where(exists, count - start, 0)
+
+
+@triton.jit
+def _advanced(
+    keys: tl.tensor,
+    count: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    bound: tl.tensor,
+    before: tl.tensor,
+    stride: tl.tensor,
+) -> tl.tensor:
+    """One step of the search for how many keys of a run lie below `bound`."""
+    further = before + stride
+    found = tl.load(keys + capped(start + further - 1, count), further <= length, 2**31 - 1)
+    return tl.where(found < bound, further, before)
+
+
 @kernel
 def _merge_runs(
     keys: tl.tensor,
@@ -47,27 +71,26 @@ def _merge_runs(
     merged_rows: tl.tensor,
     count: tl.int32,
     run_bits: tl.int32,
-    WAYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """A thread takes one key through the three other runs. As an axis of a tile, those would idle a lane in four."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live, own = index < count, index >> run_bits
     key, row = tl.load(keys + index, live, 0), tl.load(rows + index, live, 0)
-    first = own & -WAYS
-    other = first[None, :] + tl.arange(0, WAYS)[:, None]
+    start1, length1 = _span_of(own ^ 1, count, run_bits)
+    start2, length2 = _span_of(own ^ 2, count, run_bits)
+    start3, length3 = _span_of(own ^ 3, count, run_bits)
     # Equal keys of an earlier run go first.
-    bound = key[None, :] + (other < own[None, :]).to(tl.int32)
-    searched = (other != own[None, :]) & (other <= (count - 1) >> run_bits)
-    start = tl.where(searched, other, 0) << run_bits
-    length = tl.where(searched, count - start, 0)
-    before = tl.zeros((WAYS, BLOCK), tl.int32)
+    bound1, bound2 = key + (own & 1), key + (own >> 1 & 1)
+    before1, before2, before3 = key * 0, key * 0, key * 0
     for step in range(run_bits + 1):
-        further = before + tl.maximum((1 << run_bits) >> (step + 1), 1)
-        found = tl.load(keys + capped(start + further - 1, count), further <= length, 2**31 - 1)
-        before = tl.where(found < bound, further, before)
-    place = index - ((own - first) << run_bits) + tl.sum(before, 0)
+        stride = tl.maximum((1 << run_bits) >> (step + 1), 1)
+        before1 = _advanced(keys, count, start1, length1, bound1, before1, stride)
+        before2 = _advanced(keys, count, start2, length2, bound2, before2, stride)
+        before3 = _advanced(keys, count, start3, length3, bound2, before3, stride)
+    place = index - ((own & 3) << run_bits) + before1 + before2 + before3
     tl.store(merged_keys + place, key, live)
     tl.store(merged_rows + place, row, live)
 
 
-_merge = Launcher(_merge_runs, WAYS=_WAYS, BLOCK=_BLOCK)
+_merge = Launcher(_merge_runs, 8, BLOCK=_BLOCK)

@@ -156,7 +156,7 @@ def _key_groups(kernel_size: Shape, device: torch.device) -> Tensor:
 @functools.cache
 def _launchers(offsets: int) -> tuple[Launcher, Launcher]:
     constants = {"OFFSETS": offsets, "BUNDLE": bundle_size(offsets)}
-    return Launcher(_sort_keys, **constants), Launcher(_arrange, **constants)
+    return Launcher(_sort_keys, 2, **constants), Launcher(_arrange, 2, **constants)
 
 
 @triton.jit
@@ -228,14 +228,14 @@ def _arrange(
     row = tl.load(sorted_rows + first_row + place) - first_row
     tl.store(order + first_row + place, row)
     tl.store(places + first_row + row, place)
-    # Scattered loads set the time, and most entries are absent.
-    used = tl.load(row_masks + first_row + row)[None, :] >> bundle[:, None] & 1
+    # Scattered loads set the time, and most entries are absent. Lanes run along the first axis, and so share a line.
+    used = tl.load(row_masks + first_row + row)[:, None] >> bundle[None, :] & 1
     for member in range(BUNDLE):
-        offset = bundle[:, None] * BUNDLE + member
+        offset = bundle[None, :] * BUNDLE + member
         line = first_row * OFFSETS + capped(offset, OFFSETS) * pitch
-        source = tl.load(entries + line + row[None, :], (offset < OFFSETS) & (used != 0), -1)
-        tl.store(arranged + line + place[None, :], source, offset < OFFSETS)
-    tl.store(masks + tl.program_id(0), tl.sum(tl.max(used, 1) << bundle))
+        source = tl.load(entries + line + row[:, None], (offset < OFFSETS) & (used != 0), -1)
+        tl.store(arranged + line + place[:, None], source, offset < OFFSETS)
+    tl.store(masks + tl.program_id(0), tl.sum(tl.max(used, 0) << bundle))
 
 
 @triton.jit

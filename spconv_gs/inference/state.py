@@ -71,8 +71,9 @@ class State:
         self._values: list[Any] = []
         self._containers: list[Any] = []
         self._copies: list[Any] = []
-        # Imports and other threads add to these, so only a key that the recorded code adds counts.
-        self._globals: list[tuple[dict[str, Any], set[str]]] = []
+        # Each by its id, with the keys that it had and those that no code has used yet. Imports and other threads
+        # add keys, so only one that the recorded code adds counts.
+        self._globals: dict[int, tuple[dict[str, Any], set[str], set[str]]] = {}
         self._arrays: list[tuple[Any, Any]] = []
         self.add(roots)
 
@@ -82,14 +83,16 @@ class State:
     def holds(self, thing: Any) -> bool:
         return id(thing) in self._seen
 
-    def follow(self, names: set[str], scope: dict[str, Any] | None = None, any_attribute: bool = False) -> None:
-        """Code that uses these names is about to run. Its globals are `scope`."""
-        if scope is not None:
-            self.add(self._enter_globals(scope))
+    def follow_globals(self, names: set[str], scope: dict[str, Any]) -> None:
+        """No other name counts, as a script's loop may have `features` or `data` among the same globals."""
+        self.add(self._take(scope, self._unused_globals(scope), names))
+
+    def follow(self, names: set[str], any_attribute: bool = False) -> None:
+        """Code that uses these names is about to run."""
         if any_attribute > self._any_attribute or not names <= self._names:
             self._names |= names
             self._any_attribute |= any_attribute
-            self.add([value for namespace in self._namespaces for value in self._take(*namespace)])
+            self.add([value for namespace in self._namespaces for value in self._take_named(*namespace)])
 
     def finish(self) -> None:
         self._lengths = list(map(len, self._copies))
@@ -124,7 +127,7 @@ class State:
                 changed.append(f"a {type(held).__name__}")
                 held.clear()
                 held.extend(copy)
-        for scope, keys in self._globals:
+        for scope, keys, _ in self._globals.values():
             for key in scope.keys() - keys:
                 if not key.startswith("__") and key in self._names:
                     changed.append(repr(key))
@@ -163,6 +166,8 @@ class State:
         if isinstance(thing, np.ndarray | set):
             self._arrays.append((thing, thing.copy()))
             return ()
+        if id(thing) in self._globals:
+            return self._enter(thing, is_global=True)
         if isinstance(thing, dict | list | deque):
             self._count(thing)
             entries = self._note(thing, list(thing if isinstance(thing, dict) else range(len(thing))))
@@ -184,8 +189,9 @@ class State:
         if kind is CellType:
             return self._note(_Attributes(thing, ()), ["cell_contents"])
         if isinstance(thing, ModuleType):
-            own = not (is_library(thing.__name__) or is_standard(thing.__name__))
-            return self._enter_globals(vars(thing)) if own else [thing.environ] if thing.__name__ == "os" else ()
+            if not (is_library(thing.__name__) or is_standard(thing.__name__)):
+                return () if self._for_copy else self._enter(vars(thing), is_global=True)
+            return [thing.environ] if thing.__name__ == "os" else ()
         if isinstance(thing, type):
             own = not is_standard(thing.__module__) or issubclass(thing, Mapping)
             return [*self._enter(_Attributes(thing, vars(thing))), *thing.__bases__] if own else ()
@@ -204,21 +210,21 @@ class State:
         self._containers.append(container)
         self._copies.append(list(container) if isinstance(container, list | deque) else dict.fromkeys(container))
 
-    def _enter_globals(self, scope: dict[str, Any]) -> list[Any]:
-        if self._for_copy or id(scope) in self._seen:
-            return []
-        self._seen[id(scope)] = scope
-        self._globals.append((scope, set(scope)))
-        return self._enter(scope, is_global=True)
+    def _unused_globals(self, scope: dict[str, Any]) -> set[str]:
+        if id(scope) not in self._globals:
+            self._globals[id(scope)] = scope, set(scope), _ordinary_names(scope)
+        return self._globals[id(scope)][2]
 
     def _enter(self, namespace: Any, is_global: bool = False) -> list[Any]:
-        left = {name for name in namespace if not str(name).startswith("__")}
+        left = self._unused_globals(namespace) if is_global else _ordinary_names(namespace)
         self._namespaces.append((namespace, left, is_global))
-        return self._take(namespace, left, is_global)
+        return self._take_named(namespace, left, is_global)
 
-    def _take(self, namespace: Any, left: set[str], is_global: bool) -> list[Any]:
-        used = left if self._any_attribute and not is_global else left & self._names
-        names = [name for name in used if name in namespace]
+    def _take_named(self, namespace: Any, left: set[str], is_global: bool) -> list[Any]:
+        return self._take(namespace, left, left if self._any_attribute and not is_global else self._names)
+
+    def _take(self, namespace: Any, left: set[str], used: set[str]) -> list[Any]:
+        names = [name for name in left & used if name in namespace]
         left.difference_update(names)
         return self._note(namespace, names)
 
@@ -228,6 +234,10 @@ class State:
         self._keys += keys
         self._values += values
         return values
+
+
+def _ordinary_names(namespace: Any) -> set[str]:
+    return {name for name in namespace if not str(name).startswith("__")}
 
 
 def _equal(first: Any, second: Any) -> bool:

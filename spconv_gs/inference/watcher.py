@@ -16,6 +16,9 @@ from spconv_gs.inference.values import Untraceable
 
 # With these, code may use an attribute that it does not name.
 _BY_ANY_NAME = {"vars", "attrgetter", "methodcaller", "__dict__"}
+_ON_GLOBALS = ("_GLOBAL", "_GLOBALS", "_NAME")
+# With these, it may use any of its globals.
+_TO_ALL_GLOBALS = {"globals", "__globals__", "f_globals"}
 # Their functions read or change the world outside the model.
 _WITH_EFFECTS = {"time", "_random", "posix", "nt", "io", "_io", "_socket", "datetime", "_datetime", "_queue"}
 # A tensor leaves the trace through these, or work does.
@@ -76,9 +79,13 @@ class Watcher:
         if is_library(module) or is_standard(module):
             self._state.follow(names)
             return
-        used = names | scope.keys() if "globals" in names else names
-        self._state.follow(used, scope, any_attribute=not names.isdisjoint(_BY_ANY_NAME))
-        self._state.add(_imported_by(code, scope))
+        instructions = list(dis.get_instructions(code))
+        self._state.follow(names, any_attribute=not names.isdisjoint(_BY_ANY_NAME))
+        named = {each.argval for each in instructions if each.opname.endswith(_ON_GLOBALS)}
+        self._state.follow_globals(named if names.isdisjoint(_TO_ALL_GLOBALS) else set(scope), scope)
+        self._state.add(_imported_by(instructions, scope))
+        if names >= {"sys", "modules"}:
+            self._state.add(map(sys.modules.get, {str(module), *names}))
         for name in (names & self._builtins.keys()) - scope.keys():
             scope[name] = self._builtins[name]
             self._hidden.append((scope, name))
@@ -96,11 +103,11 @@ class Watcher:
             del scope[name]
 
 
-def _imported_by(code: CodeType, scope: dict[str, Any]) -> list[Any]:
+def _imported_by(instructions: list[dis.Instruction], scope: dict[str, Any]) -> list[Any]:
     """The modules of the import statements inside a function."""
     packages = str(scope.get("__package__") or "").split(".")
     prefixes = [packages[:depth] for depth in range(len(packages) + 1)]
-    names = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+    names = [each.argval for each in instructions if each.opname == "IMPORT_NAME"]
     names += [name.partition(".")[0] for name in names]
     return [sys.modules.get(".".join([*prefix, name]).strip(".")) for name in names for prefix in prefixes]
 

@@ -34,7 +34,11 @@ def module_of(source, monkeypatch, name="settings"):
 
 
 SETTINGS = """
+import sys
 GAIN = gain_0 = 1.0
+def from_its_module(): return sys.modules[__name__].GAIN
+def from_its_function(): return gain.__globals__["GAIN"]
+def evaluated(): return eval("GAIN")
 def gain(): return GAIN * len("a")
 def numbered(number): return globals()[f"gain_{number}"]
 """
@@ -61,17 +65,39 @@ def after_vars(self):
         (lambda self: self.weak().GAIN, "GAIN"),
         (lambda self: self.entries.held.GAIN, "GAIN"),
         (lambda self: self.static(), "GAIN"),
+        (lambda self: sys.modules["settings"].GAIN, "GAIN"),
+        (lambda self: self.functions[0](), "GAIN"),
+        (lambda self: self.functions[1](), "GAIN"),
+        (lambda self: self.functions[2](), "GAIN"),
+        (lambda self: self.read() and self.scope["gain_0"], "gain_0"),
     ],
 )
 def test_state_is_followed_through(read, key, monkeypatch):
     settings, entries = module_of(SETTINGS, monkeypatch), type("Entries", (dict,), {})()
     _, fast = pair(lambda self, x: self.features(x) * read(self))
     entries.held, type(fast).static = settings, staticmethod(lambda: settings.GAIN)
-    vars(fast).update(settings=settings, read=settings.gain, weak=weakref.ref(settings), entries=entries)
+    vars(fast).update(settings=settings, read=settings.gain, weak=weakref.ref(settings), entries=entries, scope=vars(settings))
+    fast.functions = settings.from_its_module, settings.from_its_function, settings.evaluated
     first = fast(x := scene("native", 30))
     setattr(settings, key, 3.0)
     assert_same(fast(x), first * 3)
     assert is_traced(fast) and "len" not in vars(settings)
+
+
+SCRIPT = """
+def forward(self, x):
+    return self.features(x) * x.features.data.sum() * len(x.coords)
+"""
+
+
+def test_a_scripts_own_variables_do_not_count(monkeypatch):
+    script = module_of(SCRIPT, monkeypatch, "script")
+    net, fast = pair(script.forward)
+    for script.step in range(5):
+        script.x = x = scene("native", 30 + script.step)
+        script.features, script.coords, script.data = x.features, x.coords, [x]
+        check(net, fast, x)
+    assert is_traced(fast) and sg.report(fast).count("convolutions") == 1
 
 
 def test_all_attributes_are_followed_once_they_are_listed():

@@ -1,7 +1,7 @@
 """The steps outside the closed set: any other function of torch or of numbers, and checks of what the model assumed."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,10 +50,18 @@ class Call(Step):
     autocast: tuple[str, torch.dtype] | None = None
     # None where it is the caller's.
     grad: bool | None = None
+    # Whether another call may get more or fewer results from it, or other axes.
+    varies: bool = False
+    # As for a `Check`.
+    functions: Set[Callable[..., Any]] = frozenset()
 
     @property
     def name(self) -> str:
         return name_of(self.function)
+
+    @property
+    def checks(self) -> bool:
+        return self.varies
 
     @property
     def reads(self) -> list[Value]:
@@ -100,12 +108,12 @@ class Call(Step):
                 result = self.function(*args, **kwargs)
         results = [result] if self.whole or isinstance(result, Tensor | int) else leaves(result)
         if len(results) != len(self.outs):
-            raise Stale(f"{self.place}the number of results of `{self.name}` varies")
+            raise Stale(f"{self.place}the number of results of `{self.name}` varies", self.functions)
         for out, value in zip(self.outs, results, strict=True):
             values[out] = value
             if out.rows is not None and not out.paddable:
                 if value.ndim != len(out.shape):
-                    raise Stale(f"{self.place}the number of axes after `{self.name}` varies")
+                    raise Stale(f"{self.place}the number of axes after `{self.name}` varies", self.functions)
                 values[out.rows.count] = value.shape[0]
 
 
@@ -113,6 +121,12 @@ class Call(Step):
 class Check(Step):
     value: Value
     expected: Any
+    # The user's plain functions that it ran in.
+    functions: Set[Callable[..., Any]]
+
+    @property
+    def checks(self) -> bool:
+        return True
 
     @property
     def writes(self) -> list[Value]:
@@ -120,7 +134,8 @@ class Check(Step):
 
     def run(self, values: Values) -> None:
         if values[self.value] != self.expected:
-            raise Stale(f"{self.place}it takes a size or a value that varies for a constant: keep that in tensors")
+            reason = "it takes a size or a value that varies for a constant: keep that in tensors"
+            raise Stale(self.place + reason, self.functions)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from spconv_gs.backends.base import Activation
 from spconv_gs.custom_ops.cache import decode
 from spconv_gs.inference import steps
 from spconv_gs.inference.affine import Affine, batch_norm
-from spconv_gs.inference.calls import Call, Check
+from spconv_gs.inference.calls import Call
 from spconv_gs.inference.steps import Step
 from spconv_gs.inference.values import Value, leaves
 
@@ -26,7 +26,7 @@ def needed(all_steps: list[Step], results: Iterable[Value], draws: bool) -> list
     wanted, kept = set(results), []
     for step in reversed(all_steps):
         has_effect = isinstance(step, Call) and (step.mutates or (draws and any(out.is_tensor for out in step.outs)))
-        if has_effect or isinstance(step, Check) or updates_statistics(step) or not wanted.isdisjoint(step.writes):
+        if has_effect or step.checks or updates_statistics(step) or not wanted.isdisjoint(step.writes):
             wanted.update(step.reads)
             kept.append(step)
     return kept[::-1]

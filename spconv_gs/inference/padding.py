@@ -140,7 +140,7 @@ def _by_rows(call: Call, name: str, tensors: list[Value], assume: Assumptions) -
     lead, elementwise = with_rows[0], _is_elementwise(call, name)
     count, axes = lead.shape[0], len(lead.shape)
     if name in _RESHAPING:
-        first_size = leaves(call.args[1:] or call.kwargs)[0]
+        first_size, *_ = *leaves(call.args[1:] or call.kwargs), None
         if first_size != -1 and first_size is not rows_of(lead).count:
             return _MIXES
         numbers = numbers[first_size != -1 :]

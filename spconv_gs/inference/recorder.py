@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from spconv_gs import _torch, compiling
 from spconv_gs.inference import padding
 from spconv_gs.inference.calls import Call, Check, name_of
+from spconv_gs.inference.eager_functions import Function, running_functions
 from spconv_gs.inference.sizes import Integer, Number, Real, is_number
 from spconv_gs.inference.steps import Step
 from spconv_gs.inference.values import CONSTANTS, Rows, Untraceable, Value, Values, leaves, mapped, values_in
@@ -47,6 +48,8 @@ class Recorder(TorchFunctionMode):
         self.weights: Values = {}
         self.refusal: Untraceable | None = None
         self.asked_for_flags = False
+        # The plain functions in which weights were read. Those may hold layers, and so must be recorded.
+        self.reading_weights: set[Function] = set()
         self._is_models = is_models
         # Weak, so that recording takes no more memory than a call. The last two go by a tensor's memory.
         self._values, self._sharing, self._protected = (WeakIdKeyDictionary() for _ in range(3))
@@ -165,7 +168,7 @@ class Recorder(TorchFunctionMode):
     def _expect(self, value: Value, expected: Any) -> Any:
         if value not in self._computed:
             self._computed[value] = expected
-            self.steps.append(Check(value, expected, place=place_of()))
+            self.steps.append(Check(value, expected, running_functions(), place=place_of()))
         return expected
 
     def _traced(self, leaf: Any) -> Any:
@@ -197,6 +200,9 @@ class Recorder(TorchFunctionMode):
         if name in _SIZES:
             return self._size(name, args[0], *args[1:], **kwargs)
         call = Call([], function, *mapped(self._traced, (args, kwargs)), place=place_of())
+        call.functions = running_functions()
+        if not self.weights.keys().isdisjoint(call.reads):
+            self.reading_weights |= call.functions
         operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         call.note_modes(operands[0].device.type if operands else "cpu", self._grad)
         if name == "add_" and self._is_batch_count(call):
@@ -267,6 +273,8 @@ class Recorder(TorchFunctionMode):
         alone = len(written) == len(sharing) == 1 and result is written[0] is operands[0] and "out" not in call.kwargs
         call.reason = padding.classify(call, self) if alone or not written else "it changes a tensor in place"
         if call.reason is not None:
+            is_foreign = "." in call.name and not call.name.startswith("spconv_gs.")
+            call.varies = type(result) in (tuple, list) or is_foreign or call.name.startswith("squeeze")
             for out in call.outs:
                 out.rows, out.paddable, out.fixed = Rows() if out.shape else None, False, False
         if written and call.reason is None:

@@ -18,11 +18,13 @@ from spconv_gs import _torch, backends, planning
 from spconv_gs.compiling import is_compiling
 from spconv_gs.inference.adapters import CONVOLUTIONS
 from spconv_gs.inference.arguments import Signature
+from spconv_gs.inference.eager_functions import Function
 from spconv_gs.inference.padding import TOO_FEW_ROWS
 from spconv_gs.inference.results import agree, copied, needs_gradients
-from spconv_gs.inference.state import is_library, is_standard
+from spconv_gs.inference.state import is_library
 from spconv_gs.inference.tracing import Changed, Refused, Trace
 from spconv_gs.inference.values import Stale, Values, log
+from spconv_gs.inference.watcher import is_users
 
 MOST_TRACES = 8
 # So many traces in a row may fail to hold for a second call, before the module is left to its own code.
@@ -61,6 +63,7 @@ class Runner:
         self._refused_once: set[str] = set()
         self._errors: dict[str, str] = {}
         self._wasted = 0
+        self._eager_functions: set[Function] = set()
         self._eager: Counter[str] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -126,13 +129,14 @@ class Runner:
         return without_runner(getattr(type(self._module), _torch.REPLICATE)(self._module))
 
     def _traced(self, given: Any, settings: Hashable, autocast: Any, frozen: bool) -> Any:
-        traces, missed = self._traces.setdefault(settings, []), None
+        traces, missed, at_fault = self._traces.setdefault(settings, []), None, set[Function]()
         for trace in traces[::-1]:
             if (values := trace.signature.bind(given, trace.weights)) is not None:
                 try:
                     _run(trace, values, autocast)
                 except Stale as stale:
                     missed = str(stale)
+                    at_fault |= stale.functions - trace.reading_weights - self._eager_functions
                     if isinstance(stale, Changed):
                         traces.remove(trace)
                     continue
@@ -143,11 +147,15 @@ class Runner:
             if signature is None or signature.bind(given) is not None:
                 raise _Eager(reason)
         self._wasted += missed is not None
-        if missed is not None and self._wasted >= _MOST_WASTED:
+        kinds = sum(map(len, self._traces.values())) + sum(map(len, self._refusals.values()))
+        if at_fault and (self._wasted >= _MOST_WASTED or kinds >= MOST_TRACES):
+            self._eager_functions |= at_fault
+            traces.clear()
+        elif missed is not None and self._wasted >= _MOST_WASTED:
             self._refusals.setdefault(settings, []).append((trace.signature, missed))
             traces[:] = [trace for trace in traces if trace.reused]
             raise _Eager(missed)
-        if sum(map(len, self._traces.values())) + sum(map(len, self._refusals.values())) >= MOST_TRACES:
+        elif kinds >= MOST_TRACES:
             raise _Eager(f"it got more than {MOST_TRACES} kinds of arguments: pass what varies as tensors")
         return self._record(given, settings, autocast, frozen)
 
@@ -156,7 +164,8 @@ class Runner:
             raise _Eager("a Python profiler is running, and recording needs its hook", wholly=True)
         module = with_runners(self._module)
         try:
-            trace = Trace(module, self.own_forward or functools.partial(type(module).forward, module), given)
+            forward = self.own_forward or functools.partial(type(module).forward, module)
+            trace = Trace(module, forward, given, self._eager_functions)
             if trace.trains and trace.checks_late and _torch.saves_through_hooks():
                 raise Refused("it branches on what its layers give, inside a checkpoint", trace.signature)
             values = trace.signature.bind(given, trace.weights)
@@ -275,7 +284,7 @@ def _cause(error: Exception) -> str:
         return line
     place = ""
     for frame, number in traceback.walk_tb(error.__traceback__):
-        if not (is_library(module := frame.f_globals.get("__name__")) or is_standard(module)):
+        if is_users(frame):
             place = f"{frame.f_code.co_filename}:{number}: "
     return f"{place}{_RAISED} {type(error).__name__}: {line}"
 

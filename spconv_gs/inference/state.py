@@ -87,6 +87,9 @@ class State:
         """No other name counts, as a script's loop may have `features` or `data` among the same globals."""
         self.add(self._take(scope, self._unused_globals(scope), names))
 
+    def followed_globals(self, names: set[str]) -> list[tuple[dict[str, Any], str]]:
+        return [(scope, name) for scope, _, left in self._globals.values() for name in (names - left) & scope.keys()]
+
     def follow(self, names: set[str], any_attribute: bool = False) -> None:
         """Code that uses these names is about to run."""
         if any_attribute > self._any_attribute or not names <= self._names:

@@ -39,6 +39,11 @@ class Step:
     place: str = field(default="", kw_only=True)
 
     @property
+    def checks(self) -> bool:
+        """Whether it may find that the trace does not hold for a call."""
+        return False
+
+    @property
     def reads(self) -> list[Value]:
         return values_in([getattr(self, each.name) for each in dataclasses.fields(self) if each.name[:3] != "out"])
 

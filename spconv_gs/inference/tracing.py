@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from spconv_gs import _torch
 from spconv_gs.inference.arguments import Arguments, Signature
-from spconv_gs.inference.calls import Check
+from spconv_gs.inference.eager_functions import Function, as_one_step
 from spconv_gs.inference.executor import Executor
 from spconv_gs.inference.fusion import fused
 from spconv_gs.inference.lowering import lowered, needed, updates_statistics
@@ -41,8 +41,14 @@ class Refused(Exception):
 
 
 class Trace:
-    def __init__(self, module: nn.Module, forward: Callable[..., Any], given: Any) -> None:
-        """Raises `Refused`, or whatever the module's code does. Either way it has changed nothing."""
+    def __init__(
+        self, module: nn.Module, forward: Callable[..., Any], given: Any, eager: Iterable[Function] = ()
+    ) -> None:
+        """Raises `Refused`, or whatever the module's code does. Either way it has changed nothing.
+
+        Each of the `eager` functions becomes one step.
+        """
+        self._eager = list(eager)
         self.trains, used = torch.is_grad_enabled(), set[int]()
         while True:
             count = len(used)
@@ -59,7 +65,9 @@ class Trace:
         """It must be repeated if it adds to `used`."""
         self._state = State(())
         recorder = Recorder(self._state.holds)
-        arguments, watcher, matches = Arguments(recorder, self._state, used), Watcher(self._state, self.trains), None
+        stand_ins = {id(function): as_one_step(function, recorder.__torch_function__) for function in self._eager}
+        watcher = Watcher(self._state, self.trains, stand_ins)
+        arguments, matches = Arguments(recorder, self._state, used), None
         try:
             with (
                 _one_at_a_time,
@@ -98,7 +106,7 @@ class Trace:
         return recorder
 
     def _prepare(self, recorder: Recorder) -> None:
-        self.weights = recorder.weights
+        self.weights, self.reading_weights = recorder.weights, recorder.reading_weights
         steps = needed(lowered(recorder.steps), self.outputs.reads, self._draws)
         self.steps, self._folded = fused(steps, self.outputs.reads, self.trains)
         self.executor = Executor(self.steps, self.outputs.reads, self.weights, self.trains, self._draws)
@@ -110,7 +118,7 @@ class Trace:
         # So that no other tensor can come to lie at one of those addresses.
         self._memory = [tensor.detach() for tensor in self._tensors]
         # A check that fails must leave no trace of the steps before it.
-        last_check = max((at for at, step in enumerate(self.steps) if isinstance(step, Check)), default=0)
+        last_check = max((at for at, step in enumerate(self.steps) if step.checks), default=0)
         moved = [self.weights[value] for step in self.steps[:last_check] for value in updates_statistics(step)]
         # Mixed dtypes would make torch copy them one by one.
         by_dtype = [[each for each in moved if each.dtype is dtype] for dtype in {each.dtype for each in moved}]

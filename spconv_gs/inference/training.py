@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernel_maps.row_map import size_one
-from spconv_gs.inference.calls import Check
 from spconv_gs.inference.graphs import Graph
 from spconv_gs.inference.layout import Layout
 from spconv_gs.inference.padding import rows_of
@@ -62,7 +61,7 @@ def with_maps_ahead(steps: list[Step], results: list[Value], weights: Values) ->
         group: list[Step] = [root, *first, *list(grids.values())[1:], *(step for step in maps if step not in first)]
         graph = Graph(Layout(group, {}, _over(maps, others), learned), [], wanted | {step.out for step in maps}, {})
         at = sum(step in others for step in steps[: steps.index(root)])
-        ahead = MapsAhead(group, graph, any(isinstance(step, Check) for step in others[at:]), place=root.place)
+        ahead = MapsAhead(group, graph, any(step.checks for step in others[at:]), place=root.place)
         steps = [*others[:at], ahead, *others[at:]]
     return steps
 

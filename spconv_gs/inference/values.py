@@ -2,7 +2,7 @@
 
 import enum
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from fractions import Fraction
 from typing import Any
 
@@ -25,6 +25,11 @@ class Untraceable(BaseException):
 
 class Stale(Exception):
     """The trace does not hold for this call: the model's code would have taken another way."""
+
+    def __init__(self, reason: str, functions: Set[Callable[..., Any]] = frozenset()) -> None:
+        """It might hold if one of the `functions` were an eager step."""
+        super().__init__(reason)
+        self.functions = functions
 
 
 class Value:

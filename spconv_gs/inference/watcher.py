@@ -1,10 +1,11 @@
 """Follows the Python code of a model while it is recorded, as a profiler would."""
 
 import builtins
+import contextlib
 import dis
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -33,8 +34,9 @@ _CHANGES_GRADIENTS = (
 class Watcher:
     """Tells `state` what each function may use, and stops at a call whose effect a trace would not repeat."""
 
-    def __init__(self, state: State, with_gradients: bool) -> None:
-        self._state, self._with_gradients = state, with_gradients
+    def __init__(self, state: State, with_gradients: bool, stand_ins: dict[int, Callable[..., Any]]) -> None:
+        """The `stand_ins` take the places of global functions, by their ids."""
+        self._state, self._with_gradients, self._stand_ins = state, with_gradients, stand_ins
         self._known: set[CodeType] = set()
         self._thread = threading.get_ident()
         # While the model is recorded, these hide Python's own in the globals of its code.
@@ -44,7 +46,7 @@ class Watcher:
             "getattr": self._naming(getattr),
             "setattr": self._naming(setattr),
         }
-        self._hidden: list[tuple[dict[str, Any], str]] = []
+        self._undoing = contextlib.ExitStack()
         self.refusal: Untraceable | None = None
 
     def __call__(self, frame: FrameType, event: str, function: Any) -> None:
@@ -76,7 +78,7 @@ class Watcher:
         if str(module).startswith(str(__package__)):
             return
         names = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
-        if is_library(module) or is_standard(module):
+        if not is_users(frame):
             self._state.follow(names)
             return
         instructions = list(dis.get_instructions(code))
@@ -88,7 +90,11 @@ class Watcher:
             self._state.add(map(sys.modules.get, {str(module), *names}))
         for name in (names & self._builtins.keys()) - scope.keys():
             scope[name] = self._builtins[name]
-            self._hidden.append((scope, name))
+            self._undoing.callback(scope.pop, name)
+        for holder, name in self._state.followed_globals(names) if self._stand_ins else ():
+            if stand_in := self._stand_ins.get(id(holder[name])):
+                self._undoing.callback(holder.update, {name: holder[name]})
+                holder[name] = stand_in
 
     def _naming(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def named(holder: Any, name: str, *others: Any) -> Any:
@@ -99,8 +105,7 @@ class Watcher:
         return named
 
     def close(self) -> None:
-        for scope, name in self._hidden:
-            del scope[name]
+        self._undoing.close()
 
 
 def _imported_by(instructions: list[dis.Instruction], scope: dict[str, Any]) -> list[Any]:
@@ -141,14 +146,23 @@ def _check_builtin(function: Any) -> None:
         raise Untraceable(f"it calls {name} of the extension {module}: register that with torch.library")
 
 
-def place_of(frame: FrameType | None = None) -> str:
-    """The innermost line of the user's own code, or else the layer, with a colon."""
-    frame, layer = frame or sys._getframe(1), ""
+def frames_of_model(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    frame: FrameType | None = innermost or sys._getframe(1)
     while frame is not None and not frame.f_globals.get("__name__", "").endswith("inference.tracing"):
-        module = frame.f_globals.get("__name__")
-        if not (is_library(module) or is_standard(module)):
+        yield frame
+        frame = frame.f_back
+
+
+def is_users(frame: FrameType) -> bool:
+    return not (is_library(module := frame.f_globals.get("__name__")) or is_standard(module))
+
+
+def place_of(innermost: FrameType | None = None) -> str:
+    """The innermost line of the user's own code, or else the layer, with a colon."""
+    layer = ""
+    for frame in frames_of_model(innermost):
+        if is_users(frame):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}: "
         if not layer and frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module):
             layer = f"{type(frame.f_locals['self']).__name__}: "
-        frame = frame.f_back
     return layer

@@ -76,7 +76,9 @@ def test_state_is_followed_through(read, key, monkeypatch):
     settings, entries = module_of(SETTINGS, monkeypatch), type("Entries", (dict,), {})()
     _, fast = pair(lambda self, x: self.features(x) * read(self))
     entries.held, type(fast).static = settings, staticmethod(lambda: settings.GAIN)
-    vars(fast).update(settings=settings, read=settings.gain, weak=weakref.ref(settings), entries=entries, scope=vars(settings))
+    vars(fast).update(
+        settings=settings, read=settings.gain, weak=weakref.ref(settings), entries=entries, scope=vars(settings)
+    )
     fast.functions = settings.from_its_module, settings.from_its_function, settings.evaluated
     first = fast(x := scene("native", 30))
     setattr(settings, key, 3.0)

@@ -55,6 +55,7 @@ MIX_ROWS = [
     lambda self, y: y.view(-1, 2),
     lambda self, y: y.view(-1, len(y)),
     lambda self, y: y.T,
+    lambda self, y: y.new_ones(()),
     lambda self, y: y[:SIZE],
     lambda self, y: y[:, 0][..., :SIZE],
     lambda self, y: y[:, [1, 0]],

@@ -177,6 +177,13 @@ def test_an_assignment_to_an_argument_reaches_the_caller():
         assert check(net, fast, x).batch_size == x.batch_size == 3
 
 
+def test_a_number_of_results_counts_though_none_of_them_is_used():
+    net = model(lambda self, x: self.features(x) * len(x.features.split(20)))
+    fast = in_place(net)
+    for rows in (50, 30):
+        check(net, fast, scene("native", rows))
+
+
 def remembers(self, x):
     y = self.features(x).sum(0)
     self.state.previous, previous = y, self.state.previous

@@ -61,6 +61,18 @@ def test_gradients_accumulate_as_the_unfused_models_do(backend, api):
     assert is_traced(fast) and replays(fast) == [2] * (backend in ("triton", "cutlass"))
 
 
+@pytest.mark.parametrize(
+    "tail",
+    [lambda y: torch.stack(y.unbind()), lambda y: torch.cat(y.split(20)), lambda y: y[29:].squeeze()],
+    ids=["unbind", "split", "squeeze"],
+)
+def test_statistics_move_once_where_a_later_result_takes_another_form(tail):
+    net, fast = pair(type("Model", (Small,), {"forward": lambda self, x: tail(self.features(x))})())
+    for rows in (45, 30):
+        assert_trained_alike(net, fast, step_on(scene("native", rows)))
+    assert sg.report(fast).count("convolutions") == 2
+
+
 def test_a_layer_with_a_bias_its_norm_residual_and_activation_are_one_step(triton):
     net, fast = pair(Small())
     net.block.second.bias, fast.block.second.bias = (nn.Parameter(torch.ones(16, device=DEVICE)) for _ in range(2))

@@ -2,17 +2,18 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Container, Hashable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kernel_maps.geometry import MAX_DIMENSIONS
 from spconv_gs.inference.adapters import TYPES, Sizes, adapter_for
 from spconv_gs.inference.recorder import Recorder
 from spconv_gs.inference.state import State
-from spconv_gs.inference.unread import Unread, may_go_unread
+from spconv_gs.inference.unread import Unread, UnreadSizes, may_go_unread
 from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves
 
 # Whether an argument is of the recorded kind. If so, it has entered that argument's parts into the values.
@@ -38,9 +39,14 @@ class Signature(NamedTuple):
 class Arguments:
     """Makes the stand-ins that the model is recorded on, so that the caller's own objects stay as they are."""
 
-    def __init__(self, recorder: Recorder, state: State, used: set[int]) -> None:
-        """`used` has the ids of the objects that an `Unread` may not stand for, and each adds its own."""
-        self._recorder, self._state, self._used = recorder, state, used
+    def __init__(self, recorder: Recorder, state: State, used: set[int], varying: Container[int]) -> None:
+        """`used` has the ids of the objects that an `Unread` may not stand for, and each adds its own.
+
+        Those of the `integers` whose places are `varying` are not taken for constants.
+        """
+        self._recorder, self._state, self._used, self._varying = recorder, state, used, varying
+        # Each that was taken, or each short array of them.
+        self.integers: list[Hashable] = []
         # Each `Unread`, with the id of its object.
         self.unread: list[tuple[Unread, int]] = []
         # The stand-ins that the model may write to, each with a test of whether it has not.
@@ -62,17 +68,19 @@ class Arguments:
         """What is taken `in_bulk`, among all entries of a dict, may never be used."""
         kind = type(given)
         if in_bulk and id(given) not in self._used and may_go_unread(given):
-            self.unread.append((unread := Unread(given, self._used), id(given)))
-            value = self.originals[id(unread)] = Value()
-            return unread, functools.partial(_match_object, kind, value, lambda *_: True)
+            return self._unread(Unread(given, self._used), given, lambda *_: True)
+        if kind is int or _may_be_a_shape(given):
+            self.integers.append(given if kind is int else given.tobytes())
+            if len(self.integers) - 1 in self._varying and (kind is int or id(given) not in self._used):
+                return self._take_varying(given)
         if isinstance(given, type):
             self._state.add([given])
             return given, lambda other, _: other is given
         if isinstance(given, (*CONSTANTS, torch.Size)):
             return given, lambda other, _: other is given or (type(other) is kind and bool(other == given))
         if kind is Sizes:
-            numbers: list[Any] = [self._recorder.number(Value(), size) for size in given]
-            return Sizes(numbers), functools.partial(_match_sizes, [number.value for number in numbers])
+            numbers, matches = self._take_sizes(given)
+            return Sizes(numbers), matches
         if kind is tuple or (isinstance(given, tuple) and hasattr(kind, "_make") and kind not in TYPES):
             make = getattr(kind, "_make", tuple)
             stand_in, matches = self._take_parts(given, tuple, lambda *parts: make(parts), in_bulk)
@@ -83,6 +91,26 @@ class Arguments:
             self.distinct.append(value)
             self._taken[id(given)] = given, stand_in, functools.partial(_match_object, kind, value, matches)
         return self._taken[id(given)][1:]
+
+    def _take_sizes(self, given: Any) -> tuple[list[Any], Matcher]:
+        numbers = [self._recorder.number(Value(), size) for size in given]
+        return numbers, functools.partial(_match_sizes, [number.value for number in numbers])
+
+    def _take_varying(self, given: Any) -> tuple[Any, Matcher]:
+        if type(given) is int:
+            (number,), matches = self._take_sizes([given])
+            return number, lambda other, values: type(other) is int and matches([other], values)
+        numbers, matches = self._take_sizes(given.tolist())
+        return self._unread(
+            UnreadSizes(given, self._used, numbers),
+            given,
+            lambda other, values: _may_be_a_shape(other) and matches(other.tolist(), values),
+        )
+
+    def _unread(self, stand_in: Unread, given: Any, matches: Matcher) -> tuple[Any, Matcher]:
+        self.unread.append((stand_in, id(given)))
+        value = self.originals[id(stand_in)] = Value()
+        return stand_in, functools.partial(_match_object, type(given), value, matches)
 
     def _take_object(self, given: Any, in_bulk: bool) -> tuple[Any, Value, Matcher]:
         kind = type(given)
@@ -228,6 +256,10 @@ def _match_tensor(kind: tuple[Any, ...], count: Value | None, other: Tensor, val
 
 def has_attributes(tensor: Tensor) -> bool:
     return bool(names := vars(tensor)) and not all(name.startswith("spconv_gs") for name in names)
+
+
+def _may_be_a_shape(given: Any) -> bool:
+    return type(given) is np.ndarray and given.dtype.kind == "i" and given.ndim == 1 and len(given) <= MAX_DIMENSIONS
 
 
 def _kind_of(tensor: Tensor) -> tuple[Any, ...]:

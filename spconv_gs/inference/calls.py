@@ -134,7 +134,7 @@ class Check(Step):
 
     def run(self, values: Values) -> None:
         if values[self.value] != self.expected:
-            reason = "it takes a size or a value that varies for a constant: keep that in tensors"
+            reason = "it takes a size or a value that varies for a constant: keep it a tensor, or use item() for int()"
             raise Stale(self.place + reason, self.functions)
 
 

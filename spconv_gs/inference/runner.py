@@ -22,7 +22,7 @@ from spconv_gs.inference.eager_functions import Function
 from spconv_gs.inference.padding import TOO_FEW_ROWS
 from spconv_gs.inference.results import agree, copied, needs_gradients
 from spconv_gs.inference.state import is_library
-from spconv_gs.inference.tracing import Changed, Refused, Trace
+from spconv_gs.inference.tracing import Allowances, Changed, Refused, Trace
 from spconv_gs.inference.values import Stale, Values, log
 from spconv_gs.inference.watcher import is_users
 
@@ -63,7 +63,7 @@ class Runner:
         self._refused_once: set[str] = set()
         self._errors: dict[str, str] = {}
         self._wasted = 0
-        self._eager_functions: set[Function] = set()
+        self._allowed = Allowances()
         self._eager: Counter[str] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -136,7 +136,7 @@ class Runner:
                     _run(trace, values, autocast)
                 except Stale as stale:
                     missed = str(stale)
-                    at_fault |= stale.functions - trace.reading_weights - self._eager_functions
+                    at_fault |= stale.functions - trace.reading_weights
                     if isinstance(stale, Changed):
                         traces.remove(trace)
                     continue
@@ -148,8 +148,7 @@ class Runner:
                 raise _Eager(reason)
         self._wasted += missed is not None
         kinds = sum(map(len, self._traces.values())) + sum(map(len, self._refusals.values()))
-        if at_fault and (self._wasted >= _MOST_WASTED or kinds >= MOST_TRACES):
-            self._eager_functions |= at_fault
+        if (self._wasted >= _MOST_WASTED or kinds >= MOST_TRACES) and self._allows_more(at_fault, traces):
             traces.clear()
         elif missed is not None and self._wasted >= _MOST_WASTED:
             self._refusals.setdefault(settings, []).append((trace.signature, missed))
@@ -159,13 +158,21 @@ class Runner:
             raise _Eager(f"it got more than {MOST_TRACES} kinds of arguments: pass what varies as tensors")
         return self._record(given, settings, autocast, frozen)
 
+    def _allows_more(self, functions: set[Function], traces: list[Trace]) -> bool:
+        """A last resort, as a constant may let more into a graph."""
+        integers = zip(*(trace.integers for trace in traces), strict=False)
+        differing = {place for place, seen in enumerate(integers) if len(set(seen)) > 1}
+        before = self._allowed
+        self._allowed = Allowances(before.functions | functions, before.integers | differing)
+        return self._allowed != before
+
     def _record(self, given: Any, settings: Hashable, autocast: Any, frozen: bool) -> Any:
         if sys.getprofile() is not None:
             raise _Eager("a Python profiler is running, and recording needs its hook", wholly=True)
         module = with_runners(self._module)
         try:
             forward = self.own_forward or functools.partial(type(module).forward, module)
-            trace = Trace(module, forward, given, self._eager_functions)
+            trace = Trace(module, forward, given, self._allowed)
             if trace.trains and trace.checks_late and _torch.saves_through_hooks():
                 raise Refused("it branches on what its layers give, inside a checkpoint", trace.signature)
             values = trace.signature.bind(given, trace.weights)

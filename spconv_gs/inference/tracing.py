@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Set
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,15 +40,21 @@ class Refused(Exception):
         self.signature = signature
 
 
+class Allowances(NamedTuple):
+    """What earlier traces of a module have shown to vary."""
+
+    # Each becomes one eager step.
+    functions: Set[Function] = frozenset()
+    # Places among the arguments' integers.
+    integers: Set[int] = frozenset()
+
+
 class Trace:
     def __init__(
-        self, module: nn.Module, forward: Callable[..., Any], given: Any, eager: Iterable[Function] = ()
+        self, module: nn.Module, forward: Callable[..., Any], given: Any, allowed: Allowances | None = None
     ) -> None:
-        """Raises `Refused`, or whatever the module's code does. Either way it has changed nothing.
-
-        Each of the `eager` functions becomes one step.
-        """
-        self._eager = list(eager)
+        """Raises `Refused`, or whatever the module's code does. Either way it has changed nothing."""
+        self._allowed = allowed or Allowances()
         self.trains, used = torch.is_grad_enabled(), set[int]()
         while True:
             count = len(used)
@@ -65,9 +71,9 @@ class Trace:
         """It must be repeated if it adds to `used`."""
         self._state = State(())
         recorder = Recorder(self._state.holds)
-        stand_ins = {id(function): as_one_step(function, recorder.__torch_function__) for function in self._eager}
+        stand_ins = {id(each): as_one_step(each, recorder.__torch_function__) for each in self._allowed.functions}
         watcher = Watcher(self._state, self.trains, stand_ins)
-        arguments, matches = Arguments(recorder, self._state, used), None
+        arguments, matches = Arguments(recorder, self._state, used, self._allowed.integers), None
         try:
             with (
                 _one_at_a_time,
@@ -103,6 +109,7 @@ class Trace:
             raise
         self._state.finish()
         self.signature, self._draws = Signature(matches, arguments.distinct), bool(draws)
+        self.integers = arguments.integers
         return recorder
 
     def _prepare(self, recorder: Recorder) -> None:

@@ -26,6 +26,17 @@ class Unread:
         return type(object.__getattribute__(self, "held")[0]) if name == "__class__" else _use(self)
 
 
+class UnreadSizes(Unread):
+    """For an array of integers, which may be listed, as a sparse tensor does with its shape."""
+
+    def __init__(self, given: Any, used: set[int], numbers: list[Any]) -> None:
+        super().__init__(given, used)
+        object.__setattr__(self, "tolist", numbers.copy)
+
+    def __getattribute__(self, name: str) -> Any:
+        return (object if name == "tolist" else Unread).__getattribute__(self, name)
+
+
 def _use(unread: Unread, *_: Any) -> NoReturn:
     given, used = object.__getattribute__(unread, "held")
     used.add(id(given))

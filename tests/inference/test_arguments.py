@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import spconv_gs as sg
+from helpers import DEVICE, cloud
 from networks import scene, settled
-from optimizing import Small, assert_same, check, is_traced
+from optimizing import Small, assert_same, check, is_traced, native
+from spconv_gs.inference.runner import MOST_TRACES
 
 
 class Dotted(dict):
@@ -94,6 +96,42 @@ def test_any_use_of_an_entry_counts(use):
     net, fast = optimized(lambda self, batch: self.features(batch.x) * use(batch.name))
     for name in ("1", "11", "1"):
         assert_same(fast(batch := types.SimpleNamespace(x=scene("native", 30), name=name)), net(batch))
+    assert is_traced(fast) and traces(fast) == 2
+
+
+def on_a_grid(self, features, coords, shape):
+    y = self.down(sg.SparseTensor(features, coords, shape))
+    return self.features(y), y.shape, shape
+
+
+def over_shapes(forward, kind, count):
+    net, fast = optimized(forward)
+    net.down = fast.down = sg.nn.Conv2d(4, 4, 2, stride=2).to(DEVICE)
+    x = native(cloud(40, (8, 8)))
+    for size in range(8, 8 + count):
+        shape = kind([size, 20 - size % 2 * 11])
+        with torch.no_grad():
+            got, want = (each(x.features, x.coords, shape) for each in (fast, net))
+        assert_same(got[:2], want[:2])
+        assert np.array_equal(got[2], shape) and type(got[2]) is type(shape)
+    return fast
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_integers_that_keep_changing_come_to_share_a_trace(kind):
+    fast = over_shapes(on_a_grid, kind, MOST_TRACES + 4)
+    assert is_traced(fast) and traces(fast) == 1
+
+
+def test_an_array_that_is_computed_with_stays_a_constant():
+    fast = over_shapes(lambda self, *given: (*on_a_grid(self, *given[:2], given[2] + 1)[:2], given[2]), np.array, 18)
+    assert f"more than {MOST_TRACES} kinds of arguments" in sg.report(fast)
+
+
+def test_a_branch_on_such_an_integer_is_followed():
+    net, fast = optimized(lambda self, x, step: self.features(x) * (step if step % 2 else -1))
+    for step in range(MOST_TRACES + 6):
+        check(net, fast, scene("native", 30), step)
     assert is_traced(fast) and traces(fast) == 2
 
 

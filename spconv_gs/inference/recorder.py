@@ -199,6 +199,8 @@ class Recorder(TorchFunctionMode):
             raise Untraceable(f"it uses a tensor's `{name}`, which a trace cannot follow: move that out of it")
         if name in _SIZES:
             return self._size(name, args[0], *args[1:], **kwargs)
+        if name == "tolist" and args[0].ndim > 1:  # The number of results does not tell how they are nested.
+            self.fix(self.value_of(args[0]))
         call = Call([], function, *mapped(self._traced, (args, kwargs)), place=place_of())
         call.functions = running_functions()
         if not self.weights.keys().isdisjoint(call.reads):
@@ -262,7 +264,7 @@ class Recorder(TorchFunctionMode):
         if len(results) > _MOST_NUMBERS:
             raise Untraceable(f"it reads {len(results)} values of a tensor into Python: compute with the tensor")
         if isinstance(result, Tensor) and not written and operands:
-            if result is operands[0] and (call.name != "contiguous" or self.value_of(result).paddable):
+            if result is operands[0] and len(reads) == 1 and (call.name != "contiguous" or reads[0].paddable):
                 return result
             # With gradients, a view must be taken in every call.
             if not self._grad and all(each in self.weights for each in reads) and _memory_of(result) in self._protected:
@@ -283,11 +285,13 @@ class Recorder(TorchFunctionMode):
         elif written:
             call.mutates = sharing
         self.steps.append(call)
-        outs = iter(call.outs)
-        return mapped(lambda leaf: self._result(leaf, next(outs)), result)
+        outs, replaces = iter(call.outs), bool(written) or call.name == "contiguous"
+        return mapped(lambda leaf: self._result(leaf, next(outs), replaces), result)
 
-    def _result(self, leaf: Any, value: Value) -> Any:
+    def _result(self, leaf: Any, value: Value, replaces: bool) -> Any:
         if isinstance(leaf, Tensor):
+            # Another call may get a new tensor where this one got its operand back.
+            leaf = leaf if replaces or leaf not in self._values else leaf.view_as(leaf)
             self._values[leaf] = value
             value.sharing = self._sharing.setdefault(_memory_of(leaf), [])
             value.sharing.append(value)

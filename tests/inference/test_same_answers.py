@@ -177,11 +177,22 @@ def test_an_assignment_to_an_argument_reaches_the_caller():
         assert check(net, fast, x).batch_size == x.batch_size == 3
 
 
-def test_a_number_of_results_counts_though_none_of_them_is_used():
-    net = model(lambda self, x: self.features(x) * len(x.features.split(20)))
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda y, odd: len(y.split(25)),
+        lambda y, odd: len(y[: 1 + odd, : 2 - odd].tolist()),
+        lambda y, odd: torch.broadcast_tensors(some := y[: 2 - odd], y[:2])[0].sum() + some.sum(),
+        lambda y, odd: y.sum_to_size(len(y) * (1 - odd) + odd, y.shape[1]).square().sum(),
+    ],
+    ids=["unused results", "nested lists", "an operand among the results", "an operand as the result"],
+)
+def test_the_form_of_a_result_may_change(factor):
+    net = model(lambda self, x: self.features(x) * factor(x.features, len(x.features) % 2))
     fast = in_place(net)
-    for rows in (50, 30):
+    for rows in (50, 51):
         check(net, fast, scene("native", rows))
+    assert is_traced(fast)
 
 
 def remembers(self, x):

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -55,6 +56,8 @@ class Recorder(TorchFunctionMode):
         self._values, self._sharing, self._protected = (WeakIdKeyDictionary() for _ in range(3))
         self._computed: dict[Any, Any] = {}
         self._actuals: Values = {}
+        # What steps read and NumPy can write to, each with its contents at that time.
+        self._arrays: list[tuple[Any, bytes]] = []
         self._counter: Value | None = None
         self._grad = torch.is_grad_enabled()
 
@@ -101,6 +104,8 @@ class Recorder(TorchFunctionMode):
             return self._record(function, args, kwargs or {})
 
     def unfinished(self) -> Untraceable | None:
+        if not all(_bytes_of(held) == contents for held, contents in self._arrays):
+            return Untraceable("it changes a NumPy array that torch has read: give torch a copy")
         return None if self._counter is None else Untraceable(_COUNTS)
 
     def argument(self, given: Tensor) -> tuple[Tensor, Value]:
@@ -123,6 +128,7 @@ class Recorder(TorchFunctionMode):
                 self._protected[memory], value = "one of its own tensors", self._weight(tensor)
                 # Made where torch shows nothing, as by `from_numpy`. Each call gets a copy.
                 if not is_models:
+                    self._arrays.append((tensor, _bytes_of(tensor)))
                     self.steps.append(Call([self._enter(tensor)], Tensor.clone, (value,), {}))
         return self._values[tensor]
 
@@ -172,6 +178,10 @@ class Recorder(TorchFunctionMode):
         return expected
 
     def _traced(self, leaf: Any) -> Any:
+        if type(leaf) is torch.Generator:
+            raise Untraceable("it draws from a generator of its own, which a trace would not repeat: draw outside it")
+        if type(leaf) is np.ndarray:
+            self._arrays.append((leaf, _bytes_of(leaf)))
         return leaf.value if is_number(leaf) else self.value_of(leaf) if isinstance(leaf, Tensor) else leaf
 
     def _enter(self, tensor: Tensor) -> Value:
@@ -285,13 +295,13 @@ class Recorder(TorchFunctionMode):
         elif written:
             call.mutates = sharing
         self.steps.append(call)
-        outs, replaces = iter(call.outs), bool(written) or call.name == "contiguous"
-        return mapped(lambda leaf: self._result(leaf, next(outs), replaces), result)
+        outs = iter(call.outs)
+        return mapped(lambda leaf: self._result(leaf, next(outs), bool(written)), result)
 
-    def _result(self, leaf: Any, value: Value, replaces: bool) -> Any:
+    def _result(self, leaf: Any, value: Value, in_place: bool) -> Any:
         if isinstance(leaf, Tensor):
             # Another call may get a new tensor where this one got its operand back.
-            leaf = leaf if replaces or leaf not in self._values else leaf.view_as(leaf)
+            leaf = leaf if in_place or leaf not in self._values else leaf.view_as(leaf)
             self._values[leaf] = value
             value.sharing = self._sharing.setdefault(_memory_of(leaf), [])
             value.sharing.append(value)
@@ -315,6 +325,15 @@ def _targets(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     elif name == "instance_norm" and kwargs.get("use_input_stats"):
         targets = kwargs.get("running_mean")
     return [leaf for leaf in leaves(targets) if isinstance(leaf, Tensor)]
+
+
+def _bytes_of(held: Any) -> bytes:
+    """Empty for a tensor whose memory no array can share."""
+    if not isinstance(held, Tensor):
+        return held.tobytes()
+    if not (held.is_cpu and held.layout is torch.strided):
+        return b""
+    return held.detach().flatten().clone().view(torch.uint8).numpy().tobytes()
 
 
 def _width(tensor: Tensor) -> tuple[int, ...]:

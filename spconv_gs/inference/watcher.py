@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spconv_gs import _torch
 from spconv_gs.inference.state import State, is_library, is_standard
 from spconv_gs.inference.values import Untraceable
 
@@ -53,6 +54,8 @@ class Watcher:
         try:
             if event == "call" and frame.f_code not in self._known:
                 self._enter(frame)
+            elif event == "c_call" and function.__name__ in _torch.SETTERS:
+                raise Untraceable("it changes a setting of torch, or seeds a generator: do that outside it")
             elif event == "c_call" and not is_library(frame.f_globals.get("__name__")):
                 _check_builtin(function)
         except Untraceable as refusal:

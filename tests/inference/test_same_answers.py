@@ -184,8 +184,9 @@ def test_an_assignment_to_an_argument_reaches_the_caller():
         lambda y, odd: len(y[: 1 + odd, : 2 - odd].tolist()),
         lambda y, odd: torch.broadcast_tensors(some := y[: 2 - odd], y[:2])[0].sum() + some.sum(),
         lambda y, odd: y.sum_to_size(len(y) * (1 - odd) + odd, y.shape[1]).square().sum(),
+        lambda y, odd: (part := y.clone()[: 1 + odd, :2]).contiguous().add_(1).sum() + part.sum(),
     ],
-    ids=["unused results", "nested lists", "an operand among the results", "an operand as the result"],
+    ids=["unused results", "nested lists", "an operand among the results", "an operand as the result", "contiguous"],
 )
 def test_the_form_of_a_result_may_change(factor):
     net = model(lambda self, x: self.features(x) * factor(x.features, len(x.features) % 2))

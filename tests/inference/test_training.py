@@ -7,6 +7,7 @@ import pickle
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -71,6 +72,39 @@ def test_statistics_move_once_where_a_later_result_takes_another_form(tail):
     for rows in (45, 30):
         assert_trained_alike(net, fast, step_on(scene("native", rows)))
     assert sg.report(fast).count("convolutions") == 2
+
+
+def refills(convert):
+    def gain():
+        first = convert(array := np.ones(1, np.float32)).sum()
+        array[0] = 5
+        return first + 1
+
+    return gain
+
+
+def in_double():
+    torch.set_default_dtype(torch.float64)
+    try:
+        return ((torch.ones(()) + 1e-10 - 1) * 1e10).float()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("gain", "cause"),
+    [
+        (refills(torch.from_numpy), "changes a NumPy array"),
+        (refills(torch.tensor), "changes a NumPy array"),
+        (lambda: torch.rand((), generator=torch.Generator()), "a generator of its own"),
+        (lambda: torch.default_generator.manual_seed(3) and torch.rand(()), "seeds a generator"),
+        (in_double, "a setting of torch"),
+    ],
+)
+def test_what_no_first_result_would_show_is_refused(gain, cause):
+    net, fast = pair(type("Model", (Small,), {"forward": lambda self, x: self.features(x) * gain()})())
+    assert_trained_alike(net, fast, step_on(scene("native", 30)))
+    assert cause in sg.report(fast)
 
 
 def test_a_layer_with_a_bias_its_norm_residual_and_activation_are_one_step(triton):

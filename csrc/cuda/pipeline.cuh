@@ -34,10 +34,12 @@ constexpr int stages_beside(int other_bytes, int stage_bytes) {
   return fitting < kMostStages ? fitting : kMostStages;
 }
 
+// Through a shuffle, or ptxas would work the address out again in every step, from a slow special register.
 template <class Shared>
 __device__ inline Shared& aligned_shared() {
   extern __shared__ char dynamic_shared[];
-  return *reinterpret_cast<Shared*>(dynamic_shared + (-shared_address(dynamic_shared) % kSharedAlignment));
+  const uint32_t start = (shared_address(dynamic_shared) + kSharedAlignment - 1) & -kSharedAlignment;
+  return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, start, 0)));
 }
 
 template <int kSize>
@@ -154,9 +156,12 @@ class RowGather {
     const Element* piece = first_channel + kPieceDepth * (lane_index() % kLanes);
 #pragma unroll
     for (int copy = 0; copy < kCopies; ++copy)
-      asm volatile("mad.wide.s32 %0, %1, %2, %3;"
-                   : "=l"(sources_[copy])
-                   : "r"(rows_[copy]), "r"(row_bytes), "l"(piece));
+      // Of this ptxas makes one instruction, and of mad.wide three.
+      asm volatile(
+          "{ .reg .b32 low, high; mov.b64 {low, high}, %3; mad.lo.cc.s32 low, %1, %2, low;"
+          "  madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+          : "=l"(sources_[copy])
+          : "r"(rows_[copy]), "r"(row_bytes), "l"(piece));
   }
 
   // From `skipped` channels beyond the aim. Only so many rows and channels exist. The rest, and row -1, become zeros.

@@ -92,12 +92,12 @@ REPLICATE, IS_REPLICA = "_replicate_for_data_parallel", "_is_replica"
 
 _CHECKS_TAKE_NO_MESSAGE = torch.__version__ < "2.11"
 _EXPORT_COUNTS_NO_EDITS = torch.__version__ < "2.6"
-# The child of FullyShardedDataParallel, of checkpoint_wrapper and of torch.compile.
 # The functions in C that change what later operations give.
 SETTERS = set(
     """manual_seed set_state _set_default_dtype _set_default_tensor_type _set_cublas_allow_tf32 _set_cudnn_allow_tf32
     _set_float32_matmul_precision _set_fp32_precision_setter _set_deterministic_algorithms""".split()  # noqa: SIM905
 )
+# The child of FullyShardedDataParallel, of checkpoint_wrapper and of torch.compile.
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 

@@ -129,7 +129,8 @@ class Runner:
         return without_runner(getattr(type(self._module), _torch.REPLICATE)(self._module))
 
     def _traced(self, given: Any, settings: Hashable, autocast: Any, frozen: bool) -> Any:
-        traces, missed, at_fault = self._traces.setdefault(settings, []), None, set[Function]()
+        traces, missed = self._traces.setdefault(settings, []), None
+        at_fault: set[Function] = set()
         for trace in traces[::-1]:
             if (values := trace.signature.bind(given, trace.weights)) is not None:
                 try:

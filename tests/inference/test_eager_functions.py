@@ -1,6 +1,5 @@
 """Plain functions that need a varying value as a constant, in a model that is captured all the same."""
 
-import copy
 import sys
 
 import pytest
@@ -8,8 +7,8 @@ import torch
 
 import spconv_gs as sg
 from helpers import DEVICE, assert_close
-from networks import scene, settled
-from optimizing import Small, assert_same, check, is_traced, replays
+from networks import scene
+from optimizing import assert_same, check, is_traced, pair, replays
 
 # The fourth call records what the later ones use.
 SIZES = (50, 40, 45, 42, 41, 44)
@@ -47,11 +46,6 @@ def appended(features, seen):
 
 def through_layers(features, coords):
     return THIS.layers.features(sg.SparseTensor(features, coords)) * int(features.shape[0])
-
-
-def pair(change):
-    net = settled(type("Model", (Small,), {"forward": lambda self, x: change(self, x)})())
-    return net, sg.optimize(copy.deepcopy(net), inplace=True)
 
 
 def before(function):

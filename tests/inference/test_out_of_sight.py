@@ -16,15 +16,9 @@ from torch.utils import dlpack
 import spconv_gs as sg
 from helpers import DEVICE
 from networks import NativeUNet, scene, settled
-from optimizing import Small, assert_same, check, is_traced
+from optimizing import Small, assert_same, check, is_traced, pair
 from spconv_gs import _torch
 from spconv_gs.inference.tracing import Refused, Trace
-
-
-def pair(forward, **attributes):
-    net = settled(type("Model", (Small,), {"forward": forward})())
-    vars(net).update(attributes)
-    return net, sg.optimize(copy.deepcopy(net), inplace=True)
 
 
 def module_of(source, monkeypatch, name="settings"):

@@ -10,7 +10,7 @@ from torch import nn
 import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
 from helpers import DEVICE, assert_close
-from networks import NativeBlock
+from networks import NativeBlock, settled
 
 TOLERANCE = 2e-5
 
@@ -92,3 +92,9 @@ class Small(nn.Module):
 
     def forward(self, x):
         return self.features(x)
+
+
+def pair(forward, **attributes):
+    net = settled(type("Model", (Small,), {"forward": forward})())
+    vars(net).update(attributes)
+    return net, sg.optimize(copy.deepcopy(net), inplace=True)

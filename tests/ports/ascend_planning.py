@@ -13,6 +13,9 @@ import ascendnpuir
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
+from triton.compiler.errors import MLIRCompilationError
+
+from spconv_gs.backends.jit.looped import retrying_crashes
 
 TOOLS = Path(ascendnpuir.__file__).with_name("bin")
 # The options that Triton-Ascend sets for each generation.
@@ -48,17 +51,17 @@ def lowered(source, chip):
     with _PARSER:
         module = source.make_ir(options, backend.get_codegen_implementation(), backend.get_module_map(), context)
     metadata = dict(vars(options), target=backend.target)
-    return stages["ttadapter"](stages["ttir"](module, metadata), metadata), options
-
-
-def plan(source, chip, tries=2):
     try:
-        linalg, options = lowered(source, chip)
+        return stages["ttadapter"](stages["ttir"](module, metadata), metadata), options
     except subprocess.CalledProcessError as error:
-        # About once in ten thousand runs, Triton-Ascend's adapter aborts on a kernel that it otherwise takes.
-        if error.returncode < 0 and tries > 1:
-            return plan(source, chip, tries - 1)
-        raise Unplanned(f"{source.name} {source.constants}: {error.stderr.decode()[:1000]}") from None
+        raise MLIRCompilationError("ttadapter", error.stderr.decode()[:1000]) from error
+
+
+def plan(source, chip):
+    try:
+        linalg, options = retrying_crashes(lambda: lowered(source, chip))
+    except MLIRCompilationError as error:
+        raise Unplanned(f"{source.name} {source.constants}: {error}") from None
     flags = {
         "target": chip,
         "enable-auto-multi-buffer": options.multibuffer,

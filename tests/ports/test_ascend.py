@@ -1,5 +1,6 @@
 """The kernels as Triton-Ascend lowers them, run on the CPU through the public layers, on tensors of type `npu`."""
 
+import contextlib
 import copy
 import sys
 from unittest import mock
@@ -11,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 import workloads
+from triton.compiler.errors import MLIRCompilationError
 
 import hardware_report
 import spconv_gs as sg
@@ -20,6 +22,7 @@ from spconv_gs import backends
 from spconv_gs.backends.ascend import backend as ascend
 from spconv_gs.backends.jit.formulations import readable
 from spconv_gs.backends.jit.launch import Launcher, kernel
+from spconv_gs.backends.jit.looped import MOST_RETRIES
 from spconv_gs.backends.selfcheck import probes, verdicts
 
 
@@ -128,6 +131,27 @@ def test_the_guards_catch_a_masked_gather(monkeypatch):
     assert pointers[2].sum(1).tolist() == [8, 0]
     with pytest.raises(emulated_cann.OutOfBounds, match=r"_take touched a guard page, -\d+ bytes from source"):
         Launcher(_take, CLAMPED=False)(1, pointers)
+
+
+@pytest.mark.parametrize(
+    ("failure", "failures", "runs"),
+    [("kill -KILL $$", MOST_RETRIES, MOST_RETRIES + 1), ("kill -KILL $$", 99, MOST_RETRIES + 1), ("exit 1", 99, 1)],
+)
+def test_only_a_crash_of_the_compiler_is_retried(monkeypatch, tmp_path, failure, failures, runs):
+    stages, adapter, log = emulated_cann.compiler.add_stages.__globals__, tmp_path / "adapter", tmp_path / "log"
+    real = stages["_get_triton_adapter_opt_path"]()
+    adapter.write_text(f'#!/bin/sh\necho >> {log}\n[ $(wc -l < {log}) -gt {failures} ] || {failure}\n{real} "$@"')
+    adapter.chmod(0o755)
+    monkeypatch.setitem(stages, "_get_triton_adapter_opt_path", lambda: adapter)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    source, rows, out = (
+        torch.randn(2, 8).to(DEVICE),
+        torch.tensor([1, 0]).int().to(DEVICE),
+        torch.zeros(2, 8).to(DEVICE),
+    )
+    with pytest.raises(MLIRCompilationError) if failures >= runs else contextlib.nullcontext():
+        Launcher(kernel(_take.fn), CLAMPED=True)(1, (source, rows, out))
+    assert log.read_text() == "\n" * runs and torch.equal(out, source[rows]) == (failures < runs)
 
 
 def test_more_programs_than_a_launch_holds():

@@ -6,14 +6,18 @@ A launch there holds at most 65,535 programs, and each one costs scheduling time
 import functools
 import inspect
 import linecache
-from typing import Any
+import subprocess
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import triton
 
 from spconv_gs.backends.vendors import target_of
 
+_Result = TypeVar("_Result")
 _VECTOR_CORES_PER_CUBE = 2
+MOST_RETRIES = 4
 _ENTRY = """def {name}({parameters}, programs: tl.int32):
     for program in range(tl.program_id(0), programs, tl.num_programs(0)):
         body(program, {names})
@@ -23,8 +27,23 @@ _ENTRY = """def {name}({parameters}, programs: tl.int32):
 def launch(function: Any, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
     device = arguments[0].device
     cores = target_of(device).processors * (1 if "PRECISION" in constants else _VECTOR_CORES_PER_CUBE)
+    start = _looped(function)[(min(programs, cores),)]
     with torch.get_device_module(device).device(device):
-        _looped(function)[(min(programs, cores),)](*arguments, **constants, programs=programs)
+        retrying_crashes(lambda: start(*arguments, **constants, programs=programs))
+
+
+def retrying_crashes(compiling: Callable[[], _Result]) -> _Result:
+    """Triton-Ascend 3.2.0 reads freed memory as it lowers some kernels, and crashes in about one such run of 70.
+
+    Which kernels depends on how many values they compute, and which runs on the compiler's random addresses.
+    """
+    for _ in range(MOST_RETRIES):
+        try:
+            return compiling()
+        except triton.compiler.errors.MLIRCompilationError as error:
+            if not isinstance(error.__context__, subprocess.CalledProcessError) or error.__context__.returncode > 0:
+                raise
+    return compiling()
 
 
 @functools.cache

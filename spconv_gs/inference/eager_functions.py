@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from spconv_gs.inference.values import CONSTANTS, mapped
-from spconv_gs.inference.watcher import frames_of_model, is_users
+from spconv_gs.inference.watcher import frames_of_model, runs_users_code
 
 Function = Callable[..., Any]
 
@@ -18,7 +18,7 @@ def running_functions() -> set[Function]:
     found: set[Function] = set()
     for frame in frames_of_model():
         function = frame.f_globals.get(frame.f_code.co_name)
-        if type(function) is not FunctionType or not is_users(frame):
+        if type(function) is not FunctionType or not runs_users_code(frame):
             continue
         if getattr(inspect.unwrap(function), "__code__", None) is frame.f_code:
             found.add(function)

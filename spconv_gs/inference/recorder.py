@@ -27,7 +27,7 @@ from spconv_gs.inference.watcher import place_of
 # The same for every call that a trace is used for.
 _CONSTANT = set(
     """dtype device layout ndim dim ndimension element_size itemsize get_device requires_grad is_leaf is_inference
-    is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex _version _base hash
+    is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex _base hash
     result_type""".split()  # noqa: SIM905
 )
 _SIZES = {"shape", "size", "len", "numel", "nelement"}
@@ -201,7 +201,9 @@ class Recorder(TorchFunctionMode):
         if name in ("to", "type_as") and len(args) > 1 and isinstance(other := args[1], Tensor):
             return self._record(Tensor.to, (args[0], self.value_of(other).device, other.dtype, *args[2:]), kwargs)
         real_args, real_kwargs = mapped(_actual, (args, kwargs))
-        if name in _CONSTANT or (name == "type" and len(args) + len(kwargs) == 1):
+        if name == "_version" and self.value_of(args[0]) in self.weights:
+            return self.compute(function, args[0])
+        if name in _CONSTANT or name == "_version" or (name == "type" and len(args) + len(kwargs) == 1):
             self._traced(args[0])
             self.asked_for_flags |= name == "requires_grad"
             return function(*real_args, **real_kwargs)

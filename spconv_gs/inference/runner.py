@@ -24,7 +24,7 @@ from spconv_gs.inference.results import agree, copied, needs_gradients
 from spconv_gs.inference.state import is_library
 from spconv_gs.inference.tracing import Allowances, Changed, Refused, Trace
 from spconv_gs.inference.values import Stale, Values, log
-from spconv_gs.inference.watcher import is_users
+from spconv_gs.inference.watcher import runs_users_code
 
 MOST_TRACES = 8
 # So many traces in a row may fail to hold for a second call, before the module is left to its own code.
@@ -92,7 +92,8 @@ class Runner:
         autocast = {
             kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
         }
-        settings = (trains, module.training, *autocast.items(), backends.requested(), planning.fp32_precision())
+        of_torch = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), *autocast.items()
+        settings = trains, module.training, of_torch, backends.requested(), planning.fp32_precision()
         frozen = torch.is_grad_enabled() != trains
         try:
             with self._lock, torch.no_grad() if frozen else contextlib.nullcontext():
@@ -292,7 +293,7 @@ def _cause(error: Exception) -> str:
         return line
     place = ""
     for frame, number in traceback.walk_tb(error.__traceback__):
-        if is_users(frame):
+        if runs_users_code(frame):
             place = f"{frame.f_code.co_filename}:{number}: "
     return f"{place}{_RAISED} {type(error).__name__}: {line}"
 

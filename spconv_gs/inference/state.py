@@ -4,27 +4,39 @@ A trace holds while that state is as it was. Only attributes whose names occur i
 keeps a model's trainer or dataset out unless it uses them.
 """
 
-import contextlib
+import builtins
 import functools
+import gc
 import io
 import operator
 import sys
+import types
 import weakref
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from spconv_gs.inference.snapshot import Snapshot, is_special
 from spconv_gs.inference.values import CONSTANTS, Untraceable
 
 LIBRARIES = ("torch", "numpy", "sympy", "triton", "spconv_gs", "kernel_maps")
+# While any model is recorded, equivalents of these lie in the globals of its code.
+HIDDEN_BUILTINS = ("len", "type", "getattr", "hasattr", "setattr")
 _MOST_ENTRIES = 200_000
 _ADVANCING = (Iterator, torch.Generator, np.random.Generator, np.random.RandomState)
 _SCRIPTED = (torch.jit.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule)
+# They stand for other objects, and always for the same ones.
+_WRAPPERS = (
+    *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial),
+    *(staticmethod, classmethod, property, types.MappingProxyType, MappingView, slice),
+)
+_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_CACHING = type(functools.cache(len))
 
 
 def is_library(module_name: Any) -> bool:
@@ -35,46 +47,30 @@ def is_standard(module_name: Any) -> bool:
     return str(module_name).partition(".")[0] in sys.stdlib_module_names
 
 
-class _Attributes:
-    """Of a class, a cell or an object with slots, as a mapping."""
+def is_users(module_name: Any) -> bool:
+    return not (is_library(module_name) or is_standard(module_name))
 
-    def __init__(self, holder: Any, names: Iterable[str]) -> None:
-        self._holder, self._names = holder, list(names)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+class _Unnamed(NamedTuple):
+    """The names in one place that no code has used yet, and what takes note of them once it does."""
 
-    def __contains__(self, name: str) -> bool:
-        return True
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return vars(self._holder)[name] if isinstance(self._holder, type) else getattr(self._holder, name)
-        except (AttributeError, KeyError, ValueError):
-            return self
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self._holder, name, value)
+    names: set[str]
+    note: Callable[[list[str]], list[Any]]
+    in_module: bool = False
 
 
 class State:
     """Takes note of each part before the code that names it runs. For a copy, of all but the globals."""
 
     def __init__(self, roots: Iterable[Any], for_copy: bool = False) -> None:
+        self.snapshot = Snapshot()
         self._names: set[str] = set()
         self._for_copy = self._any_attribute = for_copy
         self._seen: dict[int, Any] = {}
-        # Each with the names there that no code has used yet.
-        self._namespaces: list[tuple[Any, set[str], bool]] = []
-        self._holders: list[Any] = []
-        self._keys: list[Any] = []
-        self._values: list[Any] = []
-        self._containers: list[Any] = []
-        self._copies: list[Any] = []
-        # Each by its id, with the keys that it had and those that no code has used yet. Imports and other threads
-        # add keys, so only one that the recorded code adds counts.
-        self._globals: dict[int, tuple[dict[str, Any], set[str], set[str]]] = {}
-        self._arrays: list[tuple[Any, Any]] = []
+        self._unnamed: list[_Unnamed] = []
+        # Each by its id, with the names there that no code has used yet, and those that count if they are added.
+        self._globals: dict[int, tuple[dict[str, Any], _Unnamed, set[str]]] = {}
+        self._fields: dict[type, list[str]] = {}
         self.add(roots)
 
     def found(self, kind: type) -> list[Any]:
@@ -85,167 +81,180 @@ class State:
 
     def follow_globals(self, names: set[str], scope: dict[str, Any]) -> None:
         """No other name counts, as a script's loop may have `features` or `data` among the same globals."""
-        self.add(self._take(scope, self._unused_globals(scope), names))
+        for each in (scope, vars(builtins)):
+            _, unnamed, wanted = self._scope(each)
+            wanted |= names
+            self.add(_take(unnamed, names))
 
     def followed_globals(self, names: set[str]) -> list[tuple[dict[str, Any], str]]:
-        return [(scope, name) for scope, _, left in self._globals.values() for name in (names - left) & scope.keys()]
+        scopes = self._globals.values()
+        return [(scope, name) for scope, left, _ in scopes for name in (names - left.names) & scope.keys()]
 
     def follow(self, names: set[str], any_attribute: bool = False) -> None:
         """Code that uses these names is about to run."""
         if any_attribute > self._any_attribute or not names <= self._names:
             self._names |= names
             self._any_attribute |= any_attribute
-            self.add([value for namespace in self._namespaces for value in self._take_named(*namespace)])
-
-    def finish(self) -> None:
-        self._lengths = list(map(len, self._copies))
-        self._namespaces.clear()
-
-    def is_unchanged(self) -> bool:
-        try:
-            if list(map(len, self._containers)) != self._lengths:
-                return False
-            now = list(map(operator.getitem, self._holders, self._keys))
-        except LookupError:
-            return False
-        if not all(map(operator.is_, now, self._values)) and not all(map(_equal, now, self._values)):
-            return False
-        return all(_same_contents(held, copy) for held, copy in self._arrays)
-
-    def what_changed(self) -> str:
-        for holder, key, value in zip(self._holders, self._keys, self._values, strict=True):
-            if isinstance(key, str) and not (key in holder and _equal(holder[key], value)):
-                return repr(key)
-        return "a hook, a container or an array"
+            self._unnamed = [each for each in self._unnamed if each.names]
+            self.add([value for each in self._unnamed for value in self._take_named(each)])
 
     def restore(self) -> str | None:
-        """Undoes what the recorded code changed, and names one such change."""
-        changed = []
-        for held, copy in zip(self._containers, self._copies, strict=True):
-            if isinstance(held, dict):
-                for key in [key for key in held if key not in copy]:
-                    changed.append(repr(key))
-                    del held[key]
-            elif len(held) != len(copy):
-                changed.append(f"a {type(held).__name__}")
-                held.clear()
-                held.extend(copy)
-        for scope, keys, _ in self._globals.values():
-            for key in scope.keys() - keys:
-                if not key.startswith("__") and key in self._names:
-                    changed.append(repr(key))
-                    del scope[key]
-        for holder, key, value in zip(self._holders, self._keys, self._values, strict=True):
-            if (isinstance(holder, dict) and key not in holder) or not _equal(holder[key], value):
-                changed.append(repr(key) if isinstance(key, str) else f"a {type(holder).__name__}")
-                holder[key] = value
-        for held, copy in self._arrays:
-            if not _same_contents(held, copy):
-                changed.append(f"a {type(held).__name__}")
-                if isinstance(held, set):
-                    held.symmetric_difference_update(held ^ copy)
-                else:
-                    held[...] = copy
-        return changed[0] if changed else None
+        return self.snapshot.restore(self._names)
+
+    def finish(self) -> None:
+        wanted = {
+            key: (self._names if self.holds(scope) else names) - set(HIDDEN_BUILTINS)
+            for key, (scope, _, names) in self._globals.items()
+        }
+        self.snapshot.finish(wanted, self._names)
+        self._unnamed.clear()
+        self._globals.clear()
 
     def add(self, roots: Iterable[Any]) -> None:
         pending = list(roots)
         while pending:
             thing = pending.pop()
-            if not isinstance(thing, CONSTANTS) and id(thing) not in self._seen:
+            is_constant = isinstance(thing, CONSTANTS) and not is_users(type(thing).__module__)
+            if not is_constant and id(thing) not in self._seen:
                 self._seen[id(thing)] = thing
                 pending += self._parts(thing)
-            if len(self._keys) > _MOST_ENTRIES and not self._for_copy:
+            if len(self.snapshot) > _MOST_ENTRIES and not self._for_copy:
                 raise Untraceable(f"its code can reach over {_MOST_ENTRIES} Python objects: keep such data out of it")
 
     def _parts(self, thing: Any) -> Iterable[Any]:
         kind = type(thing)
-        if isinstance(thing, Tensor):
-            return ()
         if kind.__name__ == "Runner" and is_library(kind.__module__):
             return [thing.own_forward]
-        if isinstance(thing, tuple | frozenset):
-            return thing
-        if isinstance(thing, np.ndarray | set):
-            self._arrays.append((thing, thing.copy()))
-            return ()
-        if id(thing) in self._globals:
-            return self._enter(thing, is_global=True)
-        if isinstance(thing, dict | list | deque):
-            self._count(thing)
-            entries = self._note(thing, list(thing if isinstance(thing, dict) else range(len(thing))))
-            return entries if is_standard(kind.__module__) else [*entries, *self._attributes(thing)]
-        if isinstance(thing, _SCRIPTED) and not self._for_copy:
-            raise Untraceable("it uses TorchScript, whose operations a trace cannot see: use the plain Python code")
-        if isinstance(thing, _ADVANCING) and not (self._for_copy or isinstance(thing, io.IOBase)):
-            raise Untraceable(f"it holds a {kind.__name__}, which changes as it is used: draw from that outside it")
-        if kind is FunctionType:
-            return *(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__
-        if kind is MethodType:
-            return thing.__self__, thing.__func__
-        if kind is functools.partial:
-            return thing.func, thing.args, thing.keywords
-        if kind in (staticmethod, classmethod, property):
-            return [thing.fget if kind is property else thing.__func__]
-        if kind is weakref.ref:
-            return [thing()]
-        if kind is CellType:
-            return self._note(_Attributes(thing, ()), ["cell_contents"])
+        if isinstance(thing, Tensor):
+            return self._shared(vars(thing))
         if isinstance(thing, ModuleType):
-            if not (is_library(thing.__name__) or is_standard(thing.__name__)):
-                return () if self._for_copy else self._enter(vars(thing), is_global=True)
-            return [thing.environ] if thing.__name__ == "os" else ()
+            return () if self._for_copy else self._module(thing)
+        if id(thing) in self._globals:
+            return self._named(self._scope(thing)[1])
         if isinstance(thing, type):
-            own = not is_standard(thing.__module__) or issubclass(thing, Mapping)
-            return [*self._enter(_Attributes(thing, vars(thing))), *thing.__bases__] if own else ()
-        return self._attributes(thing)
+            if is_standard(thing.__module__) and not issubclass(thing, Mapping):
+                return ()
+            (bases,) = self.snapshot.note_attributes(thing, ["__bases__"])
+            return [kind, *bases, *self._shared(vars(thing), thing)]
+        if not self._for_copy:
+            _refuse_hidden_state(thing)
+        return [*self._contents(thing), *self._attributes(thing)]
+
+    def _contents(self, thing: Any) -> Iterable[Any]:
+        """What it holds under no name that code would show."""
+        snapshot = self.snapshot
+        if isinstance(thing, dict):
+            return [*(keys := snapshot.note_members(thing)), *snapshot.note_entries(thing, keys)]
+        if isinstance(thing, list | deque):
+            return snapshot.note_entries(thing, range(len(snapshot.note_members(thing))))
+        if isinstance(thing, np.ndarray | set):
+            snapshot.note_contents(thing)
+        if isinstance(thing, np.ndarray):
+            return thing.flat if thing.dtype == object else ()
+        if isinstance(thing, tuple | set | frozenset):
+            return thing
+        if isinstance(thing, FunctionType):
+            defaults = snapshot.note_attributes(thing, ["__code__", "__defaults__", "__kwdefaults__"])[1:]
+            return *(thing.__closure__ or ()), *defaults
+        if isinstance(thing, types.CellType):
+            return snapshot.note_attributes(thing, ["cell_contents"])
+        if isinstance(thing, weakref.ref):
+            return [weakref.ref.__call__(thing)]
+        if isinstance(thing, _CACHING):
+            return snapshot.note_cache(thing) if is_users(getattr(thing, "__module__", None)) else ()
+        if isinstance(thing, operator.attrgetter | operator.methodcaller):
+            self.follow(set(), any_attribute=True)
+        if isinstance(thing, _WRAPPERS):
+            return [part for part in gc.get_referents(thing) if part is not getattr(thing, "__dict__", thing)]
+        return ()
 
     def _attributes(self, thing: Any) -> list[Any]:
-        kind = type(thing)
-        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
-        parts = [kind, *self._enter(_Attributes(thing, slots))] if slots else [kind]
-        with contextlib.suppress(TypeError):
-            self._count(vars(thing))
-            parts += self._enter(vars(thing))
+        kind, snapshot = type(thing), self.snapshot
+        if kind not in self._fields:
+            self._fields[kind] = _fields_of(kind)
+        parts = [kind]
+        if fields := self._fields[kind]:
+            parts += self._named(_Unnamed(set(fields), functools.partial(snapshot.note_attributes, thing)))
+        if not is_standard(kind.__module__):
+            snapshot.note_type(thing)
+        if kind is FunctionType:
+            return parts + self._shared(vars(thing))
+        if kind not in (types.MethodType, OrderedDict) and isinstance(own := getattr(thing, "__dict__", None), dict):
+            # A thread-local object has one for each thread.
+            snapshot.note_attributes(thing, ["__dict__"])
+            parts += self._named(
+                _Unnamed(set(snapshot.note_members(own)), functools.partial(snapshot.note_entries, own))
+            )
         return parts
 
-    def _count(self, container: Any) -> None:
-        self._containers.append(container)
-        self._copies.append(list(container) if isinstance(container, list | deque) else dict.fromkeys(container))
+    def _shared(self, namespace: Any, of_class: type | None = None) -> list[Any]:
+        self.snapshot.note_namespace(namespace, of_class)
+        return self._named(_Unnamed(set(namespace), functools.partial(self.snapshot.note_entries, namespace)))
 
-    def _unused_globals(self, scope: dict[str, Any]) -> set[str]:
+    def _module(self, module: ModuleType) -> list[Any]:
+        scope = vars(module)
+        if is_users(scope.get("__name__")):
+            return [self._scope(scope)[0]]
+
+        def note(names: list[str]) -> list[Any]:
+            """A library's variables are its own, but a program may put its functions in the place of the library's."""
+            parts = self.snapshot.note_attributes(module, [name for name in names if callable(scope.get(name))])
+            replaced = [part for part in parts if is_users(getattr(part, "__globals__", scope).get("__name__"))]
+            return [*replaced, *(scope[name] for name in names if isinstance(scope.get(name), ModuleType))]
+
+        return self._named(_Unnamed(set(scope), note, in_module=True))
+
+    def _scope(self, scope: dict[str, Any]) -> tuple[dict[str, Any], _Unnamed, set[str]]:
+        def note(names: list[str]) -> list[Any]:
+            return self.snapshot.note_entries(scope, [name for name in names if name in scope])
+
         if id(scope) not in self._globals:
-            self._globals[id(scope)] = scope, set(scope), _ordinary_names(scope)
-        return self._globals[id(scope)][2]
+            self.snapshot.note_namespace(scope)
+            self._globals[id(scope)] = scope, _Unnamed(set(scope), note, in_module=True), set()
+        return self._globals[id(scope)]
 
-    def _enter(self, namespace: Any, is_global: bool = False) -> list[Any]:
-        left = self._unused_globals(namespace) if is_global else _ordinary_names(namespace)
-        self._namespaces.append((namespace, left, is_global))
-        return self._take_named(namespace, left, is_global)
+    def _named(self, unnamed: _Unnamed) -> list[Any]:
+        self._unnamed.append(unnamed)
+        return self._take_named(unnamed)
 
-    def _take_named(self, namespace: Any, left: set[str], is_global: bool) -> list[Any]:
-        return self._take(namespace, left, left if self._any_attribute and not is_global else self._names)
-
-    def _take(self, namespace: Any, left: set[str], used: set[str]) -> list[Any]:
-        names = [name for name in left & used if name in namespace]
-        left.difference_update(names)
-        return self._note(namespace, names)
-
-    def _note(self, holder: Any, keys: list[Any]) -> list[Any]:
-        values = [holder[key] for key in keys]
-        self._holders += [holder] * len(keys)
-        self._keys += keys
-        self._values += values
-        return values
+    def _take_named(self, unnamed: _Unnamed) -> list[Any]:
+        parts = _take(unnamed, self._names)
+        if self._any_attribute and not unnamed.in_module:
+            parts += _take(unnamed, {name for name in unnamed.names if not is_special(name)})
+        return parts
 
 
-def _ordinary_names(namespace: Any) -> set[str]:
-    return {name for name in namespace if not str(name).startswith("__")}
+def _take(unnamed: _Unnamed, used: set[str]) -> list[Any]:
+    if not (names := unnamed.names & used):
+        return []
+    unnamed.names.difference_update(names)
+    return unnamed.note(list(names))
 
 
-def _equal(first: Any, second: Any) -> bool:
-    return first is second or (type(first) is type(second) and isinstance(first, CONSTANTS) and bool(first == second))
+def _fields_of(kind: type) -> list[str]:
+    """Slots, and their like in Python's own types."""
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base) or is_standard(base.__module__)]
+    fields = [name for base in bases for name, member in vars(base).items() if isinstance(member, _FIELDS)]
+    return [] if issubclass(kind, _WRAPPERS) else [name for name in fields if not is_special(name)]
 
 
-def _same_contents(held: Any, copy: Any) -> bool:
-    return held == copy if isinstance(held, set) else held.shape == copy.shape and held.tobytes() == copy.tobytes()
+def _refuse_hidden_state(thing: Any) -> None:
+    kind = type(thing)
+    if isinstance(thing, _SCRIPTED):
+        raise Untraceable("it uses TorchScript, whose operations a trace cannot see: use the plain Python code")
+    if isinstance(thing, _ADVANCING) and not isinstance(thing, io.IOBase):
+        raise Untraceable(f"it holds a {kind.__name__}, which changes as it is used: draw from that outside it")
+    in_c = next(base for base in kind.__mro__ if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType))
+    is_foreign = is_users(in_c.__module__) or kind.__name__ == "cython_function_or_method"
+    if not is_library(kind.__module__) and (is_foreign or _is_memory(thing)):
+        raise Untraceable(
+            f"it uses an object of the type {kind.__name__}, which a trace cannot see into: use it outside"
+        )
+
+
+def _is_memory(thing: Any) -> bool:
+    try:
+        with memoryview(thing):
+            return not isinstance(thing, (np.ndarray, *CONSTANTS))
+    except (TypeError, ValueError):
+        return False

@@ -122,6 +122,8 @@ class Trace:
         self._tensors = list(self.weights.values())
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._flags = [tensor.requires_grad for tensor in self._tensors] if recorder.asked_for_flags else None
+        self._matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
+        self._shapes = self._current_shapes()
         # So that no other tensor can come to lie at one of those addresses.
         self._memory = [tensor.detach() for tensor in self._tensors]
         # A check that fails must leave no trace of the steps before it.
@@ -157,8 +159,14 @@ class Trace:
             raise Changed("its tensors keep moving to other memory: update them in place")
 
     def _verify(self) -> None:
-        if not self._state.is_unchanged():
-            raise Changed(f"it uses {self._state.what_changed()}, which keeps changing: pass what varies as a tensor")
+        if not (snapshot := self._state.snapshot).is_unchanged():
+            raise Changed(f"it uses {snapshot.what_changed()}, which keeps changing: pass what varies as a tensor")
+        if self._current_shapes() != self._shapes:
+            raise Changed("its tensors keep changing their shapes: use slices of them")
+
+    def _current_shapes(self) -> list[Any]:
+        """A slice or a transpose that is assigned to `.data` keeps the address. These show it in the least time."""
+        return [*map(Tensor.numel, self._tensors), *map(Tensor.stride, self._matrices)]
 
     def report(self) -> list[str]:
         folded = self._folded

@@ -3,6 +3,8 @@
 import builtins
 import contextlib
 import dis
+import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from spconv_gs import _torch
-from spconv_gs.inference.state import State, is_library, is_standard
+from spconv_gs.inference.snapshot import is_special
+from spconv_gs.inference.state import State, is_library, is_users
 from spconv_gs.inference.values import Untraceable
 
 # With these, code may use an attribute that it does not name.
@@ -21,10 +24,13 @@ _BY_ANY_NAME = {"vars", "attrgetter", "methodcaller", "__dict__"}
 _ON_GLOBALS = ("_GLOBAL", "_GLOBALS", "_NAME")
 # With these, it may use any of its globals.
 _TO_ALL_GLOBALS = {"globals", "__globals__", "f_globals"}
-# Their functions read or change the world outside the model.
-_WITH_EFFECTS = {"time", "_random", "posix", "nt", "io", "_io", "_socket", "datetime", "_datetime", "_queue"}
-# A tensor leaves the trace through these, or work does.
-_OUT_OF_SIGHT = {"_to_dlpack", "start_new_thread", "start_joinable_thread"}
+# Python's modules in C that only compute. The others reach the world outside the model, or keep state of their own.
+_COMPUTING = set(
+    """abc ast bisect builtins cmath codecs collections decimal functools gc heapq imp itertools json math opcode
+    operator re sre statistics string struct sys types typing unicodedata warnings weakref""".split()  # noqa: SIM905
+)
+# A tensor leaves the trace through the first. The rest have effects, or answers that a recording cannot keep.
+_OUT_OF_SIGHT = {"_to_dlpack", "print", "input", "__subclasses__"}
 _DISTRIBUTING = ("torch.nn.parallel", "torch.distributed.fsdp")
 _CHANGES_GRADIENTS = (
     torch.autograd.Function.apply.__func__.__code__,  # type: ignore[attr-defined]
@@ -41,12 +47,8 @@ class Watcher:
         self._known: set[CodeType] = set()
         self._thread = threading.get_ident()
         # While the model is recorded, these hide Python's own in the globals of its code.
-        self._builtins = {
-            "len": _len,
-            "type": _Type,
-            "getattr": self._naming(getattr),
-            "setattr": self._naming(setattr),
-        }
+        self._by_name = {each.__name__: self._naming(each) for each in (getattr, hasattr, setattr)}
+        self._builtins = {"len": _len, "type": _Type} | self._by_name
         self._undoing = contextlib.ExitStack()
         self.refusal: Untraceable | None = None
 
@@ -80,24 +82,33 @@ class Watcher:
             raise Untraceable("it calls a part that DDP or FSDP has wrapped: optimize what lies inside that part")
         if str(module).startswith(str(__package__)):
             return
-        names = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
-        if not is_users(frame):
+        names = _names_in(code)
+        self._state.add([os.environ] * (module == "os") + [sys.argv] * ("argv" in names))
+        if not runs_users_code(frame):
             self._state.follow(names)
+            self._hide({} if is_library(module) else self._by_name, names, scope)
             return
+        if "is_inference_mode_enabled" in names:
+            raise Untraceable("it asks for inference mode, which a recording turns off: ask for is_grad_enabled()")
         instructions = list(dis.get_instructions(code))
         self._state.follow(names, any_attribute=not names.isdisjoint(_BY_ANY_NAME))
         named = {each.argval for each in instructions if each.opname.endswith(_ON_GLOBALS)}
-        self._state.follow_globals(named if names.isdisjoint(_TO_ALL_GLOBALS) else set(scope), scope)
+        if not names.isdisjoint(_TO_ALL_GLOBALS):
+            named = {name for name in (*names, *scope) if not is_special(name)}
+        self._state.follow_globals(named, scope)
         self._state.add(_imported_by(instructions, scope))
         if names >= {"sys", "modules"}:
             self._state.add(map(sys.modules.get, {str(module), *names}))
-        for name in (names & self._builtins.keys()) - scope.keys():
-            scope[name] = self._builtins[name]
-            self._undoing.callback(scope.pop, name)
+        self._hide(self._builtins, names, scope)
         for holder, name in self._state.followed_globals(names) if self._stand_ins else ():
             if stand_in := self._stand_ins.get(id(holder[name])):
                 self._undoing.callback(holder.update, {name: holder[name]})
                 holder[name] = stand_in
+
+    def _hide(self, equivalents: dict[str, Any], names: set[str], scope: dict[str, Any]) -> None:
+        for name in (names & equivalents.keys()) - scope.keys():
+            scope[name] = equivalents[name]
+            self._undoing.callback(scope.pop, name)
 
     def _naming(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def named(holder: Any, name: str, *others: Any) -> Any:
@@ -109,6 +120,13 @@ class Watcher:
 
     def close(self) -> None:
         self._undoing.close()
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """Its own counts, as Python calls a special method without naming it."""
+    texts = [each for each in code.co_consts if type(each) is str]
+    fields = re.findall(r"\.(\w+)", " ".join(texts)) if "format" in code.co_names else ()
+    return {code.co_name, *code.co_names, *texts, *fields}
 
 
 def _imported_by(instructions: list[dis.Instruction], scope: dict[str, Any]) -> list[Any]:
@@ -143,10 +161,10 @@ def _check_builtin(function: Any) -> None:
     owners = (base for base in type(function.__self__).__mro__[::-1] if function.__name__ in vars(base))
     module = function.__module__ or next(owners, type(function.__self__)).__module__
     name = getattr(function, "__qualname__", function)
-    if module in _WITH_EFFECTS or module == "random" or function in (print, input) or name in _OUT_OF_SIGHT:
-        raise Untraceable(f"it calls {name}, which a trace would not repeat: move that out of it")
-    if not (is_library(module) or is_standard(module)):
+    if is_users(module):
         raise Untraceable(f"it calls {name} of the extension {module}: register that with torch.library")
+    if function.__name__ in _OUT_OF_SIGHT or not (is_library(module) or module.lstrip("_") in _COMPUTING):
+        raise Untraceable(f"it calls {name}, which a trace would not repeat: move that out of it")
 
 
 def frames_of_model(innermost: FrameType | None = None) -> Iterator[FrameType]:
@@ -156,15 +174,15 @@ def frames_of_model(innermost: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def is_users(frame: FrameType) -> bool:
-    return not (is_library(module := frame.f_globals.get("__name__")) or is_standard(module))
+def runs_users_code(frame: FrameType) -> bool:
+    return is_users(frame.f_globals.get("__name__"))
 
 
 def place_of(innermost: FrameType | None = None) -> str:
     """The innermost line of the user's own code, or else the layer, with a colon."""
     layer = ""
     for frame in frames_of_model(innermost):
-        if is_users(frame):
+        if runs_users_code(frame):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}: "
         if not layer and frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module):
             layer = f"{type(frame.f_locals['self']).__name__}: "

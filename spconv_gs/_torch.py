@@ -21,7 +21,9 @@ from torch.autograd import forward_ad, profiler
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
+from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_mode_stack
@@ -30,9 +32,11 @@ from kernel_maps import streams
 
 __all__ = [
     "AnyBatchNorm",
+    "DeviceContext",
     "FakeTensor",
     "ProfilerRange",
     "dispatch_mode_stack",
+    "function_modes",
     "no_dispatch_modes",
     "pytree",
     "register_pytree_flatten_spec",
@@ -107,6 +111,12 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def spare_import_of_dynamo(operator: Any, function: Callable[..., Any]) -> None:
+    """Torch hides the `function` of a custom operator from Dynamo, and for that imports it, which takes seconds."""
+    hidden = operator._backend_fns[None]
+    operator._backend_fns[None] = lambda *args: (hidden if "torch._dynamo" in sys.modules else function)(*args)
 
 
 def check(condition: Any, message: Callable[[], str] | None = None) -> None:

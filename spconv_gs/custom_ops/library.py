@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from spconv_gs._torch import has_tangents
+from spconv_gs._torch import has_tangents, spare_import_of_dynamo
 from spconv_gs.compiling import is_compiling
 
 _Eager = TypeVar("_Eager", bound=Callable[..., Any])
@@ -23,7 +23,9 @@ def operator(function: Callable[..., Any]) -> Any:
     # The cache and the read-backs live on the host, which a compiler's own CUDA graphs would skip.
     unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
     options: dict[str, Any] = {} if unsafe is None else {"tags": (unsafe,)}
-    return torch.library.custom_op(f"spconv_gs::{function.__name__}", without_tangents, mutates_args=(), **options)
+    made = torch.library.custom_op(f"spconv_gs::{function.__name__}", without_tangents, mutates_args=(), **options)
+    spare_import_of_dynamo(made, without_tangents)
+    return made
 
 
 def eager_or_traced(eager: _Eager, traced: Any) -> _Eager:

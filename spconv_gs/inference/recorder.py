@@ -103,6 +103,10 @@ class Recorder(TorchFunctionMode):
         with self._paused():
             return self._record(function, args, kwargs or {})
 
+    def close(self) -> None:
+        """Torch refuses to swap a tensor that has a weak reference, as `to` and `load_state_dict` may do."""
+        self._values.clear()
+
     def unfinished(self) -> Untraceable | None:
         if not all(_bytes_of(held) == contents for held, contents in self._arrays):
             return Untraceable("it changes a NumPy array that torch has read: give torch a copy")

@@ -83,6 +83,10 @@ class Runner:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or _all_eager.get() or _torch.transformed() or _torch.dispatch_modes():
             return self.__wrapped__(*args, **kwargs)
+        modes = _torch.function_modes()
+        devices = [mode.device for mode in modes if type(mode) is _torch.DeviceContext]
+        if len(devices) < len(modes):
+            return self.__wrapped__(*args, **kwargs)
         module = self._module
         trains = torch.is_grad_enabled() and (
             any(each.requires_grad for each in module.parameters())
@@ -92,7 +96,7 @@ class Runner:
         autocast = {
             kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
         }
-        of_torch = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), *autocast.items()
+        of_torch = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), *devices, *autocast.items()
         settings = trains, module.training, of_torch, backends.requested(), planning.fp32_precision()
         frozen = torch.is_grad_enabled() != trains
         try:

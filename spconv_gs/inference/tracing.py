@@ -107,6 +107,8 @@ class Trace:
             # A function in C refuses a stand-in without a sign of which.
             used.update(number for _, number in arguments.unread)
             raise
+        finally:
+            recorder.close()
         self._state.finish()
         self.signature, self._draws = Signature(matches, arguments.distinct), bool(draws)
         self.integers = arguments.integers

@@ -76,6 +76,8 @@ class Watcher:
         # Ranks record at different times, so a recording must send nothing.
         if module == "torch.distributed.distributed_c10d" and "async_op" in code.co_varnames:
             raise Untraceable(f"it calls torch.distributed's {code.co_name}: move that out of it")
+        if module == "torch.nn.utils.parametrize" and code.co_name == "get_cached_parametrization":
+            raise Untraceable("it runs under parametrize.cached(), whose weights a trace would keep: call it outside")
         if scope is torch.vmap.__globals__:
             raise Untraceable("it uses torch.func: move that out of it")
         if str(module).startswith(_DISTRIBUTING):

@@ -17,6 +17,7 @@ import spconv_gs as sg
 from helpers import DEVICE
 from networks import NativeUNet, scene, settled
 from optimizing import Small, assert_same, check, is_traced, pair
+from processes import finish
 from spconv_gs import _torch
 from spconv_gs.inference.tracing import Refused, Trace
 
@@ -285,3 +286,57 @@ def test_results_that_fade_below_the_least_normal_number_are_no_mismatch():
     fast, x = sg.optimize(net), scene("native", 90)
     largest = fast(x.with_features((x.features * 3e-7).half())).features.abs().max()
     assert 0 < largest < torch.finfo(torch.half).smallest_normal and is_traced(fast)
+
+
+def test_a_function_mode_sees_every_call():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result * 2 if function is nn.functional.batch_norm else result
+
+    (net, fast), x = pair(Small.forward), scene("native", 30)
+    plain = check(net, fast, x)
+    with Doubling():
+        assert not torch.allclose(check(net, fast, x), plain)
+
+
+def test_the_default_device_is_followed():
+    _, fast = pair(lambda self, x: (self.features(x), torch.ones(1).device))
+    x = scene("native", 30)
+    for device in ("cpu", "meta", "cpu"):
+        with torch.device(device):
+            assert fast(x)[1].type == device
+
+
+def test_a_cached_parametrization_is_not_kept():
+    (net, fast), x = pair(Small.forward), scene("native", 30)
+    for each in (net, fast):
+        nn.utils.parametrize.register_parametrization(each.stem, "weight", nn.Tanh())
+    for _ in range(3):
+        for each in (net, fast):
+            each.stem.parametrizations.weight.original.data.mul_(2)
+        with nn.utils.parametrize.cached():
+            assert_same(fast.stem.weight, net.stem.weight)
+            assert_same(fast(x), net(x))
+
+
+def test_its_weights_can_be_swapped():
+    (net, fast), x = pair(Small.forward), scene("native", 30)
+    check(net, fast, x)
+    for each in (net, fast):
+        torch.utils.swap_tensors(each.stem.weight, nn.Parameter(each.stem.weight.detach() * 2))
+    check(net, fast, x)
+    assert is_traced(fast)
+
+
+FIRST_CALL = """
+import sys, torch, spconv_gs as sg
+fast = sg.optimize(sg.nn.SubMConv2d(4, 4, 3))
+fast(sg.SparseTensor(torch.ones(2, 4), torch.tensor([[0, 0, 0], [0, 1, 0]])))
+print("1 convolutions" in fast.report(), "torch._dynamo" in sys.modules)
+"""
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="there the package imports Dynamo, to keep itself out of it")
+def test_a_first_call_does_not_import_dynamo(tmp_path):
+    assert finish("-c", FIRST_CALL, log=tmp_path / "log").endswith("True False\n")

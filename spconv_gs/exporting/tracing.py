@@ -25,13 +25,13 @@ class Traced:
         self.name = type(model := model.model if isinstance(model, Optimized) else model).__name__
         model = unoptimize(independent_copy(model)).requires_grad_(False).eval()
 
-        def forward(*given: Any) -> tuple[dict[str, Tensor], list[Tensor]]:
-            shown = [_coords_of(each) for each in given if _is_sparse(each)]
+        def forward(*given: Any) -> tuple[tuple[Any, ...], ...]:
+            shown = tuple(_coords_of(each) for each in given if _is_sparse(each))
             result = model(*given)
-            return dict(_named(result if select is None else select(result))), shown
+            return tuple(_named(result if select is None else select(result))), shown
 
         # This also fills any cache that the model keeps, which a trace would take for a change.
-        self._own_result = forward(*copied(arguments))[0]
+        self._own_result = dict(forward(*copied(arguments))[0])
         try:
             trace = Trace(model, forward, (arguments, ()))
         except Refused as refusal:
@@ -40,8 +40,8 @@ class Traced:
         assert values is not None
         self._steps, self.weights, self.values, self._tolerance = trace.steps, trace.weights, values, trace.tolerance
         # The second are the coordinates of sparse arguments, as their API shows them.
-        self.outputs: dict[str, Value]
-        self.outputs, self.shown_coords = trace.outputs.result
+        outputs, self.shown_coords = trace.outputs.result
+        self.outputs: dict[str, Value] = dict(outputs)
         for step, reader in reversed([*itertools.pairwise(self._steps)]):
             step.place = step.place or reader.place  # A map has none of its own.
         layers = [value for step in self._steps for value in step.writes if value.is_tensor]

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Container, Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Container, Hashable, Iterator, MutableMapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,13 +27,16 @@ class Signature(NamedTuple):
     matches: Matcher
     # Those that held different objects, and would answer `x is y` otherwise if they held one.
     distinct: list[Value]
+    # The ids of what the model holds. No argument may be one of them, for the same reason.
+    held: Set[int] = frozenset()
 
     def bind(self, given: Any, weights: Values | None = None) -> Values | None:
         """The values that a trace starts from, if it was made for such arguments."""
         values = {} if weights is None else weights.copy()
         if not self.matches(given, values):
             return None
-        return values if len({id(values[value]) for value in self.distinct}) == len(self.distinct) else None
+        ids = {id(values[value]) for value in self.distinct}
+        return values if len(ids) == len(self.distinct) and self.held.isdisjoint(ids) else None
 
 
 class Arguments:
@@ -64,6 +67,11 @@ class Arguments:
                 "it changes a list, an array or a sparse tensor that it was given: have it return a new one"
             )
 
+    def refuse_held(self) -> None:
+        for given, *_ in self._taken.values():
+            if self._state.holds(given):
+                raise Untraceable(f"it gets a {type(given).__name__} that it also holds: use the one that it holds")
+
     def take(self, given: Any, in_bulk: bool = False) -> tuple[Any, Matcher]:
         """What is taken `in_bulk`, among all entries of a dict, may never be used."""
         kind = type(given)
@@ -73,18 +81,21 @@ class Arguments:
             self.integers.append(given if kind is int else given.tobytes())
             if len(self.integers) - 1 in self._varying and (kind is int or id(given) not in self._used):
                 return self._take_varying(given)
-        if isinstance(given, type):
+        if isinstance(given, type) or (isinstance(given, CONSTANTS) and has_attributes(given)):
             self._state.add([given])
             return given, lambda other, _: other is given
         if isinstance(given, (*CONSTANTS, torch.Size)):
-            return given, lambda other, _: other is given or (type(other) is kind and bool(other == given))
+            return given, lambda other, _: other is given or (_is_plain(other, kind) and bool(other == given))
         if kind is Sizes:
             numbers, matches = self._take_sizes(given)
             return Sizes(numbers), matches
         if kind is tuple or (isinstance(given, tuple) and hasattr(kind, "_make") and kind not in TYPES):
+            if has_attributes(given):
+                raise Untraceable("it gets a tuple that has attributes: pass those beside it")
+            self._state.add([kind])
             make = getattr(kind, "_make", tuple)
             stand_in, matches = self._take_parts(given, tuple, lambda *parts: make(parts), in_bulk)
-            return stand_in, lambda other, values: type(other) is kind and matches(other, values)
+            return stand_in, lambda other, values: _is_plain(other, kind) and matches(other, values)
         if id(given) not in self._taken:
             stand_in, value, matches = self._take_object(given, in_bulk)
             self.originals[id(stand_in)] = value
@@ -173,11 +184,11 @@ class WatchedDict(MutableMapping[Hashable, Any]):
         self._entries: dict[Hashable, Any] = dict.fromkeys(given, _UNREAD)
         self._arguments, self._given, self.reads = arguments, given, _Reads()
         self._written: dict[Hashable, None] = {}
+        self._gone: list[Hashable] = []
 
     def changes(self) -> tuple[list[Hashable], dict[Hashable, Any]]:
-        """The keys that have gone, and the entries that were set."""
-        kept = {key: value for key, value in self._entries.items() if key in self._written}
-        return [key for key in self._written if key not in kept], kept
+        """The keys that were deleted, and the entries that were set since."""
+        return self._gone, {key: value for key, value in self._entries.items() if key in self._written}
 
     def __contains__(self, key: Any) -> bool:
         if key not in self._written:
@@ -198,7 +209,13 @@ class WatchedDict(MutableMapping[Hashable, Any]):
         if key not in self:
             raise KeyError(key)
         self._written[key] = None
+        self._gone.append(key)
         del self._entries[key]
+
+    def popitem(self) -> tuple[Hashable, Any]:
+        """A dict gives its last, and other mappings their first."""
+        key, _ = dict.fromkeys(self).popitem()
+        return key, self.pop(key)
 
     def __iter__(self) -> Iterator[Hashable]:
         self.reads.keys = list(self._given)
@@ -254,8 +271,12 @@ def _match_tensor(kind: tuple[Any, ...], count: Value | None, other: Tensor, val
     return True
 
 
-def has_attributes(tensor: Tensor) -> bool:
-    return bool(names := vars(tensor)) and not all(name.startswith("spconv_gs") for name in names)
+def has_attributes(thing: Any) -> bool:
+    return bool(names := getattr(thing, "__dict__", ())) and not all(name.startswith("spconv_gs") for name in names)
+
+
+def _is_plain(other: Any, kind: type) -> bool:
+    return type(other) is kind and (kind is tuple or not has_attributes(other))
 
 
 def _may_be_a_shape(given: Any) -> bool:

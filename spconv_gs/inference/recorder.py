@@ -22,7 +22,7 @@ from spconv_gs.inference.eager_functions import Function, running_functions
 from spconv_gs.inference.sizes import Integer, Number, Real, is_number
 from spconv_gs.inference.steps import Step
 from spconv_gs.inference.values import CONSTANTS, Rows, Untraceable, Value, Values, leaves, mapped, values_in
-from spconv_gs.inference.watcher import place_of
+from spconv_gs.inference.watcher import called_by_user, place_of
 
 # The same for every call that a trace is used for.
 _CONSTANT = set(
@@ -30,6 +30,7 @@ _CONSTANT = set(
     is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex _base hash
     result_type""".split()  # noqa: SIM905
 )
+_HISTORY = {"is_leaf", "is_inference", "grad_fn", "_base", "_version"}
 _SIZES = {"shape", "size", "len", "numel", "nelement"}
 # Python takes nothing but a true number from these.
 _TO_NUMBER = (Tensor.__int__, Tensor.__float__, Tensor.__index__)
@@ -115,6 +116,8 @@ class Recorder(TorchFunctionMode):
     def argument(self, given: Tensor) -> tuple[Tensor, Value]:
         with self._paused():
             stand_in = given.detach().clone().requires_grad_(given.requires_grad and self._grad)
+            if type(given) is torch.nn.Parameter:
+                stand_in = torch.nn.Parameter(stand_in, stand_in.requires_grad)
             self._protected[_memory_of(stand_in)] = "an argument"
             return stand_in, self._enter(stand_in)
 
@@ -205,6 +208,8 @@ class Recorder(TorchFunctionMode):
         if name in ("to", "type_as") and len(args) > 1 and isinstance(other := args[1], Tensor):
             return self._record(Tensor.to, (args[0], self.value_of(other).device, other.dtype, *args[2:]), kwargs)
         real_args, real_kwargs = mapped(_actual, (args, kwargs))
+        if name in _HISTORY and self.value_of(args[0]) not in self.weights and called_by_user():
+            raise Untraceable(f"it asks for a tensor's `{name}`, which is another in a recording: ask outside it")
         if name == "_version" and self.value_of(args[0]) in self.weights:
             return self.compute(function, args[0])
         if name in _CONSTANT or name == "_version" or (name == "type" and len(args) + len(kwargs) == 1):

@@ -11,55 +11,72 @@ from spconv_gs.inference.adapters import TYPES, adapter_for
 from spconv_gs.inference.arguments import Arguments, has_attributes
 from spconv_gs.inference.recorder import Recorder
 from spconv_gs.inference.sizes import is_number
-from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves, mapped, resolved, values_in
+from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves, resolved, tuple_like, values_in
 
 
 class OutputSpec:
-    def __init__(self, result: Any, arguments: Arguments, recorder: Recorder) -> None:
+    def __init__(self, result: Any, arguments: Arguments, recorder: Recorder, is_models: Callable[[Any], bool]) -> None:
         # Each object is made once, after its parts.
         self._objects: list[tuple[Value, Callable[..., Any], Any]] = []
         known, alive = dict(arguments.originals), []
 
-        def described(leaf: Any) -> Any:
-            if is_number(leaf):
-                return leaf.value
-            if id(leaf) not in known and isinstance(leaf, (*CONSTANTS, type)):
-                return leaf
-            if id(leaf) not in known:
-                alive.append(leaf)
-                if isinstance(leaf, Tensor) and has_attributes(leaf):
-                    raise Untraceable("it returns a tensor that has attributes: return those beside it")
-                known[id(leaf)] = recorder.value_of(leaf) if isinstance(leaf, Tensor) else made(leaf)
-            return known[id(leaf)]
+        def described(part: Any) -> Any:
+            if is_number(part):
+                return part.value
+            if id(part) in known:
+                return known[id(part)]
+            if isinstance(part, (*CONSTANTS, type)):
+                return part
+            if isinstance(part, Tensor | tuple) and has_attributes(part):
+                kind = "tensor" if isinstance(part, Tensor) else "tuple"
+                raise Untraceable(f"it returns a {kind} that has attributes: return those beside it")
+            if isinstance(part, tuple) and type(part) is not torch.Size:
+                return tuple_like(part, list(map(described, part)))
+            alive.append(part)
+            known[id(part)] = recorder.value_of(part) if isinstance(part, Tensor) else made(part)
+            return known[id(part)]
 
-        def made(leaf: Any) -> Value:
-            if type(leaf) is np.ndarray and leaf.dtype != object:
-                self._objects.append((value := Value(), leaf.copy, ()))
-            elif adapter := adapter_for(type(leaf)):
-                parts = mapped(described, adapter.split(leaf))
-                self._objects.append((value := Value(), adapter.join, parts))
-            else:
-                raise Untraceable(f"it returns a {type(leaf).__name__}: return tensors, containers or dataclasses")
+        def made(part: Any) -> Value:
+            join, parts = (lambda: part, ()) if is_models(part) else _taken_apart(part)
+            self._objects.append((value := Value(), join, described(parts)))
             return value
 
-        self.result = mapped(described, result)
+        self.result = described(result)
         for record, is_unchanged in arguments.records:
             if not is_unchanged():
                 adapter: Any = TYPES[type(record)]
-                parts = known[id(record)], *mapped(described, adapter.split(record))
+                parts = known[id(record)], *described(adapter.split(record))
                 self._objects.append((Value(), adapter.fill, parts))
         changes = [(known[id(watched)], *watched.changes()) for watched in arguments.dicts]
-        self._writes = [(given, gone, mapped(described, new)) for given, gone, new in changes if gone or new]
+        self._writes = [
+            (given, described(tuple(gone)), described(tuple(new.items())))
+            for given, gone, new in changes
+            if gone or new
+        ]
         self.reads = values_in([self.result, self._writes, [parts for _, _, parts in self._objects]])
 
     def build(self, values: Values) -> Any:
         for value, join, parts in self._objects:
             values[value] = join(*resolved(parts, values))
         for given, gone, new in self._writes:
-            for key in gone:
+            for key in resolved(gone, values):
                 values[given].pop(key, None)
             values[given].update(resolved(new, values))
         return resolved(self.result, values)
+
+
+def _taken_apart(part: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A function, and the arguments for which it gives the like."""
+    kind = type(part)
+    if kind in (list, torch.Size):
+        return kind, (tuple(part),)
+    if kind is dict:
+        return lambda keys, values: dict(zip(keys, values, strict=True)), (tuple(part), tuple(part.values()))
+    if kind is np.ndarray and part.dtype != object:
+        return part.copy, ()
+    if adapter := adapter_for(kind):
+        return adapter.join, adapter.split(part)
+    raise Untraceable(f"it returns a {kind.__name__}: return tensors, containers or dataclasses")
 
 
 def copied(arguments: Any) -> Any:

@@ -13,7 +13,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Set
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ _WRAPPERS = (
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial),
     *(staticmethod, classmethod, property, types.MappingProxyType, MappingView, slice),
 )
+_FOR_CALLS = ("__call__", "__wrapped__")
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _CACHING = type(functools.cache(len))
 
@@ -60,7 +61,7 @@ class _Unnamed(NamedTuple):
 
 
 class State:
-    """Takes note of each part before the code that names it runs. For a copy, of all but the globals."""
+    """Takes note of each part before the code that names it runs. For a copy, of all but what is global."""
 
     def __init__(self, roots: Iterable[Any], for_copy: bool = False) -> None:
         self.snapshot = Snapshot()
@@ -73,8 +74,12 @@ class State:
         self._fields: dict[type, list[str]] = {}
         self.add(roots)
 
-    def found(self, kind: type) -> list[Any]:
+    def found(self, kind: Any) -> list[Any]:
         return [each for each in self._seen.values() if isinstance(each, kind)]
+
+    @property
+    def ids(self) -> Set[int]:
+        return self._seen.keys()
 
     def holds(self, thing: Any) -> bool:
         return id(thing) in self._seen
@@ -133,6 +138,8 @@ class State:
             return self._named(self._scope(thing)[1])
         if isinstance(thing, type):
             if is_standard(thing.__module__) and not issubclass(thing, Mapping):
+                return ()
+            if self._for_copy and (is_library(thing.__module__) or _is_global(thing)):
                 return ()
             (bases,) = self.snapshot.note_attributes(thing, ["__bases__"])
             return [kind, *bases, *self._shared(vars(thing), thing)]
@@ -220,7 +227,7 @@ class State:
     def _take_named(self, unnamed: _Unnamed) -> list[Any]:
         parts = _take(unnamed, self._names)
         if self._any_attribute and not unnamed.in_module:
-            parts += _take(unnamed, {name for name in unnamed.names if not is_special(name)})
+            parts += _take(unnamed, {name for name in unnamed.names if name in _FOR_CALLS or not is_special(name)})
         return parts
 
 
@@ -229,6 +236,10 @@ def _take(unnamed: _Unnamed, used: set[str]) -> list[Any]:
         return []
     unnamed.names.difference_update(names)
     return unnamed.note(list(names))
+
+
+def _is_global(kind: type) -> bool:
+    return getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
 
 
 def _fields_of(kind: type) -> list[str]:

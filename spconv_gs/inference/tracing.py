@@ -98,7 +98,8 @@ class Trace:
                     raise Untraceable(f"it changes {change}, outside its arguments: have it return that")
                 with recorder.recording(None):
                     arguments.refuse_changes()
-                    self.outputs = OutputSpec(result, arguments, recorder)
+                    arguments.refuse_held()
+                    self.outputs = OutputSpec(result, arguments, recorder, self._state.holds)
             if "Python" in draws or (draws and not self.trains):
                 raise Untraceable("it draws random numbers, which a trace would not repeat: draw them outside it")
         except Untraceable as reason:
@@ -110,7 +111,7 @@ class Trace:
         finally:
             recorder.close()
         self._state.finish()
-        self.signature, self._draws = Signature(matches, arguments.distinct), bool(draws)
+        self.signature, self._draws = Signature(matches, arguments.distinct, self._state.ids), bool(draws)
         self.integers = arguments.integers
         return recorder
 

@@ -83,9 +83,13 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     if kind is slice:
         return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
     if isinstance(tree, tuple) and kind is not Geometry:
-        parts = [mapped(function, part) for part in tree]
-        return tuple(parts) if kind is torch.Size else kind(*parts) if hasattr(kind, "_make") else kind(parts)
+        return tuple_like(tree, [mapped(function, part) for part in tree])
     return function(tree)
+
+
+def tuple_like(other: tuple[Any, ...], parts: list[Any]) -> Any:
+    kind: Any = type(other)
+    return tuple(parts) if kind is torch.Size else kind(*parts) if hasattr(kind, "_make") else kind(parts)
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import dis
+import itertools
 import os
 import re
 import sys
@@ -178,6 +179,12 @@ def frames_of_model(innermost: FrameType | None = None) -> Iterator[FrameType]:
 
 def runs_users_code(frame: FrameType) -> bool:
     return is_users(frame.f_globals.get("__name__"))
+
+
+def called_by_user() -> bool:
+    """Whether the user's own code has called the operation that is being recorded, and no library's."""
+    outside = (frame for frame in frames_of_model() if frame.f_globals.get("__package__") != __package__)
+    return any(map(runs_users_code, itertools.islice(outside, 1)))
 
 
 def place_of(innermost: FrameType | None = None) -> str:

@@ -185,3 +185,70 @@ def test_arguments_of_another_kind_get_another_trace():
     for a, b in [(array, 1), (array * 2, 1), ([1, 2], 1), ([1, 2, 3], 1), (1, 1), (1, 2)]:
         assert_same(fast(x, a, b), net(x, a, b))
     assert is_traced(fast) and traces(fast) == 6
+
+
+class Name(str):
+    pass
+
+
+class Pair(collections.namedtuple("Pair", "first second")):
+    pass
+
+
+def tagged(thing, gain):
+    thing.gain = gain
+    return thing
+
+
+def both(extra, argument, seen=lambda result, model, given: result):
+    """What `extra` gives in three calls that train, where no first result is checked. `argument` gets their number."""
+    found = []
+    for model in optimized(lambda self, x, given: (y := self.features(x), extra(self, y, given)), trains=True):
+        model.options = {"gain": 1}
+        calls = [(scene("native", 30 + number), argument(model, number)) for number in range(3)]
+        found.append(repr([seen(model(x, given)[1], model, given) for x, given in calls]))
+    return found
+
+
+def counts_in(self, y, given):
+    given["gain"] += 1
+    return self.options["gain"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "argument"),
+    [
+        (lambda self, y, given: given.gain, lambda _, number: tagged(Name("a"), number)),
+        (lambda self, y, given: given.gain, lambda _, number: tagged(Pair(1, 2), number)),
+        (lambda self, y, given: hasattr(given, "gain"), lambda _, n: tagged(Pair(1, 2), 1) if n else Pair(1, 2)),
+        (
+            lambda self, y, given: given.is_leaf,
+            lambda _, n: torch.ones(1, requires_grad=True).to(torch.float, copy=n > 0),
+        ),
+        (lambda self, y, given: isinstance(given, torch.nn.Parameter), lambda *_: torch.nn.Parameter(torch.ones(1))),
+        (lambda self, y, given: given is self.options, lambda model, number: model.options if number else {}),
+        (counts_in, lambda model, _: model.options),
+        (lambda self, y, given: given.popitem(), lambda *_: {"a": 1, "b": 2}),
+    ],
+)
+def test_a_stand_in_is_not_told_from_the_argument(extra, argument):
+    want, got = both(extra, argument)
+    assert got == want
+
+
+@pytest.mark.parametrize(
+    ("extra", "seen"),
+    [
+        (lambda self, y, given: [[y]] * 2, lambda result, *_: result[0] is result[1]),
+        (lambda self, y, given: self.options, lambda result, model, _: result is model.options),
+        (lambda self, y, given: given["list"], lambda result, _, given: result is given["list"]),
+        (lambda self, y, given: y.shape, lambda result, *_: result.numel()),
+        (lambda self, y, given: tagged(Pair(y, y), 3), lambda result, *_: result.gain),
+        (lambda self, y, given: {y: 1}, lambda result, *_: list(map(len, result))),
+        (lambda self, y, given: given.update({len(y): 1}), lambda _, __, given: list(map(type, given))),
+        (lambda self, y, given: given.update(list=given.pop("list")), lambda _, __, given: list(given)),
+    ],
+)
+def test_results_keep_their_identity_type_and_order(extra, seen):
+    want, got = both(extra, lambda *_: {"list": [1], "other": 2}, seen)
+    assert got == want

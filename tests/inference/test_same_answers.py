@@ -1,11 +1,13 @@
 """Whatever a model's code does, `optimize` follows it, runs it eagerly, or raises."""
 
 import copy
+import functools
 import logging
 import random
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -38,23 +40,73 @@ def clouds(api="native"):
     return [scene(api, rows) for rows in (50, 40, 45)]
 
 
-def test_a_closure_follows_its_model_into_the_copy():
-    class Closing(Small):
-        def __init__(self):
-            super().__init__()
-            self.bn = nn.BatchNorm1d(16)
-            self.act = lambda y: self.bn(y)
-            self.other = lambda y, bn=self.bn: bn(y)
+class Closing(Small):
+    def __init__(self, make):
+        super().__init__()
+        self.bn, self.gains = nn.BatchNorm1d(16), [2.0]
+        vars(self)["act"] = make(self)
 
-        def forward(self, x):
-            return self.other(self.act(self.features(x)))
+    def forward(self, x):
+        return self.act(self.features(x))
 
-    net = settled(Closing()).train()
-    fast, before, x = sg.optimize(net), copy.deepcopy(net.state_dict()), scene("native", 50)
-    got = fast(x)
+
+def holding_an_attribute(net):
+    def act(y):
+        return act.bn(y)
+
+    act.bn = net.bn
+    return act
+
+
+def through(get):
+    return functools.partial(lambda get, y: get()(y), get)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda net: lambda y: net.bn(y),
+        lambda net: lambda y, bn=net.bn: bn(y),
+        lambda net: lambda y, *, bn=net.bn: bn(y),
+        lambda net: lambda y, gains=net.gains: y * gains[0],
+        lambda net: torch.no_grad()(lambda y: net.bn(y)),
+        holding_an_attribute,
+        lambda net: through(weakref.ref(net.bn)),
+        lambda net: types.MethodType(lambda _, y: net.bn(y), net.stem),
+        lambda net: net.bn.weight.mul,
+    ],
+)
+def test_a_closure_follows_its_model_into_the_copy(make):
+    net, x = settled(Closing(make)), scene("native", 50)
+    want, fast = net(x).detach(), sg.optimize(net.train())
+    net.bn.weight.data.mul_(2), net.gains.insert(0, 5.0)
+    before = copy.deepcopy(net.state_dict())
+    assert_same(fast(x), want)
     assert_same(dict(net.state_dict()), dict(before), 0)
-    assert_same(got, net.eval()(x).detach())
     assert is_traced(fast)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda net: weakref.proxy(net.bn),
+        lambda net: through(functools.cache(lambda: net.bn)),
+        lambda net: type("Local", (), {"__call__": lambda _, y: net.bn(y)})(),
+    ],
+)
+def test_a_copy_that_would_use_the_original_is_refused(make):
+    with pytest.raises(ValueError, match=r"would still use .* of the original"):
+        sg.optimize(Closing(make))
+
+
+def test_a_local_class_may_be_built_from_the_originals_parts():
+    inner = settled(Small())
+
+    class Wrapper(nn.Sequential):
+        def __init__(self):
+            super().__init__(inner)
+
+    check(inner, sg.optimize(Wrapper()), scene("native", 50))
 
 
 class Tunable(Small):

@@ -46,7 +46,7 @@ class Snapshot:
         return values
 
     def note_attributes(self, owner: Any, names: Collection[str]) -> list[Any]:
-        values = [getattr(owner, name, _MISSING) for name in names]
+        values = [_attribute(owner, name) for name in names]
         self._owners += [owner] * len(names)
         self._names += names
         self._attributes += values
@@ -153,7 +153,10 @@ class Snapshot:
         return True
 
     def _current_attributes(self) -> list[Any]:
-        return list(map(getattr, self._owners, self._names, itertools.repeat(_MISSING)))
+        try:
+            return list(map(getattr, self._owners, self._names, itertools.repeat(_MISSING)))
+        except ValueError:
+            return list(map(_attribute, self._owners, self._names))
 
     def _changed_attributes(self) -> list[tuple[Any, str, Any]]:
         noted = zip(self._owners, self._names, self._attributes, strict=True)
@@ -189,6 +192,13 @@ def _addresses_of(objects: list[Any]) -> bytes:
     return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
 
 
+def _attribute(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name, _MISSING)
+    except ValueError:  # An empty cell's.
+        return _MISSING
+
+
 def _has(holder: Any, key: Any) -> bool:
     return key < len(holder) if isinstance(holder, list | deque) else key in holder
 
@@ -212,7 +222,10 @@ def _cached_by(function: Any) -> dict[int, Any]:
 
 
 def _equal(first: Any, second: Any) -> bool:
-    return first is second or (type(first) is type(second) and isinstance(first, CONSTANTS) and bool(first == second))
+    if first is second:
+        return True
+    is_plain = type(first) is type(second) and isinstance(first, CONSTANTS) and not hasattr(first, "__dict__")
+    return is_plain and bool(first == second)
 
 
 def _all_equal(first: list[Any], second: list[Any]) -> bool:

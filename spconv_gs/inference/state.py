@@ -9,6 +9,7 @@ import functools
 import gc
 import io
 import operator
+import os
 import sys
 import types
 import weakref
@@ -132,6 +133,8 @@ class State:
             return [thing.own_forward]
         if isinstance(thing, Tensor):
             return self._shared(vars(thing))
+        if thing is os or thing is os.getenv:
+            return [os.environ]
         if isinstance(thing, ModuleType):
             return () if self._for_copy else self._module(thing)
         if id(thing) in self._globals:

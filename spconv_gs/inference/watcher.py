@@ -4,7 +4,6 @@ import builtins
 import contextlib
 import dis
 import itertools
-import os
 import re
 import sys
 import threading
@@ -86,7 +85,6 @@ class Watcher:
         if str(module).startswith(str(__package__)):
             return
         names = _names_in(code)
-        self._state.add([os.environ] * (module == "os") + [sys.argv] * ("argv" in names))
         if not runs_users_code(frame):
             self._state.follow(names)
             self._hide({} if is_library(module) else self._by_name, names, scope)
@@ -100,6 +98,8 @@ class Watcher:
             named = {name for name in (*names, *scope) if not is_special(name)}
         self._state.follow_globals(named, scope)
         self._state.add(_imported_by(instructions, scope))
+        if "argv" in names:
+            self._state.add([sys.argv])
         if names >= {"sys", "modules"}:
             self._state.add(map(sys.modules.get, {str(module), *names}))
         self._hide(self._builtins, names, scope)

@@ -19,6 +19,9 @@ from spconv_gs.inference.runner import MOST_TRACES
 class Dotted(dict):
     __getattr__, __setattr__ = dict.get, dict.__setitem__
 
+    def __getstate__(self):
+        """Before Python 3.11, `copy` would look for it among the entries."""
+
 
 class Mirrored(dict):
     """Holds each entry as an attribute too, and looks into lists."""

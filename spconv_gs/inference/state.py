@@ -209,7 +209,7 @@ class State:
         def note(names: list[str]) -> list[Any]:
             """A library's variables are its own, but a program may put its functions in the place of the library's."""
             parts = self.snapshot.note_attributes(module, [name for name in names if callable(scope.get(name))])
-            replaced = [part for part in parts if is_users(getattr(part, "__globals__", scope).get("__name__"))]
+            replaced = [part for part in parts if is_users(_home_of(part))]
             return [*replaced, *(scope[name] for name in names if isinstance(scope.get(name), ModuleType))]
 
         return self._named(_Unnamed(set(scope), note, in_module=True))
@@ -239,6 +239,11 @@ def _take(unnamed: _Unnamed, used: set[str]) -> list[Any]:
         return []
     unnamed.names.difference_update(names)
     return unnamed.note(list(names))
+
+
+def _home_of(function: Any) -> Any:
+    """The module that its code lies in. A wrapper's `__module__` is that of what it wraps."""
+    return function.__globals__.get("__name__") if type(function) is FunctionType else type(function).__module__
 
 
 def _is_global(kind: type) -> bool:

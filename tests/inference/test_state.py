@@ -83,6 +83,8 @@ FOLLOWED = {
     "one that hides a builtin": ("", "abs(1)", "abs = lambda _: 3"),
     "a builtin": ("", "GAIN", "builtins.GAIN = 3"),
     "a function of a library": ("", "np.sign(1)", "np.sign = lambda _: 3"),
+    "what one in its place holds": ("np.sign = lambda _, a=entries: a['gain']", "np.sign(1)", "entries['gain'] = 3"),
+    "a class of a library": ("held = lambda: 0", "3 - 2 * isinstance(held, types.FunctionType)", "held = 0"),
     "the environment": ("", "int(getenv('GAIN'))", "os.environ['GAIN'] = '3'"),
     "the environment by its name": ("", "int(os.environ['GAIN'])", "os.environ['GAIN'] = '3'"),
     "the command line": ("", "len(sys.argv)", "sys.argv += 'ab'"),

@@ -218,6 +218,15 @@ def test_right_kernels_pass_once_and_for_all(untried, monkeypatch):
     assert "steps ran as" in fast.report()
 
 
+def test_the_check_does_not_depend_on_the_default_dtype(untried):
+    torch.set_default_dtype(torch.float64)
+    try:
+        probe = probes.Probe(backends.choose(DEVICE, torch.float32), DEVICE, torch.float32)
+        assert verdicts.fault_of("norm", probe) is None
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize(
     ("family", "fault", "cause"),
     [

@@ -41,7 +41,7 @@ class Probe(NamedTuple):
     precision: Precision = "ieee"
 
     def random(self, *size: int, seed: int) -> Tensor:
-        values = torch.randn(size, generator=torch.Generator().manual_seed(seed))
+        values = torch.randn(size, dtype=torch.float32, generator=torch.Generator().manual_seed(seed))
         return values.to(self.dtype).to(self.device)
 
     def table(self, window: Geometry = _CUBE) -> Table:
@@ -52,7 +52,8 @@ class Probe(NamedTuple):
 
 def _coords() -> Tensor:
     """More voxels than one tile holds, and no whole number of tiles."""
-    return owned_coords((torch.rand(2, 6, 6, 6, generator=torch.Generator().manual_seed(0)) < 0.35).nonzero().int())
+    draws = torch.rand(2, 6, 6, 6, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
+    return owned_coords((draws < 0.35).nonzero().int())
 
 
 def _maps(probe: Probe) -> list[Tensor]:
@@ -122,7 +123,7 @@ def _norm(probe: Probe) -> list[Tensor]:
     device, channels, wide = probe.device, 40, probe._replace(dtype=torch.float32)
     x, gradient = (probe.random(300, channels, seed=seed) for seed in (1, 2))
     weight, bias = (wide.random(channels, seed=seed) for seed in (3, 4))
-    buffers = torch.zeros(channels), torch.ones(channels), torch.tensor(0)
+    buffers = torch.zeros(channels).float(), torch.ones(channels).float(), torch.tensor(0)
     mean, variance, batches = (buffer.to(device) for buffer in buffers)
     terms = tuple(term.dtype for term in (weight, bias, mean, variance, batches))
     kernels = probe.backend.plan_norm(NormProblem(device, channels, None, probe.dtype, terms, True))

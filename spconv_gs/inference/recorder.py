@@ -27,7 +27,7 @@ from spconv_gs.inference.watcher import called_by_user, place_of
 # The same for every call that a trace is used for.
 _CONSTANT = set(
     """dtype device layout ndim dim ndimension element_size itemsize get_device requires_grad is_leaf is_inference
-    is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex _base hash
+    is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex _version _base hash
     result_type""".split()  # noqa: SIM905
 )
 _HISTORY = {"is_leaf", "is_inference", "grad_fn", "_base", "_version"}
@@ -212,7 +212,7 @@ class Recorder(TorchFunctionMode):
             raise Untraceable(f"it asks for a tensor's `{name}`, which is another in a recording: ask outside it")
         if name == "_version" and self.value_of(args[0]) in self.weights:
             return self.compute(function, args[0])
-        if name in _CONSTANT or name == "_version" or (name == "type" and len(args) + len(kwargs) == 1):
+        if name in _CONSTANT or (name == "type" and len(args) + len(kwargs) == 1):
             self._traced(args[0])
             self.asked_for_flags |= name == "requires_grad"
             return function(*real_args, **real_kwargs)

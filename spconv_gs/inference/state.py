@@ -14,7 +14,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MappingView, Set
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -26,8 +26,6 @@ from spconv_gs.inference.snapshot import Snapshot, is_special
 from spconv_gs.inference.values import CONSTANTS, Untraceable
 
 LIBRARIES = ("torch", "numpy", "sympy", "triton", "spconv_gs", "kernel_maps")
-# While any model is recorded, equivalents of these lie in the globals of its code.
-HIDDEN_BUILTINS = ("len", "type", "getattr", "hasattr", "setattr")
 _MOST_ENTRIES = 200_000
 _ADVANCING = (Iterator, torch.Generator, np.random.Generator, np.random.RandomState)
 _SCRIPTED = (torch.jit.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule)
@@ -107,9 +105,10 @@ class State:
     def restore(self) -> str | None:
         return self.snapshot.restore(self._names)
 
-    def finish(self) -> None:
+    def finish(self, hidden: Collection[str]) -> None:
+        """Another thread's recording may put the `hidden` builtins among the same globals, so those never count."""
         wanted = {
-            key: (self._names if self.holds(scope) else names) - set(HIDDEN_BUILTINS)
+            key: (self._names if self.holds(scope) else names) - set(hidden)
             for key, (scope, _, names) in self._globals.items()
         }
         self.snapshot.finish(wanted, self._names)

@@ -110,7 +110,7 @@ class Trace:
             raise
         finally:
             recorder.close()
-        self._state.finish()
+        self._state.finish(watcher.builtins)
         self.signature, self._draws = Signature(matches, arguments.distinct, self._state.ids), bool(draws)
         self.integers = arguments.integers
         return recorder

@@ -48,7 +48,7 @@ class Watcher:
         self._thread = threading.get_ident()
         # While the model is recorded, these hide Python's own in the globals of its code.
         self._by_name = {each.__name__: self._naming(each) for each in (getattr, hasattr, setattr)}
-        self._builtins = {"len": _len, "type": _Type} | self._by_name
+        self.builtins = {"len": _len, "type": _Type} | self._by_name
         self._undoing = contextlib.ExitStack()
         self.refusal: Untraceable | None = None
 
@@ -102,7 +102,7 @@ class Watcher:
             self._state.add([sys.argv])
         if names >= {"sys", "modules"}:
             self._state.add(map(sys.modules.get, {str(module), *names}))
-        self._hide(self._builtins, names, scope)
+        self._hide(self.builtins, names, scope)
         for holder, name in self._state.followed_globals(names) if self._stand_ins else ():
             if stand_in := self._stand_ins.get(id(holder[name])):
                 self._undoing.callback(holder.update, {name: holder[name]})
@@ -166,8 +166,10 @@ def _check_builtin(function: Any) -> None:
     name = getattr(function, "__qualname__", function)
     if is_users(module):
         raise Untraceable(f"it calls {name} of the extension {module}: register that with torch.library")
-    if function.__name__ in _OUT_OF_SIGHT or not (is_library(module) or module.lstrip("_") in _COMPUTING):
-        raise Untraceable(f"it calls {name}, which a trace would not repeat: move that out of it")
+    is_outside = not (is_library(module) or module.lstrip("_") in _COMPUTING)
+    if is_outside or function.__name__ in _OUT_OF_SIGHT:
+        called = f"{name} of the module {module}" if is_outside else name
+        raise Untraceable(f"it calls {called}, which a trace would not repeat: move that out of it")
 
 
 def frames_of_model(innermost: FrameType | None = None) -> Iterator[FrameType]:

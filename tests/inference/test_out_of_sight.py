@@ -174,7 +174,7 @@ def needs_a_true_int(y):
         (lambda: torch.vmap(torch.sin), "torch.func"),
         (lambda: lambda y: y.tolist(), "values of a tensor into Python"),
         (lambda: tagged, "a tensor that has attributes"),
-        (lambda: in_a_thread, "which a trace would not repeat"),
+        (lambda: in_a_thread, "_thread"),
         (lambda: needs_a_true_int, f"{needs_a_true_int.__code__.co_firstlineno + 1}: its trace raised"),
     ],
 )

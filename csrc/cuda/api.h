@@ -53,6 +53,13 @@ typedef struct {
   double slope;
 } SgEpilogue;
 
+// A residual that the kernel works out itself: features @ weight.T * scale + bias, with `channels` inputs.
+typedef struct {
+  const void *features, *weight;
+  const float *scale, *bias;
+  int64_t channels;
+} SgShortcut;
+
 // For the weight gradient, `factor` is the output's gradient. Otherwise it is the weight.
 typedef struct {
   const void *features, *factor;
@@ -93,10 +100,11 @@ const char* sg_offset_wgrad(const SgLayer* layer, const SgPairs* pairs, const Sg
 // A library takes transposed layers if SG_TRANSPOSED, activations beyond SG_RELU if SG_ANY_ACTIVATION, or else neither.
 // A transposed layer's epilogue, if any, has a residual and no activation. In fp32 no layer is transposed, and the
 // weight is split as split_sums.cuh says, with its inputs filled up with zeros to a multiple of 32. `scratch` may hold
-// anything. With more than one share it needs this many bytes for each thread block.
+// anything. With more than one share it needs this many bytes for each thread block. A forward pass of one group in
+// half precision, with an epilogue but no residual, may have a `shortcut`.
 int32_t sg_fused_scratch(void);
 const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const SgTiles* tiles,
-                          const SgOperands* operands, const SgEpilogue* epilogue);
+                          const SgOperands* operands, const SgEpilogue* epilogue, const SgShortcut* shortcut);
 // `scratch` is the plan: offset k has the shares from `plan[k]` up to `plan[k + 1]`, which take its steps of 64 pairs
 // in turn. `out` is fp32 [shares, groups * out_channels, in_channels]. A tile has 96, 128, 192 or 256 `columns`.
 const char* sg_fused_wgrad(const SgLayer* layer, const SgPairs* pairs, const SgOperands* operands, int32_t shares,

@@ -32,6 +32,13 @@ struct Arguments {
   int block_columns, box_rows;
   bool mirrored, settled;
   float* column_sums;
+  SgShortcut shortcut;
+  // The residual, or the shortcut's features.
+  const Element* on_own_rows;
+};
+
+struct Weights {
+  CUtensorMap own, shortcut;
 };
 
 // Blocks that gather the same rows run side by side.
@@ -45,13 +52,19 @@ struct Place {
   __device__ int block_of(int share) const { return (share * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; }
 };
 
-// Takes one stage for each chunk of a step's channels: to multiply at one offset, or, for a residual, to finish a part.
+// Takes one stage for each chunk of a step's channels: to multiply at one offset or by the shortcut's weight, or, for
+// a residual, to finish a part.
 struct alignas(16) Task {
-  enum { kMultiply, kFinish, kStop } kind;
+  enum { kMultiply, kShortcut, kFinish, kStop } kind;
   union {
     int offset, helpers;
   };
   int first_chunk, end_chunk;
+
+  __device__ bool is_shortcut() const { return kTakesShortcuts && kind == kShortcut; }
+  __device__ int channels(const Arguments& given) const {
+    return is_shortcut() ? int(given.shortcut.channels) : given.in_channels;
+  }
 };
 
 struct Bookkeeping {

@@ -29,6 +29,8 @@ __device__ inline void plan(Bookkeeping& shared, const Arguments& given) {
   for_each_part(work, shared.columns, place.share, [&](Tile<kBlocks> tile, int first, int end, int helpers) {
     if (lane_index() < helpers && work.rounds > 2)
       given.scratch[place.block_of(place.share - 1 - lane_index())].prefetch();
+    if (kTakesShortcuts && given.shortcut.channels && helpers != kHandOver)
+      post({Task::kShortcut, {0}, 0, ceil_div(int(given.shortcut.channels), kStepDepth)}, tile, given.order);
     int chunk, member;
     const int bundles_before = work.bundle.divide(work.chunks.divide(first, chunk), member);
     tile.mask &= __ballot_sync(kAllLanes, __popc(tile.mask & ((1u << lane_index()) - 1)) >= bundles_before);
@@ -62,9 +64,10 @@ __device__ inline void gather(Shared<kTransposed>& shared, const Arguments& give
     if (task.kind == Task::kStop) break;
 
     const bool finishes = task.kind == Task::kFinish;
-    const int channels = finishes ? given.out_channels : given.in_channels, first = finishes ? place.first_column : 0;
-    const Element* matrix = (finishes ? given.epilogue.residual : given.features) + (place.group * channels + first);
-    const int live = finishes ? place.columns : channels, rows = finishes ? given.rows : INT32_MAX;
+    const int channels = finishes ? given.out_channels : task.channels(given), first = finishes ? place.first_column : 0;
+    const bool own_rows = finishes || task.is_shortcut();
+    const Element* matrix = (own_rows ? given.on_own_rows : given.features) + (place.group * channels + first);
+    const int live = finishes ? place.columns : channels, rows = own_rows ? given.rows : INT32_MAX;
     const auto fill = [&](auto&& gather, int chunk) {
       gather.aim(matrix + chunk * kStepDepth, given.groups * channels * sizeof(Element));
       const int stage = stages.next_empty();
@@ -87,7 +90,7 @@ __device__ inline void gather(Shared<kTransposed>& shared, const Arguments& give
 }
 
 template <bool kTransposed>
-__device__ inline void bring_weights(Shared<kTransposed>& shared, const Arguments& given, const CUtensorMap& weights) {
+__device__ inline void bring_weights(Shared<kTransposed>& shared, const Arguments& given, const Weights& maps) {
   const Place place(given);
   Ring stages(shared.stage_barriers);
   await_earlier_kernel();
@@ -96,7 +99,8 @@ __device__ inline void bring_weights(Shared<kTransposed>& shared, const Argument
     const Task task = shared.slots[slot].task;
     if (task.kind == Task::kStop) break;
     slots.release(slot);
-    const int offset = given.mirrored ? given.work.offsets - 1 - task.offset : task.offset;
+    const int offset = given.mirrored && !task.is_shortcut() ? given.work.offsets - 1 - task.offset : task.offset;
+    const CUtensorMap& weights = task.is_shortcut() ? maps.shortcut : maps.own;
 #pragma unroll 1
     for (int k = task.first_chunk * kStepDepth; k < task.end_chunk * kStepDepth; k += kStepDepth) {
       const int stage = stages.next_empty();

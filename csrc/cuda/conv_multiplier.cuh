@@ -23,7 +23,7 @@ class Multiplier {
     const Destination out{given_.out + first_channel, given_.groups * given_.out_channels + given_.gap, place.columns};
     await_earlier_kernel();
     if (given_.epilogue.given) {
-      shared_.affine.load(given_.epilogue, first_channel, out.live);
+      shared_.affine.load(given_.epilogue, given_.shortcut, first_channel, out.live);
       sync_multipliers();
     }
     for (;;) {
@@ -31,7 +31,10 @@ class Multiplier {
       for (auto& slab : sums) slab.pin();
       if constexpr (kSplits) split_ = {}, split_.pin();
       Next next;
-      while ((next = next_task()).task.kind == Task::kMultiply) multiply(sums, next);
+      while ((next = next_task()).task.kind < Task::kFinish) {
+        multiply(sums, next);
+        if (next.task.is_shortcut()) rescale(sums);
+      }
       steps_.await_products();
       for (auto& slab : sums) slab.pin();
       if (next.task.kind == Task::kStop) break;
@@ -84,7 +87,7 @@ class Multiplier {
   __device__ void multiply_slabs(Own& sums, const Task& task) {
 #pragma unroll 1
     for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
-      if (is_whole(given_.in_channels, chunk))
+      if (is_whole(task.channels(given_), chunk))
         step<kFirst, kEnd, kStepDepth>(sums);
       else
         step<kFirst, kEnd, kStepDepth / 2>(sums);
@@ -106,6 +109,11 @@ class Multiplier {
           sums[own].template add_product<Major::K, kWeights, kDepth>(shared_address(panel_of(own, stage)), weights);
       });
     }
+  }
+
+  __device__ void rescale(Own& sums) {
+    steps_.await_products();
+    for (auto& slab : sums) slab.pin(), shared_.affine.rescale(slab), slab.pin();
   }
 
   __device__ void finish(Own& sums, int slot, int helpers, const Destination& out) {

@@ -1,9 +1,13 @@
 // From a warpgroup's sums to its rows of the output: activation(sums * scale + bias + residual), rounded once.
 #pragma once
 
+#include <cfloat>
+
 #include "wgmma.cuh"
 
 namespace sg {
+
+constexpr bool kTakesShortcuts = !SG_TRANSPOSED && !SG_ANY_ACTIVATION && !kSplits;
 
 struct Epilogue {
   const void *scale = nullptr, *bias = nullptr;
@@ -63,15 +67,33 @@ __device__ inline void transpose_quad(uint32_t (&words)[4]) {
 template <int N>
 struct alignas(16) Affine {
   float2 terms[N];
+  // A shortcut's products start the sums, and these turn them into multiples of the scale.
+  float ratios[N];
 
-  __device__ void load(const Epilogue& epilogue, int first_channel, int live) {
+  __device__ void load(const Epilogue& epilogue, const SgShortcut& shortcut, int first_channel, int live) {
     const auto read = [&](const void* values, bool wide, float absent) {
       if (!values || threadIdx.x >= live) return absent;
       const int channel = first_channel + threadIdx.x;
       return wide ? static_cast<const float*>(values)[channel] : float(static_cast<const Element*>(values)[channel]);
     };
-    if (threadIdx.x < N)
-      terms[threadIdx.x] = {read(epilogue.scale, epilogue.wide_scale, 1), read(epilogue.bias, epilogue.wide_bias, 0)};
+    if (threadIdx.x >= N) return;
+    float scale = read(epilogue.scale, epilogue.wide_scale, 1), bias = read(epilogue.bias, epilogue.wide_bias, 0);
+    if (kTakesShortcuts && shortcut.channels) {
+      // A block's last norm often starts with a scale of zero. This one adds nothing that rounding would keep.
+      const float other = read(shortcut.scale, true, 1), least = fmaxf(fabsf(other) * 0x1p-40f, FLT_MIN);
+      scale = fabsf(scale) < least ? least : scale, bias += read(shortcut.bias, true, 0);
+      ratios[threadIdx.x] = other / scale;
+    }
+    terms[threadIdx.x] = {scale, bias};
+  }
+
+  __device__ void rescale(Sums<N>& sums) const {
+#pragma unroll
+    for (int octet = 0; octet < N / 8; ++octet) {
+      const float2 two = *reinterpret_cast<const float2*>(&ratios[sums.column(octet)]);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) sums.at(half, octet, 0) *= two.x, sums.at(half, octet, 1) *= two.y;
+    }
   }
 
   __device__ float4 of_two(int column) const { return *reinterpret_cast<const float4*>(&terms[column]); }

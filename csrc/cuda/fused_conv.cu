@@ -3,7 +3,8 @@
 // A block stays for its whole share of the layer, and its pipeline never drains between offsets or tiles. The planning
 // warp turns the share into tasks, each with its row indices. SG_GATHERERS warps copy those rows with cp.async,
 // while one more warp has TMA bring the weights. The multiplying warpgroups take slabs of 64 rows, pass over a slab
-// that has no row at an offset, and finish their rows. A residual reaches them through the pipeline too.
+// that has no row at an offset, and finish their rows. A residual reaches them through the pipeline too, and
+// a shortcut is one more task at a tile's start.
 #include <dlfcn.h>
 #include <sys/random.h>
 
@@ -15,12 +16,13 @@ namespace sg {
 static_assert(!(SG_TRANSPOSED && kSplits), "in fp32 the weight is transposed when it is split");
 
 template <bool kTransposed>
-__global__ __launch_bounds__(kThreads, 1) void hopper_conv(const __grid_constant__ CUtensorMap weights,
+__global__ __launch_bounds__(kThreads, 1) void hopper_conv(const __grid_constant__ Weights weights,
                                                            const __grid_constant__ Arguments given) {
   auto& shared = aligned_shared<Shared<kTransposed>>();
   const int warp = warp_index();
   if (warp == kWeightsWarp) {
-    prefetch_tensor_map(weights);
+    prefetch_tensor_map(weights.own);
+    if (kTakesShortcuts && given.shortcut.channels) prefetch_tensor_map(weights.shortcut);
     shared.stage_barriers.init(32 * kGatherers + 1, kMultiplyingWarps);
   }
   if (warp == kPlanningWarp) shared.slot_barriers.init(32 + 1, kMultiplyingWarps + kGatherers + 1);
@@ -112,7 +114,7 @@ inline Arguments arguments_of(const SgLayer& layer, const SgSharing& sharing, co
 }
 
 template <bool kTransposed>
-const char* launch_conv(int device, void* stream, const CUtensorMap& weights, const Arguments& given) {
+const char* launch_conv(int device, void* stream, const Weights& weights, const Arguments& given) {
   const dim3 grid(ceil_div(given.out_channels, given.block_columns), given.groups, given.work.shares);
   const Launch how{grid, kThreads, sizeof(Shared<kTransposed>) + kSharedAlignment, stream, true};
   return launch<hopper_conv<kTransposed>>(device, how, weights, given);
@@ -123,7 +125,7 @@ const char* launch_conv(int device, void* stream, const CUtensorMap& weights, co
 int32_t sg_fused_scratch() { return sizeof(sg::Scratch); }
 
 const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const SgTiles* tiles,
-                          const SgOperands* operands, const SgEpilogue* epilogue) {
+                          const SgOperands* operands, const SgEpilogue* epilogue, const SgShortcut* shortcut) {
   using namespace sg;
   if (!tiles->rows) return nullptr;
   if (layer->transposed && epilogue && (!epilogue->residual || epilogue->activation))
@@ -134,16 +136,24 @@ const char* sg_fused_conv(const SgLayer* layer, const SgSharing* sharing, const 
   if (operands->column_sums && (layer->transposed || kSplits || SG_ANY_ACTIVATION))
     return "this library sums no columns";
   if (operands->column_sums && epilogue && epilogue->gap) return "column sums take no gap";
+  if (shortcut && !(kTakesShortcuts && layer->groups == 1 && epilogue && !epilogue->residual && !operands->column_sums))
+    return "this launch takes no shortcut";
   if (sharing->shares < 1 || sharing->shares > kMostShares) return "the number of shares is out of range";
   const OnDevice on(layer->device);
   if (on.error) return message_of(on.error);
 
-  if (tiles->pitch / kBlockRows * (layer->offsets * ceil_div(layer->in_channels, kStepDepth) + sharing->finish_steps) >
-      1 << 30)
+  const int64_t finish_steps = sharing->finish_steps + (shortcut ? ceil_div(shortcut->channels, kStepDepth) : 0);
+  if (tiles->pitch / kBlockRows * (layer->offsets * ceil_div(layer->in_channels, kStepDepth) + finish_steps) > 1 << 30)
     return "the layer has over 2^30 steps";
-  Arguments given = arguments_of(*layer, *sharing, *tiles, *operands);
+  Arguments given = arguments_of(*layer, {sharing->shares, sharing->least_steps, finish_steps}, *tiles, *operands);
   if (epilogue) given.epilogue = Epilogue(*epilogue), given.gap = epilogue->gap;
-  CUtensorMap weights;
-  if (const char* error = describe_weights(weights, *layer, operands->factor, given.box_rows)) return error;
+  given.on_own_rows = shortcut ? static_cast<const Element*>(shortcut->features) : given.epilogue.residual;
+  Weights weights{};
+  if (const char* error = describe_weights(weights.own, *layer, operands->factor, given.box_rows)) return error;
+  if (shortcut) {
+    const SgLayer linear{layer->device, 1, 1, shortcut->channels, layer->out_channels};
+    if (const char* error = describe_weights(weights.shortcut, linear, shortcut->weight, given.box_rows)) return error;
+    given.shortcut = *shortcut;
+  }
   return launch_conv<SG_TRANSPOSED>(layer->device, operands->stream, weights, given);
 }

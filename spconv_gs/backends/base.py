@@ -30,6 +30,15 @@ class Activation(NamedTuple):
         return function(values, self.slope) if self.name == "leaky_relu" else function(values)
 
 
+class Shortcut(NamedTuple):
+    """A residual that is still to be worked out: `features @ weight.T * scale + bias`."""
+
+    features: Tensor
+    weight: Tensor
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+
+
 class Epilogue(NamedTuple):
     """`activation(sums * scale + bias + residual)`, applied before the sums are rounded."""
 
@@ -39,6 +48,8 @@ class Epilogue(NamedTuple):
     activation: Activation | None = None
     # Without a residual: aligned columns of a wider tensor, which a kernel may fill and return in place of a new one.
     into: Tensor | None = None
+    # In the place of a residual, if the kernel's `takes_shortcut` has agreed.
+    shortcut: Shortcut | None = None
 
     def apply(self, sums: Tensor) -> Tensor:
         if self.scale is not None:
@@ -135,6 +146,7 @@ class Kernel(NamedTuple):
     sums_columns: bool = False
     # What a weight gradient allocates for its partial sums.
     scratch_bytes: int = 0
+    takes_shortcut: Callable[[Epilogue], bool] = lambda epilogue: False
 
     def noting(self, note: str) -> "Kernel":
         return self._replace(description=f"{self.description}; {note}")

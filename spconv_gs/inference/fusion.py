@@ -17,7 +17,8 @@ def fused(steps: list[Step], results: Iterable[Value], trains: bool) -> tuple[li
     for value in results:
         readers[value].append(None)
     order, counts = list(steps), Counter[str]()
-    for step in steps:
+    # A sum goes to the convolution rather than to its shortcut, which that may then take in too.
+    for step in steps if trains else sorted(steps, key=lambda step: getattr(step, "map", None) is None):
         # In training, a sum or an activation has no kernel that could take more.
         if (
             isinstance(step, Elementwise)

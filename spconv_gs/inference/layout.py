@@ -47,7 +47,8 @@ class Layout:
         }
         self.pooled = {step.map for step in layers if isinstance(step, Pool)}
         self.steps, made = steps, {value for step in steps for value in step.writes}
-        self.places = _places_in_joins(steps, results)
+        uses = Counter([*results, *(value for step in steps for value in step.reads)])
+        self.places, self.shortcuts = _places_in_joins(steps, uses), _shortcuts(steps, uses)
         reads = dict.fromkeys(value for step in steps for value in step.reads if value.is_tensor)
         self.inputs = [value for value in reads if value not in made and value not in weights]
         # For each number of rows that is known beforehand, an input that has it.
@@ -82,9 +83,9 @@ class Layout:
         return next(first for first, level in enumerate(self.levels) if first + level.halvings >= number)
 
 
-def _places_in_joins(steps: list[Step], results: Iterable[Value]) -> dict[Value, tuple[Join, slice]]:
+def _places_in_joins(steps: list[Step], uses: Counter[Value]) -> dict[Value, tuple[Join, slice]]:
     """Of the results that a convolution can write straight into the join that alone reads them."""
-    uses, places = Counter([*results, *(value for step in steps for value in step.reads)]), {}
+    places = {}
     direct = {step.out for step in steps if isinstance(step, Convolution) and step.residual is None}
     for join in [step for step in steps if isinstance(step, Join)]:
         widths = [part.shape[1] for part in join.parts]
@@ -92,6 +93,17 @@ def _places_in_joins(steps: list[Step], results: Iterable[Value]) -> dict[Value,
             if part in direct and uses[part] == 1 and part.dtype is join.out.dtype:
                 places[part] = join, slice(sum(widths[:at]), sum(widths[: at + 1]))
     return places
+
+
+def _shortcuts(steps: list[Step], uses: Counter[Value]) -> set[Value]:
+    """The results of linear layers that are only a convolution's residual, which may work them out itself."""
+    waiting, found = set[Value](), set[Value]()
+    for step in steps:
+        if isinstance(step, Convolution) and step.map is not None:
+            found |= waiting & {step.residual}
+        elif isinstance(step, Convolution) and uses[step.out] == 1 and not (step.residual or step.activation):
+            waiting.add(step.out)
+    return found
 
 
 def _problem(step: Convolution) -> Problem:

@@ -13,14 +13,14 @@ from kernel_maps.sites import check_layout
 from spconv_gs import backends, planning
 from spconv_gs.autograd.conv import conv_forward
 from spconv_gs.autograd.pool import window_sums
-from spconv_gs.backends.base import Epilogue
+from spconv_gs.backends.base import Epilogue, Pass, Plan, Shortcut
 from spconv_gs.backends.static import StaticMaps
 from spconv_gs.inference.calls import CASTS, Call
 from spconv_gs.inference.capture import Streams
 from spconv_gs.inference.layout import Layout
 from spconv_gs.inference.padding import dims_of, reduces_rows, rows_of
 from spconv_gs.inference.steps import Convolution, Elementwise, Grid, Join, Map, Pool, Step
-from spconv_gs.inference.values import Values
+from spconv_gs.inference.values import Value, Values
 from spconv_gs.inference.weights import LiveWeights
 
 _NEUTRAL = {"sum": 0.0, "mean": 0.0, "amax": -math.inf, "max": -math.inf, "amin": math.inf, "min": math.inf}
@@ -36,6 +36,7 @@ class PaddedPass:
         self._levels = streams and streams.levels
         self._table_streams: dict[Any, torch.cuda.Stream] = {}
         self._joined: dict[Join, Tensor] = {}
+        self._shortcuts: dict[Value, Shortcut] = {}
         maps.start()
         if self._levels is not None:
             self._levels.wait_stream(torch.cuda.current_stream())
@@ -103,18 +104,32 @@ class PaddedPass:
             self._weights.cast[step] if step in self._weights.cast else values[step.weight],
         )
         if step.map is not None:
-            call = planning.plan_for(features, weight, step.groups), values[step.map], step.reverse, False
-            rows = values[step.map].gather(step.reverse).table.rows
-            values[step.out] = conv_forward(features, weight, call, self._epilogue(step, values, rows))
+            plan, tables = planning.plan_for(features, weight, step.groups), values[step.map]
+            epilogue = self._epilogue(step, values, tables.gather(step.reverse).table.rows)
+            if epilogue is not None and step.residual in self._shortcuts:
+                epilogue = self._with_shortcut(plan, epilogue, self._shortcuts.pop(step.residual))
+            values[step.out] = conv_forward(features, weight, (plan, tables, step.reverse, False), epilogue)
         elif not step.has_kernels:
             step.run(values)
         else:
             if features.dtype is not step.out.dtype:
                 features = self._maps.join([features], step.out.dtype)
-            weight = weight.to(step.out.dtype)[:, None]
-            epilogue = self._epilogue(step, values, len(features))
-            conv = planning.plan_for(features, weight, 1).conv
-            values[step.out] = conv(features, weight, self._maps.identity(len(features)), False, epilogue)
+            weight, epilogue = weight.to(step.out.dtype), self._epilogue(step, values, len(features))
+            if step.out in self._layout.shortcuts:
+                values[step.out], self._shortcuts[step.out] = None, Shortcut(features, weight, *(epilogue or ())[:2])
+            else:
+                values[step.out] = self._linear(features, weight, epilogue)
+
+    def _linear(self, features: Tensor, weight: Tensor, epilogue: Epilogue | None) -> Tensor:
+        conv = planning.plan_for(features, weight[:, None], 1).conv
+        return conv(features, weight[:, None], self._maps.identity(len(features)), False, epilogue)
+
+    def _with_shortcut(self, plan: Plan, epilogue: Epilogue, shortcut: Shortcut) -> Epilogue:
+        if plan.kernels[Pass.FORWARD].takes_shortcut(fused := epilogue._replace(shortcut=shortcut)):
+            return fused
+        features, weight, scale, bias = shortcut
+        terms = None if scale is None and bias is None else Epilogue(scale, bias)
+        return epilogue._replace(residual=self._linear(features, weight, terms))
 
     def _epilogue(self, step: Convolution, values: Values, rows: int) -> Epilogue | None:
         epilogue = step.epilogue(values, self._weights.folded.get(step))

@@ -10,7 +10,7 @@ from clouds import library
 from helpers import DEVICE, TOLERANCE, assert_close, cloud, has_cutlass, has_hopper, make_layer, sparse
 from oracle import cube
 from spconv_gs import backends
-from spconv_gs.backends.base import Activation, Epilogue, Pass, Plan, Problem
+from spconv_gs.backends.base import Activation, Epilogue, Pass, Plan, Problem, Shortcut
 from spconv_gs.backends.cutlass import shapes
 from spconv_gs.backends.reference import Reference
 from spconv_gs.backends.triton.norm import TritonNorm
@@ -117,6 +117,41 @@ def test_every_epilogue(activation, rows, groups, out_channels, dtype):
         got, want = (Plan(each, problem).conv(*operands) for each in (backend, Reference()))
         assert torch.equal(got.isnan(), want.isnan())
         assert_close(got.nan_to_num(), want.nan_to_num(), TOLERANCE[dtype])
+
+
+@needs_hopper
+@pytest.mark.parametrize("rows", [100, 3000, 40_000])
+@pytest.mark.parametrize("channels", CHANNELS, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_a_shortcut_inside_the_convolution(channels, rows, dtype):
+    """Either scale may be zero, or far below the other."""
+    (inputs, outputs), backend = channels, backends.resolve("cutlass:fused", DEVICE, dtype)
+    x, layer = sparse(flat_cloud(rows), inputs, dtype), make_layer("SubMConv", *channels, cube(3, ndim=2), dtype)
+    operands = (
+        x.features.detach(),
+        layer.weight.detach(),
+        x._grid.convolved(layer._geometry, backend)[0].gather(False)[0],
+    )
+    plan, reference = (Plan(each, Problem.uniform(DEVICE, dtype, 9, 1, *channels)) for each in (backend, Reference()))
+    scale, bias, other_scale, other_bias = torch.randn(4, outputs, device=DEVICE)
+    scale[:4], other_scale[:4] = torch.tensor([[0, 1, 0, 1e-30], [1, 0, 0, -3]])
+    for width, terms, mirrored in [
+        (8, (), False),
+        (104, (None, other_bias.to(dtype)), True),
+        (352, (other_scale, other_bias), False),
+    ]:
+        features, weight = (
+            torch.randn(rows, width).to(DEVICE, dtype),
+            torch.randn(outputs, width).to(DEVICE, dtype) / width**0.5,
+        )
+        features[5, 3] = torch.nan
+        epilogue = Epilogue(scale, bias, None, Activation("relu"), shortcut=Shortcut(features, weight, *terms))
+        assert plan.kernels[Pass.FORWARD].takes_shortcut(epilogue)
+        residual = Epilogue(*terms).apply(features.float() @ weight.float().T)
+        got = plan.conv(*operands, mirrored, epilogue).float()
+        want = reference.conv(*operands, mirrored, epilogue._replace(residual=residual, shortcut=None)).float()
+        assert torch.equal(got.isnan(), want.isnan())
+        assert ((got - want).abs() / (1 + want.abs())).nan_to_num().max() < 8 * torch.finfo(dtype).eps
 
 
 @needs_hopper

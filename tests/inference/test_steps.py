@@ -16,6 +16,7 @@ from spconv_gs.backends.gpu_shared import rows as row_kernels
 from spconv_gs.inference import steps
 from spconv_gs.inference.calls import Call
 from spconv_gs.inference.executor import Executor
+from spconv_gs.inference.padded import PaddedPass
 from spconv_gs.inference.replay import Replay
 from spconv_gs.inference.tracing import Trace
 
@@ -181,6 +182,44 @@ def test_a_layer_writes_into_the_join_that_alone_reads_it(tail, copied):
         check(net, fast, scene("native", 30))
         assert {call.args[0].shape[1] for call in read.call_args_list} == set(copied)
     assert replays(fast) == [1]
+
+
+class Residual(nn.Module):
+    def __init__(self, tail, channels):
+        super().__init__()
+        self.first, self.second = sg.nn.SubMConv2d(4, channels, (1, 3)), sg.nn.SubMConv2d(channels, 16, (1, 3))
+        self.linear, self.norm, self.tail = nn.Linear(channels, 16), nn.BatchNorm1d(16), tail
+
+    def forward(self, x):
+        return self.tail(self, self.first(x))
+
+    def main(self, x):
+        return self.second(x).features
+
+
+@pytest.mark.parametrize(
+    ("tail", "channels", "offered", "taken"),
+    [
+        (lambda self, x: (self.main(x) + self.norm(self.linear(x.features))).relu(), 16, True, True),
+        (lambda self, x: self.norm(self.linear(x.features)) + self.main(x), 16, True, True),
+        (lambda self, x: self.linear(x.features) + self.norm(self.main(x)), 16, True, True),
+        (lambda self, x: self.main(x) + nn.functional.linear(x.features, self.linear.weight), 16, True, True),
+        (lambda self, x: self.main(x) + self.linear(x.features), 5, True, False),
+        (lambda self, x: nn.functional.gelu(self.main(x) + self.linear(x.features)), 16, True, False),
+        (lambda self, x: self.main(x) + self.linear(x.features).relu(), 16, False, False),
+        (lambda self, x: (self.main(x) + (read := self.linear(x.features)), read), 16, False, False),
+    ],
+)
+def test_a_convolution_takes_in_a_linear_shortcut(tail, channels, offered, taken):
+    dtype, tolerance = (torch.float16, 3e-3) if has_hopper else (torch.float32, TOLERANCE)
+    net, x = settled(Residual(tail, channels)).to(dtype), scene("native", 30)
+    with (
+        sg.use_backend("cutlass" if has_hopper else "triton"),
+        mock.patch.object(PaddedPass, "_with_shortcut", autospec=True, side_effect=PaddedPass._with_shortcut) as offer,
+        mock.patch.object(PaddedPass, "_linear", autospec=True, side_effect=PaddedPass._linear) as linear,
+    ):
+        check(net, fast := sg.optimize(net), x.with_features(x.features.to(dtype)), tolerance=tolerance)
+    assert (offer.called, linear.called) == (offered, not (taken and has_hopper)) and replays(fast) == [1]
 
 
 class Heads(nn.Module):

@@ -14,7 +14,7 @@ from emulated_gpu import running, variable
 from exported_models import CASES, MOST, Assorted, Exported, assert_same
 
 import spconv_gs as sg
-from helpers import DEVICE, EVERYTHING, cloud, needs_gpu
+from helpers import DEVICE, EVERYTHING, cloud, has_hopper, needs_gpu
 from networks import scene, settled
 from spconv_gs.backends.cutlass import toolchain
 
@@ -138,3 +138,26 @@ def test_real_kernels_get_the_parameters_that_they_declare(tmp_path):
     assert struct.unpack_from("2Q", parameters)[1] == 128
     # No made-up address is left.
     assert not any(word >> 48 == 0x5A47 for (word,) in struct.iter_unpack("Q", parameters[: len(parameters) // 8 * 8]))
+
+
+class Projecting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.linear = sg.nn.SubMConv1d(96, 128, 3), sg.nn.Linear(96, 128)
+
+    def forward(self, x):
+        return (self.linear(x) + self.conv(x)).features
+
+
+@pytest.mark.skipif(not (has_hopper if REAL else toolchain.is_wanted()), reason="it needs CUTLASS, for Hopper")
+@torch.no_grad()
+def test_a_shortcut_is_exported_inside_its_convolution(tmp_path):
+    model, x = settled(Projecting()).half(), sg.SparseTensor(torch.randn(50, 96).to(DEVICE).half(), cloud(50, (60,)))
+    sg.export(model, x, tmp_path / "a.sg", max_voxels=100, target="sm_90")
+    if REAL:
+        got = Context(Plan(tmp_path / "a.sg"), device=DEVICE)(x.features, x.coords)
+        return assert_same(got, {"output": model(x)})
+    launches, maps = [], variable("tensor_maps").value
+    with running(90, lambda *launch: launches.append(launch)):
+        Context(Plan(tmp_path / "a.sg"))(x.features, x.coords)
+    assert sum(b"conv" in name for name, *_ in launches) == 1 and variable("tensor_maps").value == maps + 2

@@ -79,7 +79,7 @@ def _weight(weight: Tensor, table: Table) -> abi.Weight:
 
 
 def _epilogue(epilogue: Epilogue | None) -> abi.Epilogue:
-    *terms, activation, _ = epilogue or Epilogue()
+    *terms, activation = (epilogue or Epilogue())[:4]
     name, slope = activation or (None, 0.0)
     tensors = list(map(_wide, terms))
     native = abi.Epilogue(

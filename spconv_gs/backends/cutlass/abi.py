@@ -16,6 +16,7 @@ FIELDS = {
     "SgTiles": "entries order schedule rows pitch bundle mirrored settled",
     "SgSharing": "shares least_steps finish_steps",
     "SgEpilogue": "scale bias residual wide_scale wide_bias activation gap slope",
+    "SgShortcut": "features weight scale bias channels",
     "SgOperands": "features factor out scratch stream column_sums",
     "SgGemm": "a b d gather scatter m n k alpha beta device stream",
 }
@@ -26,7 +27,7 @@ def _packer(name: str) -> Callable[..., bytes]:
     return struct.Struct("".join("d" if field in DOUBLES else "Q" for field in FIELDS[name].split())).pack
 
 
-_layer, pairs, tiles, sharing, epilogue, operands, gemm = map(_packer, FIELDS)
+_layer, pairs, tiles, sharing, epilogue, shortcut, operands, gemm = map(_packer, FIELDS)
 
 
 def layer(problem: Problem, layout: int = 0) -> bytes:

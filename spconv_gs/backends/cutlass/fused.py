@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernel_maps.table import Table, View
 from spconv_gs._torch import current_stream, is_capturing
-from spconv_gs.backends.base import Epilogue, Kernel, Problem
+from spconv_gs.backends.base import Epilogue, Kernel, Problem, Shortcut
 from spconv_gs.backends.cutlass import abi, libraries, shapes
 from spconv_gs.backends.cutlass.libraries import Unit, Variant, function_of
 from spconv_gs.backends.gpu_maps.sorting import SortRule
@@ -62,6 +62,7 @@ def conv(problem: Problem, layout: int, instead: Instead, any_activation: bool =
     # With so many rows, three in four shares have a tile.
     many = _shares_and_blocks(problem, large)[0] * large.rows * 3 // 4
     variant: Variant = "transposed" if as_read != USUAL else "any_activation" if any_activation else None
+    is_usual = prepare is None and variant is None
     # Activations beyond ReLU have libraries of their own.
     activated = None if variant else functools.cache(lambda: conv(problem, layout, instead, True))
     strides, as_it_lies = offsets_first_strides(problem, layout), layout == OFFSETS_FIRST
@@ -84,14 +85,25 @@ def conv(problem: Problem, layout: int, instead: Instead, any_activation: bool =
         """In half precision that is the input gradient's library, which has no such epilogue."""
         return offsets_first() if strides and (epilogue is None or prepare is not None) else None
 
-    def first(*operands: Any) -> Tensor:
+    def settle() -> None:
         nonlocal for_many, for_few, substitute
-        if substitute is None:
+        if substitute is None and for_many is None:
             try:
                 expect(None)
                 for_few, for_many = (_Launch.of(problem, shape, variant) for shape in (small, large))
             except BuildError as error:
                 substitute = instead(error)
+
+    def takes_shortcut(epilogue: Epilogue) -> bool:
+        if not is_usual or problem.groups > 1 or (epilogue.activation and epilogue.activation.name != "relu"):
+            return False
+        if epilogue.shortcut is None or epilogue.shortcut.weight.shape[1] % 8:
+            return False
+        settle()
+        return substitute is None
+
+    def first(*operands: Any) -> Tensor:
+        settle()
         return run(*operands) if substitute is None else substitute.run(*operands[:5])
 
     def run(
@@ -120,21 +132,21 @@ def conv(problem: Problem, layout: int, instead: Instead, any_activation: bool =
             sums.append(features.new_empty(shares, 2, channels, dtype=torch.float32))
             at_sums = sums[0].data_ptr()
         operands = abi.operands(at_features, at_weight, out.data_ptr(), scratch[1], stream, at_sums)
-        finish, _held = (None, None) if epilogue is None else _packed(epilogue, dtype)
+        finish, shortcut, _held = (None, None, None) if epilogue is None else _packed(epilogue, dtype)
         if settled := table.views.get(key):
             tiles = settled[mirrored]
         else:
             sorts = bool(rule.sorts(table, features.shape[0]))
             found = (*addresses_in_batch(table, sorts), table.rows, table.pitch, bundle)
             tiles = abi.tiles(*found, mirrored, False)
-        if error := launch(layer, sharing, tiles, operands, finish):
+        if error := launch(layer, sharing, tiles, operands, finish, shortcut):
             abi.fail(error)
         if not settled:
             table.views[key] = abi.tiles(*found, False, True), abi.tiles(*found, True, True)
         return out
 
     description = f"cutlass fused_conv, {large}" + f", or {small} up to {many} rows" * (small != large)
-    return Kernel(run, description, expect, for_offsets_first, sums_columns=prepare is None and variant is None)
+    return Kernel(run, description, expect, for_offsets_first, is_usual, takes_shortcut=takes_shortcut)
 
 
 def wgrad(problem: Problem, instead: Instead) -> Kernel:
@@ -177,8 +189,8 @@ def _new_scratch(device: torch.device, stream: int, size: int) -> tuple[Tensor, 
     return scratch
 
 
-def _packed(epilogue: Epilogue, dtype: torch.dtype) -> tuple[bytes, list[Tensor]]:
-    """Also returns the tensors that it points to, which may be copies."""
+def _packed(epilogue: Epilogue, dtype: torch.dtype) -> tuple[bytes, bytes | None, list[Tensor]]:
+    """Also returns its shortcut, and the tensors that both point to, which may be copies."""
     held, addresses, wide = [], [], []
     for place, term in enumerate(epilogue[:3]):
         if term is not None:
@@ -189,4 +201,12 @@ def _packed(epilogue: Epilogue, dtype: torch.dtype) -> tuple[bytes, list[Tensor]
         wide.append(term is not None and term.dtype is not dtype)
     name, slope = epilogue.activation or (None, 0.0)
     gap = 0 if epilogue.into is None else epilogue.into.stride(0) - epilogue.into.shape[1]
-    return abi.epilogue(*addresses, *wide[:2], abi.ACTIVATIONS[name], gap, slope), held
+    shortcut = None if epilogue.shortcut is None else _packed_shortcut(epilogue.shortcut, held)
+    return abi.epilogue(*addresses, *wide[:2], abi.ACTIVATIONS[name], gap, slope), shortcut, held
+
+
+def _packed_shortcut(shortcut: Shortcut, held: list[Tensor]) -> bytes:
+    terms = [None if term is None else aligned(term.float()) for term in shortcut[2:]]
+    tensors = [aligned(shortcut.features), aligned(shortcut.weight), *terms]
+    held += [each for each in tensors if each is not None]
+    return abi.shortcut(*(0 if each is None else each.data_ptr() for each in tensors), shortcut.weight.shape[1])

@@ -100,7 +100,7 @@ def fused(problem: Problem, layout: int) -> Kernel:
             out = features.new_empty(rows, channels)
             plain(programs, stream, at_features, at_weight, out.data_ptr(), None, None, None, *arguments)
             return out
-        scale, bias, residual, activation, into = epilogue
+        scale, bias, residual, activation, into, _ = epilogue
         out = features.new_empty(rows, channels) if into is None or narrow else into
         launch = launcher(
             activation,

@@ -68,6 +68,19 @@ def launcher(binary: Callable[[], Binary], device: int) -> Callable[..., None]:
     return launch
 
 
+def copier(target: int, device: int) -> Callable[[int, int, int], None]:
+    """`copy(source, size, stream)` to the address `target`, within the current device."""
+    function = _driver().cuMemcpyDtoDAsync_v2
+    function.argtypes = [c_void_p, c_void_p, ctypes.c_size_t, c_void_p]
+
+    def copy(source: int, size: int, stream: int) -> None:
+        if function(target, source, size, stream):
+            _enter_context(device, "copy")
+            _check(function(target, source, size, stream), "copy", "cuMemcpyDtoDAsync")
+
+    return copy
+
+
 def _state(binary: Binary, device: int) -> tuple[Any, ...]:
     """One `pack` fills the configuration and the arguments, and `run` hands them over with nothing to convert."""
     _enter_context(device, binary.name)

@@ -69,6 +69,11 @@ class StaticMaps(ABC):
 
     @staticmethod
     @abstractmethod
+    def loader(buffer: Tensor) -> Callable[[Tensor], object]:
+        """What copies a tensor into its first rows."""
+
+    @staticmethod
+    @abstractmethod
     def shares(table: Table) -> Tensor:
         """For each row, 1 over the number of its sources, in fp32."""
 

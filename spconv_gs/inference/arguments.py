@@ -94,7 +94,11 @@ class Arguments:
                 raise Untraceable("it gets a tuple that has attributes: pass those beside it")
             self._state.add([kind])
             make = getattr(kind, "_make", tuple)
+            if kind is tuple and not given:
+                return given, lambda other, _: type(other) is tuple and not other
             stand_in, matches = self._take_parts(given, tuple, lambda *parts: make(parts), in_bulk)
+            if kind is tuple:
+                return stand_in, lambda other, values: type(other) is tuple and matches(other, values)
             return stand_in, lambda other, values: _is_plain(other, kind) and matches(other, values)
         if id(given) not in self._taken:
             stand_in, value, matches = self._take_object(given, in_bulk)
@@ -170,9 +174,15 @@ class _Reads:
         self.keys: list[Hashable] | None = None
 
     def match(self, other: dict[Hashable, Any], values: Values) -> bool:
-        if self.keys not in (None, list(other)) or any((key in other) != was for key, was in self.present.items()):
+        if self.keys is not None and self.keys != list(other):
             return False
-        return all(key in other and matches(other[key], values) for key, matches in self.entries.items())
+        for key, was in self.present.items():
+            if (key in other) != was:
+                return False
+        for key, matches in self.entries.items():  # noqa: SIM110, as the GPU waits for this.
+            if key not in other or not matches(other[key], values):
+                return False
+        return True
 
 
 class WatchedDict(MutableMapping[Hashable, Any]):
@@ -276,7 +286,7 @@ def has_attributes(thing: Any) -> bool:
 
 
 def _is_plain(other: Any, kind: type) -> bool:
-    return type(other) is kind and (kind is tuple or not has_attributes(other))
+    return type(other) is kind and not has_attributes(other)
 
 
 def _may_be_a_shape(given: Any) -> bool:

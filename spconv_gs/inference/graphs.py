@@ -69,9 +69,11 @@ class Graph:
 
     def _replay(self, values: Values, guard: Callable[[], None], meanwhile: Callable[[], None]) -> None:
         rows = [values[value].shape[0] for value in self._layout.given.values()]
-        free = [each for each in reversed(self._replays) if not each.is_lent]
-        replay = next((each for each in free if all(map(self._suits, each.capacities, rows))), None)
-        if replay is None:
+        for replay in reversed(self._replays):
+            if all(map(self._suits, replay.capacities, rows)) and not replay.is_lent:
+                break
+        else:
+            free = [each for each in reversed(self._replays) if not each.is_lent]
             if not free and len(self._replays) >= _MOST_LENT:
                 raise Unfit("earlier calls await their backward pass")
             meanwhile()

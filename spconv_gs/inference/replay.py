@@ -58,8 +58,9 @@ class Replay:
         self._ahead = StepList(layout.ahead, made + [value for step in later for value in step.reads])
         self._steps = StepList(later, made + self._lent)
         first = {value for step in layout.ahead or later for value in step.reads}
-        self._first_inputs = {value: buffer for value, buffer in self._inputs.items() if value in first}
-        self._later_inputs = {value: buffer for value, buffer in self._inputs.items() if value not in first}
+        loaders = {value: self._maps.loader(buffer) for value, buffer in self._inputs.items()}
+        self._first_inputs = [(value, load) for value, load in loaders.items() if value in first]
+        self._later_inputs = [(value, load) for value, load in loaders.items() if value not in first]
         grids = {number: level.grid for number, level in enumerate(layout.levels) if level.grid is not None}
         self._roots = {number: grid for number, grid in grids.items() if grid.geometry is None}
         self._counts = {grid.writes[2]: number for number, grid in grids.items() if grid.geometry is not None}
@@ -84,7 +85,7 @@ class Replay:
     @property
     def is_lent(self) -> bool:
         """Whether a backward pass may still read its maps."""
-        return any(borrower() is not None for borrower in self._borrowers)
+        return bool(self._borrowers) and any(borrower() is not None for borrower in self._borrowers)
 
     def run(self, values: Values, guard: Callable[[], None], meanwhile: Callable[[], None]) -> None:
         """Adds what later steps read, cut to its real rows. It waits for the counts, but not for the layers.
@@ -125,8 +126,9 @@ class Replay:
     def _load(self, values: Values) -> dict[int, int]:
         """Returns the rows of the levels that are known beforehand."""
         _fill(self._first_inputs, values)
-        rows = {number: values[value].shape[0] for number, value in self._given.items()}
-        for number, count in rows.items():
+        rows = {}
+        for number, value in self._given.items():
+            rows[number] = count = values[value].shape[0]
             self._maps.describe_rows(number, count)
         bounds = {number: resolved((root.shape, root.batch_size), values) for number, root in self._roots.items()}
         if bounds != self._bounds:
@@ -201,7 +203,6 @@ class Replay:
         return rows
 
 
-def _fill(buffers: Values, values: Values) -> None:
-    for value, buffer in buffers.items():
-        tensor = values[value]
-        (buffer[: tensor.shape[0]] if buffer.ndim else buffer).copy_(tensor)
+def _fill(loaders: list[tuple[Value, Callable[[Any], object]]], values: Values) -> None:
+    for value, load in loaders:
+        load(values[value])

@@ -13,7 +13,7 @@ import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
 from helpers import DEVICE, assert_close, cloud, needs_gpu, skip_if_slow_on_a_cpu
 from networks import SHAPE, U_NETS, CompatUNet, NativeUNet, scene, settled
-from optimizing import TOLERANCE, Body, check, native, parts, replays
+from optimizing import TOLERANCE, Body, assert_same, check, native, parts, replays
 from spconv_gs.backends.jit.launch import Launcher
 from spconv_gs.inference import graphs
 from spconv_gs.inference.padded import PaddedPass
@@ -288,3 +288,22 @@ def test_a_thousand_calls_hold_memory_flat_and_repeat_their_bits(api):
     finally:
         gc.enable()
     assert len(held) == 1 and "a CUDA graph in 1010 calls, after 1 captures" in fast.report()
+
+
+LAYOUTS = {
+    "as made": lambda tensor: tensor,
+    "by columns": lambda tensor: tensor.T.contiguous().T,
+    "unaligned": lambda tensor: torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor),
+    "copied lazily": torch._lazy_clone,
+}
+
+
+def test_a_graph_takes_its_inputs_however_they_lie(triton):
+    net = settled(Body(lambda x, y: y.features))
+    fast = sg.optimize(net)
+    for rows, lay in enumerate(LAYOUTS.values(), 30):
+        x = scene("native", rows)
+        with torch.no_grad(), sg.use_backend("reference"):
+            want = net(x)
+        assert_same(fast(sg.SparseTensor(lay(x.features), lay(x.coords), shape=x.shape)), want)
+    assert replays(fast) == [len(LAYOUTS)]

@@ -26,6 +26,7 @@ from spconv_gs.backends.gpu_maps.map_history import MapPrediction, Usage
 from spconv_gs.backends.gpu_maps.sorting import expect_reuse, sorts_ahead
 from spconv_gs.backends.gpu_maps.tiles import tiles_of
 from spconv_gs.backends.gpu_shared.folding import plan_folding
+from spconv_gs.backends.gpu_shared.loading import loader
 from spconv_gs.backends.gpu_shared.rows import clamp_count, join, shares
 from spconv_gs.backends.jit.launch import Launcher, aligned, kernel
 
@@ -36,6 +37,7 @@ _ROWS_PER_DUPLICATE = 16
 class StaticMaps(static.StaticMaps):
     plan_folding = staticmethod(plan_folding)
     join = staticmethod(join)
+    loader = staticmethod(loader)
     shares = staticmethod(shares)
 
     def __init__(self, capacities: list[int], device: torch.device) -> None:

@@ -17,7 +17,7 @@ from spconv_gs.grid import Grid, traced_sizes
 
 
 def sizes_of(shape: Any) -> list[int]:
-    return traced_sizes(shape) if is_compiling() else [int(size) for size in shape]
+    return traced_sizes(shape) if is_compiling() else list(map(int, shape))
 
 
 def geometry_of(

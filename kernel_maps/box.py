@@ -1,6 +1,7 @@
 """Bounding boxes, which turn coordinates into 64-bit keys and carry the limits on them."""
 
 import math
+import operator
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ class Box(NamedTuple):
 
     @property
     def extents(self) -> Shape:
-        return tuple(max(high - low + 1, 0) for low, high in zip(self.low, self.high, strict=True))
+        return tuple([high - low + 1 if high >= low else 0 for low, high in zip(self.low, self.high, strict=True)])
 
     @property
     def cells(self) -> int:
@@ -76,7 +77,7 @@ class Box(NamedTuple):
             raise ValueError(f"column 0 of coords is the sample and cannot be negative, got {self.low[0]}")
         if batch_size is not None and self.high[0] >= batch_size:
             raise ValueError(f"coords hold sample {self.high[0]}, outside batch_size {batch_size}")
-        if shape is not None and (min(low) < 0 or any(h >= n for h, n in zip(high, shape, strict=True))):
+        if shape is not None and (min(low) < 0 or any(map(operator.ge, high, shape))):
             raise ValueError(f"coordinates run from {low} to {high}, outside shape {shape}")
         if cells > MAX_CELLS:
             raise ValueError(

@@ -1,16 +1,16 @@
 """The steps outside the closed set: any other function of torch or of numbers, and checks of what the model assumed."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from spconv_gs.inference.steps import Step
-from spconv_gs.inference.values import Stale, Value, Values, leaves, mapped, values_in
+from spconv_gs.inference.values import Stale, Value, Values, leaves, resolver, values_in
 
 CASTS = {"to", "type", "float", "half", "bfloat16"}
 _OPERATORS = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"}
@@ -84,13 +84,13 @@ class Call(Step):
         if torch.is_grad_enabled() != callers_grad:
             self.grad = not callers_grad
 
-    def operands(self, values: Values) -> tuple[Any, dict[str, Any]]:
-        def operand(leaf: Any) -> Any:
-            # Torch may share an array's memory with the result.
-            return values[leaf] if type(leaf) is Value else leaf.copy() if type(leaf) is np.ndarray else leaf
+    @functools.cached_property
+    def _resolve(self) -> Callable[[Values], Any]:
+        return resolver((self.args, self.kwargs) if self.kwargs else self.args)
 
-        args = mapped(operand, self.args)
-        return (args[0].clone(), *args[1:]) if self.on_a_copy else args, self.kwargs and mapped(operand, self.kwargs)
+    def operands(self, values: Values) -> tuple[Any, dict[str, Any]]:
+        args, kwargs = self._resolve(values) if self.kwargs else (self._resolve(values), {})
+        return (args[0].clone(), *args[1:]) if self.on_a_copy else args, kwargs
 
     def run(self, values: Values) -> None:
         if self.counter is not None:

@@ -14,7 +14,7 @@ from spconv_gs.inference.layout import Layout, has_rows
 from spconv_gs.inference.padded import PaddedPass
 from spconv_gs.inference.padding import LEAST_ROWS, TOO_FEW_ROWS, rows_of
 from spconv_gs.inference.steps import Grid, Map, StepList
-from spconv_gs.inference.values import Value, Values, resolved
+from spconv_gs.inference.values import Value, Values, resolver
 from spconv_gs.inference.weights import LiveWeights
 
 
@@ -62,7 +62,8 @@ class Replay:
         self._first_inputs = [(value, load) for value, load in loaders.items() if value in first]
         self._later_inputs = [(value, load) for value, load in loaders.items() if value not in first]
         grids = {number: level.grid for number, level in enumerate(layout.levels) if level.grid is not None}
-        self._roots = {number: grid for number, grid in grids.items() if grid.geometry is None}
+        # What gives the shape and the batch size of each grid that comes from coordinates.
+        self._roots = {n: resolver((grid.shape, grid.batch_size)) for n, grid in grids.items() if grid.geometry is None}
         self._counts = {grid.writes[2]: number for number, grid in grids.items() if grid.geometry is not None}
         halvings = {first + n + 1 for first, level in enumerate(layout.levels) for n in range(level.halvings)}
         self._checked = [number for number in grids if number not in halvings]
@@ -130,7 +131,7 @@ class Replay:
         for number, value in self._given.items():
             rows[number] = count = values[value].shape[0]
             self._maps.describe_rows(number, count)
-        bounds = {number: resolved((root.shape, root.batch_size), values) for number, root in self._roots.items()}
+        bounds = {number: resolve(values) for number, resolve in self._roots.items()}
         if bounds != self._bounds:
             self._bounds, self._shapes = None, {}
             for number in self._checked:

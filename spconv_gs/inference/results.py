@@ -11,13 +11,13 @@ from spconv_gs.inference.adapters import TYPES, adapter_for
 from spconv_gs.inference.arguments import Arguments, has_attributes
 from spconv_gs.inference.recorder import Recorder
 from spconv_gs.inference.sizes import is_number
-from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves, resolved, tuple_like, values_in
+from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves, resolver, tuple_like, values_in
 
 
 class OutputSpec:
     def __init__(self, result: Any, arguments: Arguments, recorder: Recorder, is_models: Callable[[Any], bool]) -> None:
         # Each object is made once, after its parts.
-        self._objects: list[tuple[Value, Callable[..., Any], Any]] = []
+        objects: list[tuple[Value, Callable[..., Any], Any]] = []
         known, alive = dict(arguments.originals), []
 
         def described(part: Any) -> Any:
@@ -38,7 +38,7 @@ class OutputSpec:
 
         def made(part: Any) -> Value:
             join, parts = (lambda: part, ()) if is_models(part) else _taken_apart(part)
-            self._objects.append((value := Value(), join, described(parts)))
+            objects.append((value := Value(), join, described(parts)))
             return value
 
         self.result = described(result)
@@ -46,23 +46,26 @@ class OutputSpec:
             if not is_unchanged():
                 adapter: Any = TYPES[type(record)]
                 parts = known[id(record)], *described(adapter.split(record))
-                self._objects.append((Value(), adapter.fill, parts))
+                objects.append((Value(), adapter.fill, parts))
         changes = [(known[id(watched)], *watched.changes()) for watched in arguments.dicts]
-        self._writes = [
+        writes = [
             (given, described(tuple(gone)), described(tuple(new.items())))
             for given, gone, new in changes
             if gone or new
         ]
-        self.reads = values_in([self.result, self._writes, [parts for _, _, parts in self._objects]])
+        self.reads = values_in([self.result, writes, [parts for _, _, parts in objects]])
+        self._objects = [(value, join, resolver(parts)) for value, join, parts in objects]
+        self._writes, self._result = list(map(resolver, writes)), resolver(self.result)
 
     def build(self, values: Values) -> Any:
         for value, join, parts in self._objects:
-            values[value] = join(*resolved(parts, values))
-        for given, gone, new in self._writes:
-            for key in resolved(gone, values):
-                values[given].pop(key, None)
-            values[given].update(resolved(new, values))
-        return resolved(self.result, values)
+            values[value] = join(*parts(values))
+        for write in self._writes:
+            given, gone, new = write(values)
+            for key in gone:
+                given.pop(key, None)
+            given.update(new)
+        return self._result(values)
 
 
 def _taken_apart(part: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:

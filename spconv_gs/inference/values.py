@@ -1,7 +1,9 @@
 """What passes between steps: tensors, numbers, grids and maps, each named by a `Value`."""
 
 import enum
+import functools
 import logging
+import operator
 from collections.abc import Callable, Set
 from fractions import Fraction
 from typing import Any
@@ -14,7 +16,6 @@ from kernel_maps.geometry import Geometry
 
 _NUMBERS = (int, float, Fraction, np.generic)
 CONSTANTS = (type(None), *_NUMBERS, str, bytes, range, enum.Enum, torch.dtype, torch.device, Geometry)
-_PLAIN = frozenset((type(None), bool, int, float, str, Geometry))
 
 log = logging.getLogger("spconv_gs")
 
@@ -103,12 +104,42 @@ def values_in(tree: Any) -> list[Value]:
 
 
 def resolved(tree: Any, values: Values) -> Any:
-    """With each value's content in its place. Every call needs this often, so the usual trees are spelt out."""
+    """With each value's content in its place."""
+    return mapped(lambda leaf: values[leaf] if type(leaf) is Value else leaf, tree)
+
+
+def resolver(tree: Any) -> Callable[[Values], Any]:
+    """`resolved` for a tree that every call needs: it visits only the parts that vary.
+
+    It copies arrays, as torch may share their memory with a result.
+    """
     kind = type(tree)
     if kind is Value:
-        return values[tree]
-    if kind is tuple or kind is list:
-        return kind([values[part] if type(part) is Value else resolved(part, values) for part in tree])
-    if kind in _PLAIN:
-        return tree
-    return mapped(lambda leaf: values[leaf] if type(leaf) is Value else leaf, tree)
+        return operator.itemgetter(tree)
+    if kind is np.ndarray:
+        return lambda _: tree.copy()
+    if _is_constant(tree):
+        return lambda _: tree
+    if kind is dict:
+        parts, make = list(tree.values()), lambda parts: dict(zip(tree, parts, strict=True))
+    elif kind is slice:
+        parts, make = [tree.start, tree.stop, tree.step], lambda parts: slice(*parts)
+    else:
+        parts, make = list(tree), kind if kind in (tuple, list) else functools.partial(tuple_like, tree)
+    varying = [(at, resolver(part)) for at, part in enumerate(parts) if not _is_constant(part)]
+
+    def resolve(values: Values) -> Any:
+        found = parts.copy()
+        for at, resolve_part in varying:
+            found[at] = resolve_part(values)
+        return make(found)
+
+    return resolve
+
+
+def _is_constant(tree: Any) -> bool:
+    if type(tree) is slice:
+        return _is_constant((tree.start, tree.stop, tree.step))
+    return (
+        all(map(_is_constant, tree)) if isinstance(tree, tuple) else type(tree) not in (Value, np.ndarray, list, dict)
+    )

@@ -29,6 +29,8 @@ class Adapter(NamedTuple):
     is_cache: bool = False
     # Gives an object other parts. With it, a model may write to such an argument.
     fill: Callable[..., Any] | None = None
+    # A sparse tensor's features, coordinates and sizes, in one flat tuple and at little cost.
+    peek: Callable[[Any], tuple[Any, ...]] | None = None
 
 
 TYPES: dict[type, Adapter] = {}
@@ -76,5 +78,7 @@ TYPES[Grid] = Adapter(
     contents=lambda grid: (grid.coords, grid.shape, grid.given_batch_size),
 )
 TYPES[SparseTensor] = Adapter(
-    lambda x: (x.features, x._grid), lambda features, grid: SparseTensor(features, _grid=grid)
+    lambda x: (x.features, x._grid),
+    lambda features, grid: SparseTensor(features, _grid=grid),
+    peek=lambda x: (x._features, x._grid.coords, *(x._grid.shape or ())),
 )

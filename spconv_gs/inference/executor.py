@@ -28,6 +28,8 @@ class Executor:
         self._first_graph = next((graph for _, graph in self._parts if graph is not None), None)
         before, first = self._parts[0]
         self._guards_late = isinstance(first, Graph) and _reads(before.steps).isdisjoint(weights)
+        # A graph with no step before it that could change an argument.
+        self.opening = first if isinstance(first, Graph) and not before.steps else None
         self._reporting: list[Graph | Group] = [
             *(graph for _, graph in self._parts if isinstance(graph, Graph)),
             *(step.graph for step in steps if isinstance(step, MapsAhead)),

@@ -41,6 +41,19 @@ class Graph:
         # A loader that gave one batch with duplicates mostly gives more, so all later replays are ready for them.
         self._duplicates: set[int] = set()
 
+    @property
+    def reads_ahead(self) -> list[Value]:
+        return [] if self._failure else self._layout.reads_ahead
+
+    def ready_for(self, values: Values) -> Replay | None:
+        """A replay that suits the rows of the given values, and may start on the current stream."""
+        self._order.join()
+        rows = [values[value].shape[0] for value in self._layout.given.values()]
+        for replay in reversed(self._replays):
+            if all(map(self._suits, replay.capacities, rows)) and not replay.is_lent:
+                return replay
+        return None
+
     def run(self, values: Values, verify: Callable[[], None] | None, guard: Callable[[], None] | None = None) -> None:
         """`guard` runs before any weight is read, and `verify` while the GPU is busy."""
         pending = [lambda: self._during.run(values), *filter(None, [verify, guard])]
@@ -56,7 +69,6 @@ class Graph:
         try:
             if self._failure is not None:
                 raise Unfit(self._failure)
-            self._order.join()
             self._replay(values, first, meanwhile)
             self._replayed += 1
         except (Unfit, CaptureFailed) as reason:
@@ -68,11 +80,7 @@ class Graph:
             self._unfit[self._failure or str(reason)] += 1
 
     def _replay(self, values: Values, guard: Callable[[], None], meanwhile: Callable[[], None]) -> None:
-        rows = [values[value].shape[0] for value in self._layout.given.values()]
-        for replay in reversed(self._replays):
-            if all(map(self._suits, replay.capacities, rows)) and not replay.is_lent:
-                break
-        else:
+        if (replay := self.ready_for(values)) is None:
             free = [each for each in reversed(self._replays) if not each.is_lent]
             if not free and len(self._replays) >= _MOST_LENT:
                 raise Unfit("earlier calls await their backward pass")

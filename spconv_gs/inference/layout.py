@@ -78,6 +78,11 @@ class Layout:
             return []
         return [step for step in self.steps if isinstance(step, Grid | Map)]
 
+    @functools.cached_property
+    def reads_ahead(self) -> list[Value]:
+        """The tensors and sizes that those steps start from."""
+        return list(dict.fromkeys([*self.ahead[0].reads, *self.given.values()])) if self.ahead else []
+
     def built_with(self, number: int) -> int:
         """The level whose halving this is, or else itself."""
         return next(first for first, level in enumerate(self.levels) if first + level.halvings >= number)

@@ -45,7 +45,8 @@ class Replay:
         """`capacities` has one for each level, and those in `duplicates` may have some. `values` are a call's."""
         self._duplicates = duplicates
         self.capacities, self._layout, self._weights = capacities, layout, weights
-        self._maps: Any = layout.backend.static_maps(capacities, layout.device)
+        maps: Any = layout.backend.static_maps(capacities, layout.device)
+        self._maps = maps
         self._inputs: Values = {}
         for value in layout.inputs:
             rows = [capacities[layout.counted_by[rows_of(value)]]] if has_rows(value) else value.shape[:1]
@@ -58,7 +59,7 @@ class Replay:
         self._ahead = StepList(layout.ahead, made + [value for step in later for value in step.reads])
         self._steps = StepList(later, made + self._lent)
         first = {value for step in layout.ahead or later for value in step.reads}
-        loaders = {value: self._maps.loader(buffer) for value, buffer in self._inputs.items()}
+        loaders = {value: maps.loader(buffer) for value, buffer in self._inputs.items()}
         self._first_inputs = [(value, load) for value, load in loaders.items() if value in first]
         self._later_inputs = [(value, load) for value, load in loaders.items() if value not in first]
         grids = {number: level.grid for number, level in enumerate(layout.levels) if level.grid is not None}
@@ -78,6 +79,8 @@ class Replay:
         self._graph_ahead: torch.cuda.CUDAGraph | None = None
         self._counted: torch.cuda.Event | None = None
         self._values: Values = {}
+        # What the maps were started from ahead of `run`, and the rows of the levels that were known.
+        self._started: tuple[Values, dict[int, int]] | None = None
         if layout.device.type == "cuda":
             self._load(values)
             _fill(self._later_inputs, values)
@@ -88,14 +91,26 @@ class Replay:
         """Whether a backward pass may still read its maps."""
         return bool(self._borrowers) and any(borrower() is not None for borrower in self._borrowers)
 
+    def start(self, values: Values) -> None:
+        """Builds the maps from the layout's `reads_ahead`, for the next `run`. `drop_start` must follow."""
+        self._started = values, self._launch_ahead(values)
+
+    def drop_start(self) -> None:
+        """It may have been closed since."""
+        if vars(self).get("_started"):
+            self._started = None
+            self._await_counts()
+
     def run(self, values: Values, guard: Callable[[], None], meanwhile: Callable[[], None]) -> None:
         """Adds what later steps read, cut to its real rows. It waits for the counts, but not for the layers.
 
         No weight is read before `guard` has passed.
         """
-        rows = self._load(values)
-        if self._graph_ahead is not None:
-            self._graph_ahead.replay()
+        if self._started and all(values[value] is given for value, given in self._started[0].items()):
+            rows, self._started = self._started[1], None
+        else:
+            self.drop_start()
+            rows = self._launch_ahead(values)
         try:
             guard()
             _fill(self._later_inputs, values)
@@ -107,8 +122,7 @@ class Replay:
             }
             meanwhile()
         finally:
-            if self._graph is not None:
-                (self._counted or torch.cuda.current_stream(self._layout.device)).synchronize()
+            self._await_counts()
         found = self._checked_rows()
         for value, level in self._results.items():
             values[value] = results[value] if value in results else self._values[value][: found[level or 0]].clone()
@@ -123,6 +137,16 @@ class Replay:
         free(vars(self))
 
     __del__ = close
+
+    def _launch_ahead(self, values: Values) -> dict[int, int]:
+        rows = self._load(values)
+        if self._graph_ahead is not None:
+            self._graph_ahead.replay()
+        return rows
+
+    def _await_counts(self) -> None:
+        if self._graph is not None:
+            (self._counted or torch.cuda.current_stream(self._layout.device)).synchronize()
 
     def _load(self, values: Values) -> dict[int, int]:
         """Returns the rows of the levels that are known beforehand."""

@@ -19,6 +19,7 @@ from spconv_gs.compiling import is_compiling
 from spconv_gs.inference.adapters import CONVOLUTIONS
 from spconv_gs.inference.arguments import Signature
 from spconv_gs.inference.eager_functions import Function
+from spconv_gs.inference.early_start import EarlyStart
 from spconv_gs.inference.padding import TOO_FEW_ROWS
 from spconv_gs.inference.results import agree, copied, needs_gradients
 from spconv_gs.inference.state import is_library
@@ -64,6 +65,7 @@ class Runner:
         self._errors: dict[str, str] = {}
         self._wasted = 0
         self._allowed = Allowances()
+        self._early: EarlyStart | None = None
         self._eager: Counter[str] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,21 +89,16 @@ class Runner:
         devices = [mode.device for mode in modes if type(mode) is _torch.DeviceContext]
         if len(devices) < len(modes):
             return self.__wrapped__(*args, **kwargs)
-        module = self._module
-        trains = torch.is_grad_enabled() and (
-            any(each.requires_grad for each in module.parameters())
-            or needs_gradients((args, kwargs))
-            or self._holds_gradients()
-        )
-        autocast = {
-            kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
-        }
-        of_torch = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), *devices, *autocast.items()
-        settings = trains, module.training, of_torch, backends.requested(), planning.fp32_precision()
-        frozen = torch.is_grad_enabled() != trains
         try:
-            with self._lock, torch.no_grad() if frozen else contextlib.nullcontext():
-                return self._traced((args, tuple(kwargs.items())), settings, autocast, frozen)
+            with self._lock:
+                early, self._early = self._early, None
+                try:
+                    if early is not None:
+                        early.start(args)
+                    return self._under_settings((args, tuple(kwargs.items())), devices)
+                finally:
+                    if early is not None:
+                        early.end()
         except _NeedsGradients:
             return self(*args, **kwargs)
         except _Eager as caught:
@@ -117,6 +114,20 @@ class Runner:
             self._tell(reason)
         self._eager[reason] += 1
         return result
+
+    def _under_settings(self, given: Any, devices: list[torch.device]) -> Any:
+        module = self._module
+        trains = torch.is_grad_enabled() and (
+            any(each.requires_grad for each in module.parameters()) or needs_gradients(given) or self._holds_gradients()
+        )
+        autocast = {
+            kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
+        }
+        of_torch = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), *devices, *autocast.items()
+        settings = trains, module.training, of_torch, backends.requested(), planning.fp32_precision()
+        frozen = torch.is_grad_enabled() != trains
+        with torch.no_grad() if frozen else contextlib.nullcontext():
+            return self._traced(given, settings, autocast, frozen)
 
     def _tell(self, reason: str) -> None:
         if reason not in self.told:
@@ -138,6 +149,7 @@ class Runner:
         at_fault: set[Function] = set()
         for trace in traces[::-1]:
             if (values := trace.signature.bind(given, trace.weights)) is not None:
+                early = EarlyStart.after(trace.executor.opening, given[0], values)
                 try:
                     _run(trace, values, autocast)
                 except Stale as stale:
@@ -148,6 +160,7 @@ class Runner:
                     continue
                 if not trace.reused:
                     trace.reused, self._wasted = True, 0
+                self._early = early
                 return trace.outputs.build(values)
         for signature, reason in self._refusals.get(settings, ()):
             if signature is None or signature.bind(given) is not None:

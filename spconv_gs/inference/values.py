@@ -120,6 +120,7 @@ def resolver(tree: Any) -> Callable[[Values], Any]:
         return lambda _: tree.copy()
     if _is_constant(tree):
         return lambda _: tree
+    make: Callable[[list[Any]], Any]
     if kind is dict:
         parts, make = list(tree.values()), lambda parts: dict(zip(tree, parts, strict=True))
     elif kind is slice:

@@ -18,7 +18,7 @@ def optimize_backbones() -> None:
     watch_layers([Convolution], (SparseTensor, TensorField))
 
 
-def _rows_adapter(kind: type[Rows]) -> Adapter:
+def _rows_adapter(kind: type[Rows], peek: Any = None) -> Adapter:
     def join(features: Tensor, sites: Any, manager: CoordinateManager, *others: Any) -> Rows:
         x = object.__new__(kind)
         x._F, x._sites, x._manager = features, sites, manager
@@ -29,6 +29,7 @@ def _rows_adapter(kind: type[Rows]) -> Adapter:
         lambda x: (x._F, x._sites, x._manager, *vars(x).items()),
         join,
         contents=lambda x: (x._F, x.C, x._sites.name, x._manager),
+        peek=peek,
     )
 
 
@@ -43,7 +44,8 @@ def _key(columns: int, name: Any) -> CoordinateMapKey:
 
 
 CONVOLUTIONS.append(Convolution)
-TYPES[SparseTensor], TYPES[TensorField] = _rows_adapter(SparseTensor), _rows_adapter(TensorField)
+TYPES[SparseTensor] = _rows_adapter(SparseTensor, lambda x: (x._F, x._sites.grid.coords))
+TYPES[TensorField] = _rows_adapter(TensorField)
 # Its tables are plain dicts. So a trace depends only on the entries that it reads, and repeats its writes to them.
 TYPES[CoordinateManager] = Adapter(
     lambda manager: (manager.D, manager.minkowski_algorithm, manager._voxels, manager._points, manager._merges),

@@ -39,7 +39,10 @@ def _filled_keys(keys: IndiceDict, voxels: Voxels | None, *entries: Any) -> Indi
 CONVOLUTIONS.append(SparseConvolution)
 # In 1.x, layers write to the tensor that they get, and to its keys.
 TYPES[SparseConvTensor] = Adapter(
-    _parts, lambda *parts: _filled(object.__new__(SparseConvTensor), *parts), fill=_filled
+    _parts,
+    lambda *parts: _filled(object.__new__(SparseConvTensor), *parts),
+    fill=_filled,
+    peek=lambda x: (x._features, x._voxels.indices, *map(int, x.spatial_shape)),
 )
 # Indices that the model holds may have been edited, and count for more than their grid.
 TYPES[Voxels] = Adapter(

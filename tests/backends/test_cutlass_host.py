@@ -11,7 +11,7 @@ from hardware import pretending
 from helpers import DEVICE, TOLERANCE, assert_close, cloud
 from kernel_maps.geometry import Geometry
 from spconv_gs.backends import vendors
-from spconv_gs.backends.base import Activation, Epilogue, Plan, Problem
+from spconv_gs.backends.base import Activation, Epilogue, Pass, Plan, Problem, Shortcut
 from spconv_gs.backends.cutlass import abi, backend, fused, libraries, shapes
 from spconv_gs.backends.cutlass.backend import Cutlass
 from spconv_gs.backends.gpu_maps.hashed_sites import HashedSites
@@ -53,8 +53,8 @@ class Library:
         return lambda *structs: self.error or getattr(self, unit.source)(unit.shape, dtype, *structs)
 
     def fused_conv(self, shape, dtype, *structs):
-        names = ("SgLayer", "SgSharing", "SgTiles", "SgOperands", "SgEpilogue")
-        layer, sharing, tiles, operands, epilogue = (
+        names = ("SgLayer", "SgSharing", "SgTiles", "SgOperands", "SgEpilogue", "SgShortcut")
+        layer, sharing, tiles, operands, epilogue, shortcut = (
             packed and unpacked(name, packed) for name, packed in zip(names, structs, strict=True)
         )
         self.calls.append(SimpleNamespace(shape=shape[:2], shares=sharing.shares, tiles=tiles, operands=operands))
@@ -74,7 +74,7 @@ class Library:
         out = at(operands.out, dtype, (tiles.rows - 1) * pitch + layer.out_channels).unfold(
             0, layer.out_channels, pitch
         )
-        out.copy_(self._finished(sums[: tiles.rows], epilogue, dtype) if epilogue else sums[: tiles.rows])
+        out.copy_(self._finished(sums[: tiles.rows], epilogue, shortcut, dtype) if epilogue else sums[: tiles.rows])
 
     def _scheduled(self, entries, tiles):
         kept = torch.full_like(entries, -1)
@@ -94,12 +94,17 @@ class Library:
         parts = at(address, torch.bfloat16, layer.out_channels, layer.offsets, -(-layer.in_channels // 32), 2, 4, 4, 2)
         return parts.float().sum(3).transpose(3, 4).flatten(2)[..., : layer.in_channels]
 
-    def _finished(self, sums, epilogue, dtype):
+    def _finished(self, sums, epilogue, shortcut, dtype):
         scale, bias = (
             at(address, torch.float32 if wide else dtype, sums.shape[1]) if address else None
             for address, wide in ((epilogue.scale, epilogue.wide_scale), (epilogue.bias, epilogue.wide_bias))
         )
         residual = at(epilogue.residual, dtype, *sums.shape) if epilogue.residual else None
+        if shortcut:
+            features = at(shortcut.features, dtype, len(sums), shortcut.channels).float()
+            weight = at(shortcut.weight, dtype, sums.shape[1], shortcut.channels).float()
+            terms = (at(each, torch.float32, len(weight)) if each else None for each in (shortcut.scale, shortcut.bias))
+            residual = Epilogue(*terms).apply(features @ weight.T)
         name = (None, "relu", "leaky_relu", "gelu", "silu")[epilogue.activation]
         return Epilogue(scale, bias, residual, name and Activation(name, epilogue.slope)).apply(sums)
 
@@ -276,6 +281,25 @@ def test_every_epilogue(library):
         Epilogue(None, bias),
     ]:
         layer.check("conv", layer.x, layer.weight, layer.table, False, epilogue)
+
+
+def test_a_shortcut(library):
+    layer, (scale, bias) = Layer(table_of(40, (1, 3))), torch.randn(2, 24)
+    features, weight = torch.randn(8, layer.table.rows).half().T, torch.randn(24, 8).half()
+    for terms in [(scale, bias), (None, bias.half()), ()]:
+        epilogue = Epilogue(bias, scale, None, Activation("relu"), shortcut=Shortcut(features, weight, *terms))
+        assert layer.plans[0].kernels[Pass.FORWARD].takes_shortcut(epilogue)
+        plain = epilogue._replace(residual=Epilogue(*terms).apply(features.float() @ weight.float().T), shortcut=None)
+        assert_close(layer(epilogue), layer.plans[1].conv(layer.x, layer.weight, layer.table, False, plain), 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:spconv_gs uses Triton in place")
+def test_a_padded_or_split_or_unbuilt_kernel_takes_no_shortcut(library):
+    table = table_of(40, (1, 3))
+    layers = Layer(table, 13), Layer(table, dtype=torch.float32), Layer(table, 72, 72, automatic=True)
+    for layer, library.fault in zip(layers, (None, None, "nvcc failed"), strict=True):
+        epilogue = Epilogue(shortcut=Shortcut(torch.randn(table.rows, 8), torch.randn(len(layer.weight), 8)))
+        assert not layer.plans[0].kernels[Pass.FORWARD].takes_shortcut(epilogue)
 
 
 @pytest.mark.parametrize(("processors", "groups", "shares"), [(132, 1, 66), (132, 3, 22), (4, 3, 1), (1000, 1, 192)])

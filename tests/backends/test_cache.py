@@ -98,7 +98,7 @@ def test_eight_ranks_compile_each_kernel_once(project, monkeypatch):
         variants[1].expect(), variants[2].expect()
         assert {variant.binary().cubin for variant in variants} == {b"code"}
 
-    function = SimpleNamespace(__name__="k", used_global_vals={}, cache_key="k")
+    function = SimpleNamespace(__name__="k", fn=write, src="k")
     monkeypatch.setattr(binaries.Variant, "_write", write)
     monkeypatch.setattr(expected, "_jobs", type(expected._jobs)())
     at_once(rank)

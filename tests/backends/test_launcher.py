@@ -17,6 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
+from compile_ahead import compiling_environment
 from spconv_gs.backends import launcher
 from spconv_gs.backends.jit import binaries, cache, expected
 from spconv_gs.backends.jit.compiler import Source, code_of
@@ -210,6 +211,27 @@ def test_whatever_changes_the_code_changes_the_file(monkeypatch):
         names.append(variant()._file_name())
     monkeypatch.setattr(triton, "__version__", "9.0")
     assert len({*names, variant()._file_name()}) == 9
+
+
+KEYS = """
+import sys, triton.language as tl
+from spconv_gs.backends.gpu_maps import hash_kernels, parts, search_kernel, tiles
+from spconv_gs.backends.jit.compiler import key_of
+step, parts._PARTS = map(int, sys.argv[1:])
+parts._PARTS = tl.constexpr(parts._PARTS)
+kernels = [hash_kernels.insert, hash_kernels.claim, hash_kernels.number_sites, search_kernel.search, tiles._arrange]
+print(*[key_of(kernel) for kernel in kernels[::step]][::step])
+"""
+
+
+def test_a_kernels_key_has_its_helpers_constants_and_is_the_same_in_any_order():
+    def keys(*arguments):
+        command = [sys.executable, "-c", KEYS, *map(str, arguments)]
+        return subprocess.check_output(command, env=compiling_environment()).split()
+
+    with ThreadPoolExecutor(3) as pool:
+        forward, backward, changed = pool.map(keys, (1, -1, 1), (6, 6, 7))
+    assert forward == backward and forward[:2] == changed[:2] and forward[2] != changed[2]
 
 
 def test_expected_kernels_compile_with_the_next_that_is_missing(compiled):

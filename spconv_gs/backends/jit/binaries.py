@@ -14,8 +14,8 @@ import torch
 import triton
 from triton._C import libtriton
 
-from spconv_gs.backends.jit import cache, expected, releases, triton_cache
-from spconv_gs.backends.jit.compiler import Source, code_of
+from spconv_gs.backends.jit import cache, expected, triton_cache
+from spconv_gs.backends.jit.compiler import Source, code_of, key_of
 from spconv_gs.backends.jit.worker import Worker
 from spconv_gs.backends.launcher import ABSENT, Binary
 
@@ -84,7 +84,7 @@ class Variant(NamedTuple):
         """Triton's own key would hash its whole library, and run ptxas. Its release and size tell builds apart."""
         compiler = triton.__version__, os.path.getsize(libtriton.__file__)
         settings = sorted(libtriton.get_cache_invalidating_env_vars().items()), [*map(os.environ.get, _VARIABLES)]
-        digest = hashlib.sha256(repr((_FORMAT, releases.key_of(self.function), self[1:], compiler, settings)).encode())
+        digest = hashlib.sha256(repr((_FORMAT, key_of(self.function), self[1:], compiler, settings)).encode())
         return f"{self.function.__name__}-{self.architecture}-{digest.hexdigest()[:20]}.cubin"
 
     def _fetched(self, name: str, worker: Worker | None = None) -> Binary:

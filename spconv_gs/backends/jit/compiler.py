@@ -2,6 +2,8 @@
 
 import ast
 import contextlib
+import functools
+import hashlib
 import importlib
 import io
 import marshal
@@ -50,6 +52,31 @@ def code_of(compiled: Any) -> tuple[bytes, str, int, int]:
     return compiled.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared
 
 
+def key_of(kernel: Any) -> str:
+    """Of its source, its helpers' and the constants that they name.
+
+    Triton's own key depends on which kernel it hashed first, and may lack a helper's constants.
+    """
+    return _key_of(kernel.fn, kernel.src)
+
+
+@functools.cache
+def _key_of(function: FunctionType, source: str) -> str:
+    parts = [source]
+    for name, value in sorted(_globals_named(function, source).items()):
+        if isinstance(value, tl.constexpr):
+            parts.append(f"{name}={value.value!r}")
+        elif isinstance(value, triton.JITFunction):
+            parts.append(f"{name}={key_of(value)}")
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _globals_named(function: FunctionType, source: str) -> dict[str, Any]:
+    named = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
+    names = (named - set(function.__code__.co_varnames) | {"__name__"}) & function.__globals__.keys()
+    return {name: function.__globals__[name] for name in names}
+
+
 def serve() -> None:
     """A worker's life. It answers each source with its code, or with the text of an error, until its input ends."""
     answers = os.fdopen(os.dup(1), "wb")
@@ -78,9 +105,7 @@ class _Pickler(pickle.Pickler):
         function = value.fn
         if function.__module__.startswith("triton."):
             return getattr, (sys.modules[function.__module__], function.__name__)
-        code, named = function.__code__, {node.id for node in ast.walk(value.parse()) if isinstance(node, ast.Name)}
-        names = (named - set(code.co_varnames) | {"__name__"}) & function.__globals__.keys()
-        scope = {name: function.__globals__[name] for name in names}
+        code, scope = function.__code__, _globals_named(function, value.src)
         return _kernel_from, (marshal.dumps(code), scope, function.__defaults__, function.__annotations__, value.src)
 
 

@@ -41,13 +41,6 @@ def skip_hash_of_triton() -> None:
             module.triton_key = str
 
 
-def key_of(function: Any) -> str:
-    """Of its source and its helpers'. Older releases leave out the global constants that they read."""
-    key, read = function.cache_key, function.used_global_vals.items()
-    constants = (f"{name}={value}" for (name, _), (value, _) in read if isinstance(value, triton.language.constexpr))
-    return " ".join([key, *sorted(constants)])
-
-
 def source_of(function: Any, types: dict[str, str], constants: dict[str, Any]) -> Any:
     """What `triton.compile` takes, for arguments of these types. Every pointer is aligned to 16 bytes."""
     compiler, names = triton.compiler, function.arg_names

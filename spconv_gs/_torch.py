@@ -101,6 +101,8 @@ SETTERS = set(
     """manual_seed set_state _set_default_dtype _set_default_tensor_type _set_cublas_allow_tf32 _set_cudnn_allow_tf32
     _set_float32_matmul_precision _set_fp32_precision_setter _set_deterministic_algorithms""".split()  # noqa: SIM905
 )
+# Those that tell a setting, beside all that torch.backends asks.
+GETTERS = {"get_num_threads", "get_num_interop_threads", "is_anomaly_enabled", "is_anomaly_check_nan_enabled"}
 # The child of FullyShardedDataParallel, of checkpoint_wrapper and of torch.compile.
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 

@@ -14,7 +14,7 @@ from spconv_gs.inference.adapters import TYPES, Sizes, adapter_for
 from spconv_gs.inference.recorder import Recorder
 from spconv_gs.inference.state import State
 from spconv_gs.inference.unread import Unread, UnreadSizes, may_go_unread
-from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves
+from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves, same_constant
 
 # Whether an argument is of the recorded kind. If so, it has entered that argument's parts into the values.
 Matcher = Callable[[Any, Values], bool]
@@ -85,7 +85,7 @@ class Arguments:
             self._state.add([given])
             return given, lambda other, _: other is given
         if isinstance(given, (*CONSTANTS, torch.Size)):
-            return given, lambda other, _: other is given or (_is_plain(other, kind) and bool(other == given))
+            return given, lambda other, _: other is given or (_is_plain(other, kind) and same_constant(other, given))
         if kind is Sizes:
             numbers, matches = self._take_sizes(given)
             return Sizes(numbers), matches

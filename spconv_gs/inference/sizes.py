@@ -35,6 +35,11 @@ class Number:
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(self.arithmetic.pin(self), dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        """As an array it would widen the other operands, which a plain number does not."""
+        plain = [self.arithmetic.pin(each) if is_number(each) else each for each in operands]
+        return getattr(ufunc, method)(*plain, **options)
+
     def __deepcopy__(self, memo: Any) -> "Number":
         return self
 
@@ -55,6 +60,10 @@ def _computed(function: Callable[..., Any], reflected: bool = False) -> Callable
     def method(self: Number, *others: Any) -> Any:
         if not all(isinstance(other, int | float | np.number) for other in others):
             return NotImplemented
+        if any(isinstance(other, np.inexact) and not isinstance(other, float) for other in others):
+            # NumPy would compute in its own type, and not in doubles.
+            pinned = self.arithmetic.pin(self), *others
+            return function(*(pinned[::-1] if reflected else pinned))
         operands = (self, *(other.item() if isinstance(other, np.number) else other for other in others))
         return self.arithmetic.compute(function, *(operands[::-1] if reflected else operands))
 

@@ -1,16 +1,17 @@
 """What Python objects held when a model was recorded: tells whether they still do, and puts it back."""
 
+import contextlib
 import ctypes
 import gc
 import itertools
 import operator
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from spconv_gs.inference.values import CONSTANTS
+from spconv_gs.inference.values import CONSTANTS, same_constant
 
 _MISSING = object()
 
@@ -32,6 +33,7 @@ class Snapshot:
         self._defined: list[set[str]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._caches: list[tuple[Any, dict[int, Any]]] = []
+        self._settings: dict[Callable[[], Any], Any] = {}
         # By the id of its namespace, which cannot be written to.
         self._classes: dict[int, type] = {}
 
@@ -76,6 +78,11 @@ class Snapshot:
         self._caches.append((function, held := _cached_by(function)))
         return held.values()
 
+    def note_setting(self, getter: Callable[[], Any]) -> None:
+        """Those that take arguments tell the precision, for which each call has a trace of its own."""
+        with contextlib.suppress(TypeError, RuntimeError):
+            self._settings.setdefault(getter, getter())
+
     def finish(self, names_in: dict[int, set[str]], names: set[str]) -> None:
         """`names` are those that count in a namespace, unless it has its own in `names_in`, by its id."""
         self._empty = [held for held, members in self._containers if not members]
@@ -101,13 +108,14 @@ class Snapshot:
                 and all(map(set.isdisjoint, self._absent, self._namespaces))
                 and all(_same_contents(held, copy) for held, copy in self._arrays)
                 and all(held.keys() <= _cached_by(function).keys() for function, held in self._caches)
+                and all(getter() == value for getter, value in self._settings.items())
             )
         except (LookupError, RuntimeError):  # A tensor that is a key refuses to be compared with another.
             return False
 
     def what_changed(self) -> str:
         names = [key for _, key, _ in (*self._changed_entries(), *self._changed_attributes()) if isinstance(key, str)]
-        return repr(names[0]) if names else "a hook, a container or an array"
+        return repr(names[0]) if names else "a hook, a container, an array or a setting"
 
     def restore(self, names: set[str]) -> str | None:
         """Undoes what the recorded code, with these `names`, has changed, but for caches. It names one such change."""
@@ -225,7 +233,7 @@ def _equal(first: Any, second: Any) -> bool:
     if first is second:
         return True
     is_plain = type(first) is type(second) and isinstance(first, CONSTANTS) and not hasattr(first, "__dict__")
-    return is_plain and bool(first == second)
+    return is_plain and same_constant(first, second)
 
 
 def _all_equal(first: list[Any], second: list[Any]) -> bool:

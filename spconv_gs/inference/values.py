@@ -74,6 +74,11 @@ class Rows:
 Values = dict[Value, Any]
 
 
+def same_constant(first: Any, second: Any) -> bool:
+    """For two of one type. Unlike `==`, it tells -0.0 from 0.0."""
+    return bool(first == second) and (not isinstance(first, float | np.floating) or str(first) == str(second))
+
+
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     """The same arguments or results, with `function` applied to each leaf."""
     kind = type(tree)

@@ -58,6 +58,8 @@ class Watcher:
                 self._enter(frame)
             elif event == "c_call" and function.__name__ in _torch.SETTERS:
                 raise Untraceable("it changes a setting of torch, or seeds a generator: do that outside it")
+            elif event == "c_call" and _reads_a_setting(frame, function):
+                self._state.snapshot.note_setting(function)
             elif event == "c_call" and not is_library(frame.f_globals.get("__name__")):
                 _check_builtin(function)
         except Untraceable as refusal:
@@ -157,6 +159,16 @@ class _LikeType(type):
 
 class _Type(type, metaclass=_LikeType):
     """Python's own would tell a stand-in from what it stands for."""
+
+
+def _reads_a_setting(frame: Any, function: Any) -> bool:
+    """One of torch's, for the user's own code."""
+    if function.__module__ not in ("torch", "torch._C"):
+        return False
+    while function.__name__.startswith("_get_") and str(frame.f_globals.get("__name__")).startswith("torch.backends"):
+        if runs_users_code(frame := frame.f_back):
+            return True
+    return function.__name__ in _torch.GETTERS and runs_users_code(frame)
 
 
 def _check_builtin(function: Any) -> None:

@@ -190,6 +190,19 @@ def test_arguments_of_another_kind_get_another_trace():
     assert is_traced(fast) and traces(fast) == 6
 
 
+def test_zeros_of_either_sign_are_told_apart():
+    net, fast = optimized(lambda self, x, zero: self.features(x) * float(np.copysign(1, zero)))
+    for zero in (0.0, -0.0, np.float32(0.0), np.float32(-0.0)):
+        assert_same(fast(x := scene("native", 30), zero), net(x, zero))
+
+
+@pytest.mark.parametrize("product", [lambda rows: np.float32(0.7) * rows, lambda rows: rows * np.float32(0.7)])
+def test_a_narrow_numpy_number_keeps_its_precision_beside_a_size(product):
+    net, fast = optimized(lambda self, x: (y := self.features(x))[: int(product(len(y)))], trains=True)
+    for rows in (90, 170, 180):
+        assert_same(fast(x := native(cloud(rows, (20, 20), 1))), net(x))
+
+
 class Name(str):
     pass
 

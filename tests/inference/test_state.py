@@ -91,6 +91,9 @@ FOLLOWED = {
     "a transposed tensor": ("held = torch.tensor([[1, 1], [3, 1]])", "held[0, 1]", "held.data = held.data.t()"),
     "a shorter tensor": ("held = torch.ones(3)", "3 / len(held)", "held.data = held.data[:1]"),
     "a tensor's version": ("held = torch.ones(1)", "1 + held._version", "held.add_(0).add_(0)"),
+    "a negative zero": ("held = 0.0", "2 - np.copysign(1, held)", "held = -0.0"),
+    "a flag of torch": ("", "1 + 2 * torch.backends.cudnn.benchmark", "torch.backends.cudnn.benchmark = True"),
+    "a mode of torch": ("", "1 + 2 * torch.is_anomaly_enabled()", "torch.set_anomaly_enabled(True)"),
     "the default dtype": ("", "torch.ones(1).element_size() // 2 - 1", "torch.set_default_dtype(torch.float64)"),
 }
 REFUSED = {
@@ -117,6 +120,7 @@ def program(monkeypatch):
     """Makes a script whose model multiplies by what it reads, and undoes what the script does to the process."""
     monkeypatch.setattr(builtins, "GAIN", 1, raising=False)
     monkeypatch.setattr("numpy.sign", abs)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setattr(sys, "argv", ["script"])
     monkeypatch.setitem(os.environ, "GAIN", "1")
     monkeypatch.setitem(sys.modules, "script", script := types.ModuleType("script"))
@@ -130,6 +134,7 @@ def program(monkeypatch):
 
     yield make
     torch.set_default_dtype(torch.float32)
+    torch.set_anomaly_enabled(False)
 
 
 def assert_follows(scope, model, x, edit):

@@ -13,6 +13,8 @@ def start():
     _keep_large_arguments_whole(interpreter)
     _patch_once_a_launch(interpreter.InterpretedFunction)
     _remember_types(interpreter, core)
+    if hasattr(interpreter, "interpreter_semantic"):
+        _remember_promotions(interpreter.interpreter_semantic, core)
     # These checks assert only in debug builds, and triple the cost of all index arithmetic.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -69,3 +71,25 @@ def _remember_types(interpreter, core):
         vars(self).update(tensors[type.name], handle=handle)
 
     interpreter._get_np_dtype, core.block_type.__init__, core.tensor.__init__ = numpy_type, new_block, new_tensor
+
+
+def _remember_promotions(semantic, core):
+    """Where Triton left an operation's tensors as they were, it would again, and make the same of a plain number."""
+    promote, known = semantic.binary_op_type_checking_impl, {}
+
+    def kind_of(operand):
+        return operand.type.name if type(operand) is core.tensor else (type(operand), repr(operand))
+
+    def remembering(left, right, *flags, **named):
+        key = kind_of(left), kind_of(right), flags, *named.items()
+        if (made := known.get(key)) is not None:
+            return left if made[0] is None else made[0], right if made[1] is None else made[1]
+        promoted = promote(left, right, *flags, **named)
+        pairs = list(zip((left, right), promoted, strict=True))
+        if all(after is before or type(before) in (bool, int, float) for before, after in pairs):
+            if len(known) > 4096:
+                known.clear()
+            known[key] = [None if after is before else after for before, after in pairs]
+        return promoted
+
+    semantic.binary_op_type_checking_impl = remembering

@@ -86,10 +86,10 @@ class Call(Step):
 
     @functools.cached_property
     def _resolve(self) -> Callable[[Values], Any]:
-        return resolver((self.args, self.kwargs) if self.kwargs else self.args)
+        return resolver((self.args, self.kwargs))
 
     def operands(self, values: Values) -> tuple[Any, dict[str, Any]]:
-        args, kwargs = self._resolve(values) if self.kwargs else (self._resolve(values), {})
+        args, kwargs = self._resolve(values)
         return (args[0].clone(), *args[1:]) if self.on_a_copy else args, kwargs
 
     def run(self, values: Values) -> None:

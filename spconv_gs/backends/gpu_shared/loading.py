@@ -10,7 +10,7 @@ from spconv_gs.backends.launcher import copier
 
 
 def loader(buffer: Tensor) -> Callable[[Tensor], object]:
-    """As `StaticMaps.loader`. The driver's copy spares the host some 40 µs of torch's slicing and dispatch."""
+    """As `StaticMaps.loader`. The driver's copy spares the host torch's slicing and dispatch."""
 
     def through_torch(tensor: Tensor) -> Tensor:
         return (buffer[: tensor.shape[0]] if buffer.ndim else buffer).copy_(tensor)

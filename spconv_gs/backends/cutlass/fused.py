@@ -73,7 +73,7 @@ def conv(problem: Problem, layout: int, instead: Instead, any_activation: bool =
     substitute: Kernel | None = None
 
     def expect(epilogue: Epilogue | None) -> None:
-        if epilogue and activated and epilogue.activation and epilogue.activation.name != "relu":
+        if epilogue and activated and _is_beyond_relu(epilogue):
             return activated().expect(None)
         for shape in (large, small):
             libraries.expect(Unit("fused_conv", shape, variant), dtype, device)
@@ -95,7 +95,7 @@ def conv(problem: Problem, layout: int, instead: Instead, any_activation: bool =
                 substitute = instead(error)
 
     def takes_shortcut(epilogue: Epilogue) -> bool:
-        if not is_usual or problem.groups > 1 or (epilogue.activation and epilogue.activation.name != "relu"):
+        if not is_usual or problem.groups > 1 or _is_beyond_relu(epilogue):
             return False
         if epilogue.shortcut is None or epilogue.shortcut.weight.shape[1] % 8:
             return False
@@ -109,7 +109,7 @@ def conv(problem: Problem, layout: int, instead: Instead, any_activation: bool =
     def run(
         features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None, sums: Any = None
     ) -> Tensor:
-        if epilogue is not None and activated and epilogue.activation and epilogue.activation.name != "relu":
+        if epilogue is not None and activated and _is_beyond_relu(epilogue):
             return activated().run(features, weight, table, mirrored, epilogue)
         at_features, at_weight = features.data_ptr(), weight.data_ptr()
         if (at_features | at_weight) & 15 or not (features.is_contiguous() and (weight.is_contiguous() or as_it_lies)):
@@ -178,6 +178,10 @@ def wgrad(problem: Problem, instead: Instead) -> Kernel:
 
     chosen = first
     return kernel._replace(run=lambda *operands: chosen(*operands))
+
+
+def _is_beyond_relu(epilogue: Epilogue) -> bool:
+    return epilogue.activation is not None and epilogue.activation.name != "relu"
 
 
 def _new_scratch(device: torch.device, stream: int, size: int) -> tuple[Tensor, int, int]:

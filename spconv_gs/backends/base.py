@@ -238,8 +238,8 @@ class Norm(ABC):
 
     problem: NormProblem
 
-    def expect(self, with_residual: bool, backward: bool) -> None:  # noqa: B027
-        """As `Kernel.expect`, for one pass."""
+    def expect(self, with_residual: bool, backward: bool, summed: bool = False) -> None:  # noqa: B027
+        """As `Kernel.expect`, for one pass. If `summed`, the moments will come from `column_sums`."""
 
     @abstractmethod
     def forward(

@@ -89,11 +89,14 @@ class FusedBlock(nn.Sequential):
         backend, device, dtype = operands
         if type(layer) is rowwise.Linear:
             upcoming.convolution(layer, None, (layer.in_features, layer.out_features))
+        elif type(layer) in _CONVOLUTIONS:
+            layer._announce(upcoming)
+        summed = layer in upcoming.summing and bn.momentum is not None
         if settings := _settings(bn, rest[0] if rest else None):
             problem = _problem(device, dtype, bn.num_features, *settings[0])
             if problem and (kernels := backend.plan_norm(problem)):
                 for with_residual in (False, True)[: 1 + len(rest)]:
-                    kernels.expect(with_residual, backward=False)
+                    kernels.expect(with_residual, backward=False, summed=summed)
 
 
 def _with_convolution(

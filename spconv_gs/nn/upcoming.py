@@ -4,6 +4,7 @@ A wrong guess costs time alone: each launch still asks for its own kernel.
 """
 
 import contextlib
+import functools
 import math
 from typing import Any
 
@@ -14,7 +15,7 @@ from kernel_maps.geometry import Geometry
 from spconv_gs import backends, planning
 from spconv_gs._torch import no_dispatch_modes, parameters, running_modules, running_node
 from spconv_gs.autograd.norm import Step
-from spconv_gs.backends.base import Backend, Epilogue, MapProblem, Pass, Plan, Problem
+from spconv_gs.backends.base import Backend, Epilogue, Kernel, MapProblem, Pass, Plan, Problem
 from spconv_gs.backends.jit import expected
 from spconv_gs.tensor import SparseTensor
 
@@ -26,7 +27,9 @@ class Upcoming:
         """`coords` are those of a native input. Other libraries' are int32."""
         self.modules, self._device_type = list(model.modules()), device_type
         self._coords = torch.int32 if coords is None else coords.dtype
-        self._seen: set[tuple[Any, ...]] = set()
+        self._seen: dict[tuple[Any, ...], Kernel] = {}
+        # The layers so far whose kernels can sum their columns for a norm.
+        self.summing: set[nn.Module] = set()
 
     def operands_of(self, layer: nn.Module) -> tuple[Backend, torch.device, torch.dtype] | None:
         """The dtype is the one to compute in. It reads no `weight`, which would run a parametrization."""
@@ -59,15 +62,17 @@ class Upcoming:
         sizes = (offsets, groups, channels[0] // groups, channels[1] // groups)
         problem = Problem.uniform(device, dtype, *sizes, precision)
         if (key := (problem, bias is None, geometry, inverse, offsets_first)) not in self._seen:
-            self._seen.add(key)
+            self._seen[key] = kernel = backend.kernel(problem, Pass.FORWARD)
             if geometry is not None:
                 keeps_sites = inverse or geometry.kind == "submanifold"
                 window = None if keeps_sites else (generates or geometry).reach
                 backend.expect_map(MapProblem(device, self._coords, geometry, inverse, window))
-            kernel, epilogue = backend.kernel(problem, Pass.FORWARD), None if bias is None else Epilogue(None, bias)
+            epilogue = None if bias is None else Epilogue(None, bias)
             # Autocast's copy has the usual layout.
             in_place = offsets_first and next(layer.parameters()).dtype is dtype
             ((in_place and kernel.for_offsets_first(epilogue)) or kernel).expect(epilogue)
+        if bias is None and self._seen[key].sums_columns:
+            self.summing.add(layer)
 
 
 def announce(device_type: str = "cuda") -> None:
@@ -92,6 +97,8 @@ def _announce_forward(device_type: str) -> None:
 def _announce_backward() -> None:
     """Of every step that the running one leads to."""
     seen, pending = set(), [running_node()]
+    # Most layers repeat another, and naming a kernel reads files.
+    once = functools.cache(lambda expect, *arguments: expect(*arguments))
     while pending:
         if (node := pending.pop()) is None or node in seen:
             continue
@@ -99,10 +106,10 @@ def _announce_backward() -> None:
         pending += [following for following, _ in node.next_functions]
         call = getattr(node, "call", None)
         if isinstance(step := getattr(node, "step", None), Step):
-            step.kernels.expect(with_residual=node.needs_input_grad[5], backward=True)
+            once(step.kernels.expect, node.needs_input_grad[5], True)
             call = step.call
         if type(call) is tuple and call and isinstance(call[0], Plan):
-            _announce_gradients(call, *node.needs_input_grad[:2])
+            once(_announce_gradients, call, *node.needs_input_grad[:2])
 
 
 def _announce_gradients(call: Any, needs_features: bool, needs_weight: bool) -> None:

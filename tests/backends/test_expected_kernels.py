@@ -14,9 +14,11 @@ import spconv_gs.compat.pytorch as spconv
 from compile_ahead import Launch, recording
 from helpers import DEVICE, cloud
 from processes import finish
+from spconv_gs import planning
 from spconv_gs.backends.gpu_maps import map_history
 from spconv_gs.backends.jit import binaries, cache, expected
 from spconv_gs.backends.jit.launch import Launcher
+from spconv_gs.backends.triton.backend import Triton
 from spconv_gs.nn import upcoming
 
 # Whether these run depends on the size of the cloud, or on how often a map is used.
@@ -99,6 +101,25 @@ def test_a_pass_waits_once_for_all_its_kernels(monkeypatch, make, autocast):
         waits.clear()
         loss.backward()
         assert len(waits) == 1, waits
+
+
+@pytest.mark.parametrize(("bias", "momentum"), [(False, 0.1), (True, 0.1), (False, None)])
+def test_a_norm_that_takes_its_layers_sums_waits_no_second_time(monkeypatch, bias, momentum):
+    def summing(self, problem, which, plain=Triton.kernel):
+        def run(*operands, sums=None):
+            if sums is not None:
+                sums.append(torch.zeros(1, 2, problem.out_channels, device=DEVICE))
+            return kernel.run(*operands)
+
+        return (kernel := plain(self, problem, which))._replace(run=run, sums_columns=True)
+
+    monkeypatch.setattr(Triton, "kernel", summing)
+    monkeypatch.setattr(planning, "cache", {})
+    block = sg.nn.FusedBlock(sg.nn.SubMConv2d(16, 16, 3, bias=bias), sg.nn.BatchNorm(16, momentum=momentum))
+    coords = cloud(30, (9, 9))
+    with compiling(monkeypatch) as waits, sg.use_backend("triton"):
+        block.to(DEVICE)(sg.SparseTensor(torch.randn(len(coords), 16, device=DEVICE), coords))
+    assert len(waits) == 1, waits
 
 
 def test_a_layer_that_cannot_run_is_left_to_its_own_call(monkeypatch):

@@ -52,7 +52,7 @@ def over_shares(problem: Problem, multiplier: Multiplier, description: str) -> K
     add = Launcher(_add_shares, UNIT=unit, BLOCK=block, SHARES=max(vendor.summed // block, 1))
     programs, adders, key = shares * blocks, offsets * ceil_div(elements, block), _division(shares, step)
     adder = functools.cache(lambda result: add.by_address(device, torch.float32, torch.int32, result))
-    divide = _planner(power_of_two(offsets + 1))
+    divide = _planner(max(power_of_two(offsets + 1), 128))
     # Allocating like another tensor costs the host least.
     like_partials = torch.empty(1, dtype=torch.float32, device=device).expand(shares * elements)
 

@@ -73,13 +73,13 @@ class TritonNorm(Norm):
         self._merge_sums = bound(kernels.merge_column_sums, by_columns, dtype, _SUMS, _SUMS, _SUMS, *running, count)
         self._merge_gradients = bound(kernels.merge_gradients, merged, _SUMS, _SUMS, _SUMS)
 
-    def expect(self, with_residual: bool, backward: bool) -> None:
+    def expect(self, with_residual: bool, backward: bool, summed: bool = False) -> None:
         if backward:
             residual, out = self.problem.kept(True, True) if with_residual else (None, None)
             launches = [*self._differentiators(not residual, not out, with_residual), self._merge_gradients]
         else:
-            moments = [self._partial_moments, self._merge_moments] * self.problem.batch_statistics
-            launches = [*moments, self._normaliser(not with_residual)]
+            moments = [self._merge_sums] if summed else [self._partial_moments, self._merge_moments]
+            launches = [*moments * self.problem.batch_statistics, self._normaliser(not with_residual)]
         for launch in launches:
             self._announcers[launch]()
 

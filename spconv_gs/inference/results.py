@@ -73,6 +73,8 @@ def _taken_apart(part: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     kind = type(part)
     if kind in (list, torch.Size):
         return kind, (tuple(part),)
+    if kind is slice:
+        return slice, (part.start, part.stop, part.step)
     if kind is dict:
         return lambda keys, values: dict(zip(keys, values, strict=True)), (tuple(part), tuple(part.values()))
     if kind is np.ndarray and part.dtype != object:

@@ -144,6 +144,13 @@ def test_entries_that_are_told_apart_by_identity_count():
         assert_same(fast(batch := types.SimpleNamespace(x=scene("native", 30), flag=flag)), net(batch))
 
 
+def test_a_returned_slice_holds_each_calls_sizes():
+    _, fast = optimized(lambda self, x: slice(1, len(self.features(x))))
+    for x in (scene("native", rows) for rows in (40, 30, 35)):
+        assert fast(x) == slice(1, len(x.features))
+    assert is_traced(fast) and traces(fast) == 1
+
+
 def test_the_class_of_an_argument_is_followed(monkeypatch):
     net, fast = optimized(lambda self, batch: self.features(batch.x) * batch.gain)
     for gain in (2, 3):

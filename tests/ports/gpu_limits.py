@@ -53,8 +53,6 @@ def launches_for(target):
 def products_for(target):
     with recording() as launches, pretending(target):
         workloads.launch_products([torch.float16, torch.float32])
-        if target.modelled:
-            workloads.launch_wide_tiles()
     return {launch: call for launch, call in launches.items() if launch.name in ("fused_conv", "_partial_sums")}
 
 

@@ -2,17 +2,15 @@
 
 import contextlib
 import itertools
-from unittest import mock
 
 import torch
 
 import spconv_gs as sg
 from epilogues import with_epilogue
-from hardware import forget_plans
 from helpers import DEVICE, EVERYTHING, cloud, sparse
 from spconv_gs.backends.base import Activation, Epilogue, NormProblem, Running
 from spconv_gs.backends.gpu_shared import points, rows
-from spconv_gs.backends.triton import channelwise, targets
+from spconv_gs.backends.triton import channelwise
 from spconv_gs.backends.triton.norm import TritonNorm
 
 # The constants that only say how many channels a kernel steps over.
@@ -70,14 +68,6 @@ def launch_products(dtypes):
         with sg.use_backend("triton"):
             train(model, sparse(cloud(9), 8), dtype)
             with_epilogue(cloud(9), (128, 128), dtype)
-
-
-def launch_wide_tiles():
-    """Those that only a large cloud gets."""
-    with mock.patch.object(targets, "_LEAST_ROUNDS", 0), sg.use_backend("triton"):
-        forget_plans()
-        train(sg.nn.SubMConv3d(256, 256, 3).to(DEVICE), sparse(cloud(9), 256), torch.float16)
-        with_epilogue(cloud(9), (256, 256), torch.float16)
 
 
 def launch_for_export():

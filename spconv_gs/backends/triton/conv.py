@@ -1,7 +1,6 @@
 """Forward and input gradient, in both dataflows."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,13 +30,10 @@ from spconv_gs.backends.vendors import Tile, target_of
 _Arguments = tuple[tuple[int, ...], ...]
 
 
-def fused(problem: Problem, layout: int, tile: Tile | None = None) -> Kernel:
+def fused(problem: Problem, layout: int) -> Kernel:
     device, dtype, offsets, groups = problem.device, problem.input_dtype, problem.offsets, problem.groups
     narrow = is_narrow(offsets, problem.in_channels) and groups == 1 and layout == USUAL
-    # Both tiles add a row's products in one order.
-    wide_tile, most_rows = (None, math.inf) if tile else targets.wide_conv_tile(problem)
-    wide: Any = wide_tile and fused(problem, layout, wide_tile)
-    tile = tile or (targets.narrow_tile(problem) if narrow else targets.conv_tile(problem))
+    tile = targets.narrow_tile(problem) if narrow else targets.conv_tile(problem)
     channels, blocks = groups * problem.out_channels, groups * ceil_div(problem.out_channels, tile.columns)
     tile_rows, device_index, rule = tile.m, device.index, SortRule.of(problem, by_rows=True)
     function, constants, prepare, weight_dtype = conv_kernels.narrow_conv, {}, None, dtype
@@ -66,8 +62,6 @@ def fused(problem: Problem, layout: int, tile: Tile | None = None) -> Kernel:
             expect_preparer(problem, layout)
         if not narrow:
             rule.expect(problem)
-        if wide:
-            wide.expect(epilogue)
 
     def arguments_for(table: Table, sources: int) -> _Arguments:
         sizes = (table.rows, table.pitch // tile_rows, offsets)
@@ -91,8 +85,6 @@ def fused(problem: Problem, layout: int, tile: Tile | None = None) -> Kernel:
     offsets_first = functools.cache(lambda: fused(problem, OFFSETS_FIRST))
 
     def conv(features: Tensor, weight: Tensor, table: Table, mirrored: bool, epilogue: Epilogue | None) -> Tensor:
-        if wide and table.rows > most_rows:
-            return wide.run(features, weight, table, mirrored, epilogue)
         at_features, at_weight = features.data_ptr(), weight.data_ptr()
         if (at_features | at_weight) & 15 or not (features.is_contiguous() and (weight.is_contiguous() or as_it_lies)):
             if weight.stride() == strides and not at_weight & 15:
@@ -121,8 +113,7 @@ def fused(problem: Problem, layout: int, tile: Tile | None = None) -> Kernel:
         launch(programs, stream, at_features, at_weight, out.data_ptr(), *at_terms, *arguments)
         return out
 
-    description = described(function, problem, tile) + (f", or {wide_tile} over {most_rows} rows" if wide else "")
-    return Kernel(conv, description, expect, lambda _: offsets_first() if strides else None)
+    return Kernel(conv, described(function, problem, tile), expect, lambda _: offsets_first() if strides else None)
 
 
 @functools.cache

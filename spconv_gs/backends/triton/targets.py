@@ -1,6 +1,4 @@
-"""Tile shapes, as fixed rules over the GPU, the dtype and the channels."""
-
-import math
+"""Tile shapes, as fixed rules over the GPU, the dtype and the channels. The voxel count never enters."""
 
 import torch
 
@@ -9,9 +7,6 @@ from spconv_gs.backends.gpu_shared.products import PARTS
 from spconv_gs.backends.jit.launch import ceil_div, power_of_two
 from spconv_gs.backends.triton.tile_model import Operands, programs_of, tile_for
 from spconv_gs.backends.vendors import Tile, target_of
-
-# Of programs on every processor. With so many, a last round that is not full costs little.
-_LEAST_ROUNDS = 8
 
 
 def conv_tile(problem: Problem) -> Tile:
@@ -36,15 +31,6 @@ def conv_tile(problem: Problem) -> Tile:
     if problem.precision == "bf16x3" and (n, tail) == (64, 0) and in_channels % 64 == 0:
         return Tile(128, n, 64, 4, 5)
     return Tile(128 if n == 16 else 64, n, _block(in_channels, 32), 4, 5, tail)
-
-
-def wide_conv_tile(problem: Problem) -> tuple[Tile | None, float]:
-    """A tile that gathers each row half as often, and the rows beyond which its fewer programs still fill the GPU."""
-    if not (_takes_256_columns(problem, problem.out_channels) and problem.in_channels % 64 == 0):
-        return None, math.inf
-    vendor, _, processors, _ = target_of(problem.device)
-    tile = tile_for(vendor, Operands(2, 2), 128, 256, 0, 64)
-    return tile, _LEAST_ROUNDS * processors * tile.m // (problem.groups * problem.out_channels // tile.n)
 
 
 def offset_tile(problem: Problem) -> Tile:
@@ -83,7 +69,9 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
         operands, m = Operands(size, size, 1 + split), _block(problem.out_channels, 128)
         n, tail = _columns(problem.in_channels) if split else (_block(problem.in_channels, 128), 0)
         # Both operands are gathered, and the pairs are shared out, so a wider tile saves loads and idles no processor.
-        if _takes_256_columns(problem, problem.in_channels) and problem.out_channels % 128 == 0:
+        # With masked channels, or before Triton 3.2, it spills where the narrower one does not.
+        fits = problem.out_channels % 128 == problem.in_channels % 256 == 0 and target.release >= (3, 2)
+        if size == 2 and fits and not vendor.multiplies_in_shared:
             n = 256
         tile = tile_for(vendor, operands, m, n, tail, 64)
         return tile, programs_of(vendor, operands, tile) * processors
@@ -99,13 +87,6 @@ def wgrad_tile(problem: Problem) -> tuple[Tile, int]:
     if m * n <= 32 * 32:
         return Tile(m, n, 64, 2, 5), 4 * processors
     return Tile(m, n, 64, 4, 5), 2 * processors
-
-
-def _takes_256_columns(problem: Problem, channels: int) -> bool:
-    """With masked channels, or before Triton 3.2, such a tile spills where the narrower one does not."""
-    target = target_of(problem.device)
-    in_registers = target.modelled and not target.vendor.multiplies_in_shared
-    return in_registers and problem.input_dtype.itemsize == 2 and channels % 256 == 0 and target.release >= (3, 2)
 
 
 def _tuned(problem: Problem) -> bool:

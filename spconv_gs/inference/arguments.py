@@ -75,8 +75,15 @@ class Arguments:
     def take(self, given: Any, in_bulk: bool = False) -> tuple[Any, Matcher]:
         """What is taken `in_bulk`, among all entries of a dict, may never be used."""
         kind = type(given)
+        if id(given) in self._taken:
+            return self._taken[id(given)][1:]
         if in_bulk and id(given) not in self._used and may_go_unread(given):
-            return self._unread(Unread(given, self._used), given, lambda *_: True)
+            stand_in, matches = self._unread(Unread(given, self._used), given, lambda *_: True)
+            # Whether equal constants are one object is Python's own affair.
+            if not isinstance(given, CONSTANTS):
+                self.distinct.append(self.originals[id(stand_in)])
+                self._taken[id(given)] = given, stand_in, matches
+            return stand_in, matches
         if kind is int or _may_be_a_shape(given):
             self.integers.append(given if kind is int else given.tobytes())
             if len(self.integers) - 1 in self._varying and (kind is int or id(given) not in self._used):
@@ -100,11 +107,10 @@ class Arguments:
             if kind is tuple:
                 return stand_in, lambda other, values: type(other) is tuple and matches(other, values)
             return stand_in, lambda other, values: _is_plain(other, kind) and matches(other, values)
-        if id(given) not in self._taken:
-            stand_in, value, matches = self._take_object(given, in_bulk)
-            self.originals[id(stand_in)] = value
-            self.distinct.append(value)
-            self._taken[id(given)] = given, stand_in, functools.partial(_match_object, kind, value, matches)
+        stand_in, value, matches = self._take_object(given, in_bulk)
+        self.originals[id(stand_in)] = value
+        self.distinct.append(value)
+        self._taken[id(given)] = given, stand_in, functools.partial(_match_object, kind, value, matches)
         return self._taken[id(given)][1:]
 
     def _take_sizes(self, given: Any) -> tuple[list[Any], Matcher]:

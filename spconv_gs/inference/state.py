@@ -154,6 +154,8 @@ class State:
         snapshot = self.snapshot
         if isinstance(thing, dict):
             return [*(keys := snapshot.note_members(thing)), *snapshot.note_entries(thing, keys)]
+        if isinstance(thing, types.SimpleNamespace):  # As a dict is, it is compared and printed in C.
+            return [vars(thing)]
         if isinstance(thing, list | deque):
             return snapshot.note_entries(thing, range(len(snapshot.note_members(thing))))
         if isinstance(thing, np.ndarray | set):

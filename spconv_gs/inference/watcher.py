@@ -1,5 +1,6 @@
 """Follows the Python code of a model while it is recorded, as a profiler would."""
 
+import argparse
 import builtins
 import contextlib
 import dis
@@ -31,6 +32,7 @@ _COMPUTING = set(
 )
 # A tensor leaves the trace through the first. The rest have effects, or answers that a recording cannot keep.
 _OUT_OF_SIGHT = {"_to_dlpack", "print", "input", "__subclasses__"}
+_READS_A_NAMESPACE = (argparse.Namespace.__eq__.__code__, argparse.Namespace.__repr__.__code__)
 _DISTRIBUTING = ("torch.nn.parallel", "torch.distributed.fsdp")
 _CHANGES_GRADIENTS = (
     torch.autograd.Function.apply.__func__.__code__,  # type: ignore[attr-defined]
@@ -88,7 +90,7 @@ class Watcher:
             return
         names = _names_in(code)
         if not runs_users_code(frame):
-            self._state.follow(names)
+            self._state.follow(names, any_attribute=code in _READS_A_NAMESPACE)
             self._hide({} if is_library(module) else self._by_name, names, scope)
             return
         if "is_inference_mode_enabled" in names:

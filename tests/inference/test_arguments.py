@@ -144,6 +144,19 @@ def test_entries_that_are_told_apart_by_identity_count():
         assert_same(fast(batch := types.SimpleNamespace(x=scene("native", 30), flag=flag)), net(batch))
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("step", [1, -1])
+def test_entries_that_are_only_listed_keep_their_identity(trains, step):
+    def forward(self, x, entries):
+        first, second = entries.values()
+        return self.features(x) * (1 + (first is second))
+
+    (net, fast), names = optimized(forward, trains), ["frame"]
+    for entries in [{"a": names, "b": names}, {"a": names, "b": names[:]}][::step] * 2:
+        assert_same(fast(x := scene("native", 30), entries), net(x, entries))
+    assert is_traced(fast) and traces(fast) == 2
+
+
 def test_a_returned_slice_holds_each_calls_sizes():
     _, fast = optimized(lambda self, x: slice(1, len(self.features(x))))
     for x in (scene("native", rows) for rows in (40, 30, 35)):

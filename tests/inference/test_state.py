@@ -17,7 +17,7 @@ from spconv_gs.inference.tracing import Refused, Trace
 
 PRELUDE = """
 import array, builtins, collections, contextvars, dataclasses, enum, functools, multiprocessing, operator, os, sys
-import threading, types, weakref
+import argparse, threading, types, weakref
 import numpy as np, torch
 from os import getenv
 class Base:
@@ -44,6 +44,11 @@ FOLLOWED = {
         "sum(dataclasses.asdict(held).values())",
         "held.gain = 3",
     ),
+    **{
+        f"a {kind} that is {use}": (f"held, other = {kind}(odd=1), {kind}(odd=1)", read, "held.odd = 3")
+        for kind in ("types.SimpleNamespace", "argparse.Namespace")
+        for use, read in (("compared", "3 - 2 * (held == other)"), ("printed", "int(str(held)[-2])"))
+    },
     "a key": ("held = {box: 0}", "next(iter(held)).gain", "box.gain = 3"),
     "a member of a set": ("held = {box}", "next(iter(held)).gain", "box.gain = 3"),
     "an array of objects": ("held = np.array([box])", "held[0].gain", "box.gain = 3"),

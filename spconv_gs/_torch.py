@@ -103,6 +103,8 @@ SETTERS = set(
 )
 # Those that tell a setting, beside all that torch.backends asks.
 GETTERS = {"get_num_threads", "get_num_interop_threads", "is_anomaly_enabled", "is_anomaly_check_nan_enabled"}
+# Those that tell whether a function mode is on.
+TESTS_FOR_MODES = {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"}
 # The child of FullyShardedDataParallel, of checkpoint_wrapper and of torch.compile.
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 

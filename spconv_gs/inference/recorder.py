@@ -43,8 +43,10 @@ _COUNTS = "it counts its calls in a tensor, as SyncBatchNorm does: only a plain 
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, is_models: Callable[[Tensor], bool]) -> None:
+    def __init__(self, is_models: Callable[[Tensor], bool], keeps_identities: bool) -> None:
+        """If it `keeps_identities`, `contiguous` may give the tensor itself, and the steps hold for no other layout."""
         super().__init__()
+        self._keeps_identities, self.made_contiguous = keeps_identities, False
         self.steps: list[Step] = []
         # The model's own tensors, and views of them. Steps read them as they are at each call.
         self.weights: Values = {}
@@ -107,6 +109,11 @@ class Recorder(TorchFunctionMode):
     def close(self) -> None:
         """Torch refuses to swap a tensor that has a weak reference, as `to` and `load_state_dict` may do."""
         self._values.clear()
+
+    def contents_of(self, values: list[Value]) -> Values:
+        """In the recorded call, for numbers and for tensors that are still alive."""
+        known = self._actuals | {value: tensor for tensor, value in self._values.items()}
+        return {value: known[value] for value in values if value in known}
 
     def unfinished(self) -> Untraceable | None:
         if not all(_bytes_of(held) == contents for held, contents in self._arrays):
@@ -220,6 +227,10 @@ class Recorder(TorchFunctionMode):
             raise Untraceable(f"it uses a tensor's `{name}`, which a trace cannot follow: move that out of it")
         if name in _SIZES:
             return self._size(name, args[0], *args[1:], **kwargs)
+        if name == "contiguous" and not self.value_of(args[0]).paddable and called_by_user():
+            self.made_contiguous = True
+            if self._keeps_identities and self._record(Tensor.is_contiguous, args, kwargs):
+                return args[0]
         if name == "tolist" and args[0].ndim > 1:  # The number of results does not tell how they are nested.
             self.fix(self.value_of(args[0]))
         call = Call([], function, *mapped(self._traced, (args, kwargs)), place=place_of())

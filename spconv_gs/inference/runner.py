@@ -196,6 +196,10 @@ class Runner:
                 raise Refused("it branches on what its layers give, inside a checkpoint", trace.signature)
             values = trace.signature.bind(given, trace.weights)
             assert values is not None
+            # A run of the trace would move the statistics, and hold its activations during the check.
+            if trace.trains:
+                with trace.without_effects():
+                    self._check(trace, given, trace.pop_recorded())
             _run(trace, values, autocast)
             if not trace.trains:
                 self._check(trace, given, values)

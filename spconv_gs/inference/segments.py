@@ -61,6 +61,9 @@ class _Stages:
         self._stage_of: dict[Value, int] = {}
         self._grids = {step.out: step for step in steps if isinstance(step, Grid)}
         self._mutated = {value for step in steps if isinstance(step, Call) for value in step.mutates}
+        self._aliased = self._mutated | {
+            each for value in results if len({*value.sharing} & {*results}) > 1 for each in value.sharing
+        }
         floating = {step for step in steps if _floats(step) and self._mutated.isdisjoint((*step.reads, *step.writes))}
         # These go wherever they are read, and into several stages if need be.
         self._floating = {value: step for step in floating for value in step.writes}
@@ -93,8 +96,8 @@ class _Stages:
             return step.out in self._searched
         if not isinstance(step, Call):
             return not isinstance(step, Check | Dense)
-        # A view must be taken of the very tensor that is edited.
-        return step.reason is None and not any(out in self._mutated and out is not out.sharing[0] for out in step.outs)
+        # A view must be taken of the very tensor that is edited, or whose memory several results share.
+        return step.reason is None and not any(out in self._aliased and out is not out.sharing[0] for out in step.outs)
 
     def _ready(self, step: Step, graph: bool) -> int:
         # In a graph, a reshape takes the capacity for its number of rows.

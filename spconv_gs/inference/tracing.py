@@ -56,21 +56,22 @@ class Trace:
         """Raises `Refused`, or whatever the module's code does. Either way it has changed nothing."""
         self._allowed = allowed or Allowances()
         self.trains, used = torch.is_grad_enabled(), set[int]()
+        self._keeps_identities = False
         while True:
-            count = len(used)
+            known = len(used), self._keeps_identities
             try:
                 recorder = self._record(module, forward, given, used)
             except Exception:
-                if len(used) == count:
+                if (len(used), self._keeps_identities) == known:
                     raise
-            if len(used) == count:
+            if (len(used), self._keeps_identities) == known:
                 break
         self._prepare(recorder)
 
     def _record(self, module: nn.Module, forward: Callable[..., Any], given: Any, used: set[int]) -> Recorder:
-        """It must be repeated if it adds to `used`."""
+        """It must be repeated if it adds to `used`, or finds that identities must be kept."""
         self._state = State(())
-        recorder = Recorder(self._state.holds)
+        recorder = Recorder(self._state.holds, self._keeps_identities)
         stand_ins = {id(each): as_one_step(each, recorder.__torch_function__) for each in self._allowed.functions}
         watcher = Watcher(self._state, self.trains, stand_ins)
         arguments, matches = Arguments(recorder, self._state, used, self._allowed.integers), None
@@ -86,8 +87,7 @@ class Trace:
                     (args, kwargs), matches = arguments.take(given)
                     kwargs = dict(kwargs)
                 try:
-                    # Nothing is kept for a backward pass, and a checkpoint around the module sees nothing of this.
-                    with torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing), recorder.recording(watcher):
+                    with _saving_nothing(), recorder.recording(watcher):
                         result = forward(*args, **kwargs)
                 finally:
                     watcher.close()
@@ -100,6 +100,7 @@ class Trace:
                     arguments.refuse_changes()
                     arguments.refuse_held()
                     self.outputs = OutputSpec(result, arguments, recorder, self._state.holds)
+                self._recorded = recorder.contents_of(self.outputs.reads) if self.trains else {}
             if "Python" in draws or (draws and not self.trains):
                 raise Untraceable("it draws random numbers, which a trace would not repeat: draw them outside it")
         except Untraceable as reason:
@@ -110,6 +111,7 @@ class Trace:
             raise
         finally:
             recorder.close()
+            self._keeps_identities |= recorder.made_contiguous and watcher.compares_identities
         self._state.finish(watcher.builtins)
         self.signature, self._draws = Signature(matches, arguments.distinct, self._state.ids), bool(draws)
         self.integers = arguments.integers
@@ -157,6 +159,24 @@ class Trace:
                 _restore(generators)
             raise
 
+    def pop_recorded(self) -> Values:
+        """In training, the values of the result that the recording itself computed."""
+        recorded, self._recorded = self._recorded, {}
+        return recorded
+
+    @contextlib.contextmanager
+    def without_effects(self) -> Iterator[None]:
+        """For a run of the module's own code in training, which must move no statistics and use up no draws."""
+        statistics = [self.weights[value] for step in self.steps for value in updates_statistics(step)]
+        statistics += [each for norm in self._state.found(_torch.AnyBatchNorm) for each in norm.buffers()]
+        before = {tensor: tensor.detach().clone() for tensor in set(statistics)}
+        try:
+            with _one_at_a_time, _undoing_draws(), _saving_nothing():
+                yield
+        finally:
+            for tensor, contents in before.items():
+                tensor.data.copy_(contents)
+
     def _guard(self) -> None:
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             raise Changed("its tensors keep moving to other memory: update them in place")
@@ -179,8 +199,9 @@ class Trace:
         return [f"{folded['convolutions']} convolutions; folded in: {counts}", *self.executor.report()]
 
 
-def _nothing(_: Any) -> Any:
-    return None
+def _saving_nothing() -> Any:
+    """Nothing is kept for a backward pass, and a checkpoint around the module sees nothing of what runs."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
 
 
 def _generators() -> list[Tensor]:

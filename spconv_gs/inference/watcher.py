@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from spconv_gs import _torch
+from spconv_gs.inference.sizes import is_number
 from spconv_gs.inference.snapshot import is_special
 from spconv_gs.inference.state import State, is_library, is_users
 from spconv_gs.inference.values import Untraceable
@@ -31,7 +32,7 @@ _COMPUTING = set(
     operator re sre statistics string struct sys types typing unicodedata warnings weakref""".split()  # noqa: SIM905
 )
 # A tensor leaves the trace through the first. The rest have effects, or answers that a recording cannot keep.
-_OUT_OF_SIGHT = {"_to_dlpack", "print", "input", "__subclasses__"}
+_OUT_OF_SIGHT = {"_to_dlpack", "print", "input", "__subclasses__", *_torch.TESTS_FOR_MODES}
 _READS_A_NAMESPACE = (argparse.Namespace.__eq__.__code__, argparse.Namespace.__repr__.__code__)
 _DISTRIBUTING = ("torch.nn.parallel", "torch.distributed.fsdp")
 _CHANGES_GRADIENTS = (
@@ -50,9 +51,10 @@ class Watcher:
         self._thread = threading.get_ident()
         # While the model is recorded, these hide Python's own in the globals of its code.
         self._by_name = {each.__name__: self._naming(each) for each in (getattr, hasattr, setattr)}
-        self.builtins = {"len": _len, "type": _Type} | self._by_name
+        self.builtins = {"len": _len, "type": _Type, "isinstance": _isinstance} | self._by_name
         self._undoing = contextlib.ExitStack()
         self.refusal: Untraceable | None = None
+        self.compares_identities = False
 
     def __call__(self, frame: FrameType, event: str, function: Any) -> None:
         try:
@@ -96,6 +98,7 @@ class Watcher:
         if "is_inference_mode_enabled" in names:
             raise Untraceable("it asks for inference mode, which a recording turns off: ask for is_grad_enabled()")
         instructions = list(dis.get_instructions(code))
+        self.compares_identities |= _compares_identities(instructions, names)
         self._state.follow(names, any_attribute=not names.isdisjoint(_BY_ANY_NAME))
         named = {each.argval for each in instructions if each.opname.endswith(_ON_GLOBALS)}
         if not names.isdisjoint(_TO_ALL_GLOBALS):
@@ -136,6 +139,12 @@ def _names_in(code: CodeType) -> set[str]:
     return {code.co_name, *code.co_names, *texts, *fields}
 
 
+def _compares_identities(instructions: list[dis.Instruction], names: set[str]) -> bool:
+    """Of other things than constants."""
+    pairs = itertools.pairwise(each.opname for each in instructions)
+    return "id" in names or any(second == "IS_OP" and first != "LOAD_CONST" for first, second in pairs)
+
+
 def _imported_by(instructions: list[dis.Instruction], scope: dict[str, Any]) -> list[Any]:
     """The modules of the import statements inside a function."""
     packages = str(scope.get("__package__") or "").split(".")
@@ -148,6 +157,11 @@ def _imported_by(instructions: list[dis.Instruction], scope: dict[str, Any]) -> 
 def _len(sized: Any) -> int:
     """Python's own would turn a number of rows into a constant."""
     return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else builtins.len(sized)
+
+
+def _isinstance(thing: Any, kinds: Any) -> bool:
+    """Python's own would take a size for a SymInt."""
+    return isinstance(thing.actual if is_number(thing) else thing, kinds)
 
 
 class _LikeType(type):

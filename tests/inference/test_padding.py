@@ -8,7 +8,7 @@ from torch.nn import functional
 import spconv_gs as sg
 from helpers import DEVICE
 from networks import scene
-from optimizing import check, is_traced, replays
+from optimizing import assert_same, check, is_traced, replays
 from spconv_gs.inference.calls import Call
 from spconv_gs.inference.segments import segments_of
 from spconv_gs.inference.tracing import Trace
@@ -96,6 +96,23 @@ def test_an_edit_in_place_keeps_its_turn(triton, tail):
     fast = sg.optimize(net := Square(tail))
     check(net, fast, scene("native", 6))
     assert is_traced(fast) and replays(fast) == [1]
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda self, y: (y, y[:, 1:], y.detach()),
+        lambda self, y: (y[:, :3], y[:, 2:]),
+        lambda self, y: (y, same := y.view(-1, 2, 2), same * 2),
+    ],
+)
+def test_results_that_share_memory_still_do(triton, tail):
+    fast = sg.optimize(net := Square(tail))
+    for rows in (6, 5):
+        got, want = fast(x := scene("native", rows)), net(x)
+        got[0].zero_(), want[0].detach().zero_()
+        assert_same(got, want)
+    assert is_traced(fast) and replays(fast) == [2]
 
 
 def test_an_operand_whose_size_was_taken_as_fixed_may_change(triton):

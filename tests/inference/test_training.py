@@ -42,11 +42,11 @@ def assert_trained_alike(net, fast, train, tolerance=2e-4):
     assert_same(list(fast.buffers()), list(net.buffers()), tolerance)
 
 
-def step_on(*xs):
+def step_on(*xs, **others):
     """All forward passes come before the backward one."""
 
     def train(net):
-        loss = sum(loss_of(net(x)) for x in xs)
+        loss = sum(loss_of(net(x, **others)) for x in xs)
         loss.backward()
         return loss
 
@@ -105,6 +105,54 @@ def test_what_no_first_result_would_show_is_refused(gain, cause):
     net, fast = pair(type("Model", (Small,), {"forward": lambda self, x: self.features(x) * gain()})())
     assert_trained_alike(net, fast, step_on(scene("native", 30)))
     assert cause in sg.report(fast)
+
+
+def takes_an_unseen_branch(self, x):
+    features = self.features(x)
+    match len(features):
+        case torch.SymInt():
+            return nn.functional.dropout(features)
+    return nn.functional.dropout(self.odd(features))
+
+
+def test_a_recording_that_takes_another_branch_is_not_used():
+    net = type("Model", (Small,), {"forward": takes_an_unseen_branch})()
+    net.odd = nn.BatchNorm1d(16)
+    net, fast = pair(net)
+    for rows in (30, 25, 20):
+        assert_trained_alike(net, fast, step_on(scene("native", rows)))
+    assert "another result than its own code" in sg.report(fast)
+
+
+@pytest.mark.parametrize("same", [lambda first, second: first is second, lambda first, second: id(first) == id(second)])
+def test_contiguous_gives_the_tensor_itself_if_it_can(same):
+    def forward(self, x, gain):
+        y, made = self.features(x), gain.contiguous()
+        return y * (y.detach() if same(made, gain) else y) * made[0, 1]
+
+    (net, fast), gains = pair(type("Model", (Small,), {"forward": forward})()), torch.rand(3, 2, device=DEVICE)
+    for gain in (gains.t(), gains) * 2:
+        assert_trained_alike(net, fast, step_on(scene("native", 30), gain=gain))
+    assert is_traced(fast)
+
+
+@pytest.mark.parametrize(
+    ("asks", "traced"),
+    [
+        (lambda y: isinstance(len(y), torch.SymInt), True),
+        (lambda y: isinstance(y.sum().item(), torch.SymFloat | str), True),
+        (lambda y: torch.overrides.has_torch_function((y,)), False),
+        (lambda y: torch.overrides.has_torch_function_unary(y), False),
+    ],
+)
+def test_a_test_for_a_tracer_changes_no_gradient(asks, traced):
+    def forward(self, x):
+        y = self.features(x)
+        return y * (y.detach() if asks(y) else y)
+
+    net, fast = pair(type("Model", (Small,), {"forward": forward})())
+    assert_trained_alike(net, fast, step_on(scene("native", 30)))
+    assert is_traced(fast) == traced
 
 
 def test_a_layer_with_a_bias_its_norm_residual_and_activation_are_one_step(triton):

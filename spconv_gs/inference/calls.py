@@ -52,6 +52,8 @@ class Call(Step):
     grad: bool | None = None
     # Whether another call may get more or fewer results from it, or other axes.
     varies: bool = False
+    # Whether the model's code may catch its errors, and take another way.
+    may_be_caught: bool = False
     # As for a `Check`.
     functions: Set[Callable[..., Any]] = frozenset()
 
@@ -61,7 +63,7 @@ class Call(Step):
 
     @property
     def checks(self) -> bool:
-        return self.varies
+        return self.varies or self.may_be_caught
 
     @property
     def reads(self) -> list[Value]:
@@ -95,7 +97,12 @@ class Call(Step):
     def run(self, values: Values) -> None:
         if self.counter is not None:
             values[self.counter].add_(1)
-        self.apply(values, *self.operands(values))
+        try:
+            self.apply(values, *self.operands(values))
+        except Exception as error:
+            if isinstance(error, Stale) or not self.may_be_caught:
+                raise
+            raise Stale(f"{self.place}it catches a {type(error).__name__}: test for its cause") from None
 
     def apply(self, values: Values, args: Any, kwargs: dict[str, Any]) -> None:
         if self.autocast is None and self.grad is None:

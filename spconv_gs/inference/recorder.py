@@ -22,7 +22,7 @@ from spconv_gs.inference.eager_functions import Function, running_functions
 from spconv_gs.inference.sizes import Integer, Number, Real, is_number
 from spconv_gs.inference.steps import Step
 from spconv_gs.inference.values import CONSTANTS, Rows, Untraceable, Value, Values, leaves, mapped, values_in
-from spconv_gs.inference.watcher import called_by_user, place_of
+from spconv_gs.inference.watcher import called_by_user, may_be_caught, place_of
 
 # The same for every call that a trace is used for.
 _CONSTANT = set(
@@ -154,10 +154,15 @@ class Recorder(TorchFunctionMode):
         traced = mapped(self._traced, operands)
         key = function, traced, *map(type, traced)
         if key not in self._computed:
-            result = function(*mapped(_actual, operands))
+            try:
+                result = function(*mapped(_actual, operands))
+            except Exception:  # The model may catch it, and other numbers may raise none.
+                mapped(self.pin, list(filter(is_number, operands)))
+                raise
             if type(result) is bool and len(set(traced)) == 1:
                 return result
-            self.steps.append(Call([out := Value()], function, traced, {}))
+            with self._paused():
+                self.steps.append(Call([out := Value()], function, traced, {}, may_be_caught=may_be_caught()))
             self._computed[key] = self._expect(out, result) if type(result) is bool else self.number(out, result)
         return self._computed[key]
 
@@ -305,8 +310,12 @@ class Recorder(TorchFunctionMode):
         call.outs = [Value(leaf if isinstance(leaf, Tensor) else None) for leaf in results]
         sharing = [each for tensor in written for each in self._sharing.get(_memory_of(tensor), ())]
         alone = len(written) == len(sharing) == 1 and result is written[0] is operands[0] and "out" not in call.kwargs
-        call.reason = padding.classify(call, self) if alone or not written else "it changes a tensor in place"
+        if call.grad:
+            call.reason = "it turns gradients on"
+        else:
+            call.reason = padding.classify(call, self) if alone or not written else "it changes a tensor in place"
         if call.reason is not None:
+            call.may_be_caught = may_be_caught()
             is_foreign = "." in call.name and not call.name.startswith("spconv_gs.")
             call.varies = type(result) in (tuple, list) or is_foreign or call.name.startswith("squeeze")
             for out in call.outs:

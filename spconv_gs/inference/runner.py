@@ -135,9 +135,11 @@ class Runner:
             log.warning("optimize runs the own code of this %s: %s", type(self._module).__name__, reason)
 
     def _holds_gradients(self) -> bool:
-        """Whether a tensor needs them that is none of its parameters, as under FSDP."""
+        """Whether a tensor needs them that is none of its parameters, as under FSDP, or its code asks for them."""
         traces = [trace for traces in list(self._traces.values()) for trace in traces]
-        return any(tensor.requires_grad for trace in traces for tensor in trace.weights.values())
+        return any(
+            trace.sees_grad_mode or any(tensor.requires_grad for tensor in trace.weights.values()) for trace in traces
+        )
 
     def replica(self) -> nn.Module:
         """For DataParallel, whose plain copy would run the original's forward."""

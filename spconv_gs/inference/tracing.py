@@ -115,6 +115,10 @@ class Trace:
         self._state.finish(watcher.builtins)
         self.signature, self._draws = Signature(matches, arguments.distinct, self._state.ids), bool(draws)
         self.integers = arguments.integers
+        # If so, a call with gradients on differs from one without, even where no weight needs them.
+        self.sees_grad_mode = not self.trains and (
+            watcher.asks_for_grad_mode or any(value.requires_grad for step in recorder.steps for value in step.writes)
+        )
         return recorder
 
     def _prepare(self, recorder: Recorder) -> None:

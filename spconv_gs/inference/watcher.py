@@ -3,9 +3,7 @@
 import argparse
 import builtins
 import contextlib
-import dis
 import itertools
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from spconv_gs import _torch
+from spconv_gs.inference import bytecode
 from spconv_gs.inference.sizes import is_number
 from spconv_gs.inference.snapshot import is_special
 from spconv_gs.inference.state import State, is_library, is_users
@@ -23,7 +22,6 @@ from spconv_gs.inference.values import Untraceable
 
 # With these, code may use an attribute that it does not name.
 _BY_ANY_NAME = {"vars", "attrgetter", "methodcaller", "__dict__"}
-_ON_GLOBALS = ("_GLOBAL", "_GLOBALS", "_NAME")
 # With these, it may use any of its globals.
 _TO_ALL_GLOBALS = {"globals", "__globals__", "f_globals"}
 # Python's modules in C that only compute. The others reach the world outside the model, or keep state of their own.
@@ -54,7 +52,7 @@ class Watcher:
         self.builtins = {"len": _len, "type": _Type, "isinstance": _isinstance} | self._by_name
         self._undoing = contextlib.ExitStack()
         self.refusal: Untraceable | None = None
-        self.compares_identities = False
+        self.compares_identities = self.asks_for_grad_mode = False
 
     def __call__(self, frame: FrameType, event: str, function: Any) -> None:
         try:
@@ -62,6 +60,8 @@ class Watcher:
                 self._enter(frame)
             elif event == "c_call" and function.__name__ in _torch.SETTERS:
                 raise Untraceable("it changes a setting of torch, or seeds a generator: do that outside it")
+            elif event == "c_call" and function is torch.is_grad_enabled:
+                self.asks_for_grad_mode |= runs_users_code(frame)
             elif event == "c_call" and _reads_a_setting(frame, function):
                 self._state.snapshot.note_setting(function)
             elif event == "c_call" and not is_library(frame.f_globals.get("__name__")):
@@ -90,21 +90,20 @@ class Watcher:
             raise Untraceable("it calls a part that DDP or FSDP has wrapped: optimize what lies inside that part")
         if str(module).startswith(str(__package__)):
             return
-        names = _names_in(code)
+        names = bytecode.names_in(code)
         if not runs_users_code(frame):
             self._state.follow(names, any_attribute=code in _READS_A_NAMESPACE)
             self._hide({} if is_library(module) else self._by_name, names, scope)
             return
         if "is_inference_mode_enabled" in names:
             raise Untraceable("it asks for inference mode, which a recording turns off: ask for is_grad_enabled()")
-        instructions = list(dis.get_instructions(code))
-        self.compares_identities |= _compares_identities(instructions, names)
+        self.compares_identities |= bytecode.compares_identities(code)
         self._state.follow(names, any_attribute=not names.isdisjoint(_BY_ANY_NAME))
-        named = {each.argval for each in instructions if each.opname.endswith(_ON_GLOBALS)}
+        named = bytecode.globals_in(code)
         if not names.isdisjoint(_TO_ALL_GLOBALS):
             named = {name for name in (*names, *scope) if not is_special(name)}
         self._state.follow_globals(named, scope)
-        self._state.add(_imported_by(instructions, scope))
+        self._state.add(bytecode.imported_by(code, scope))
         if "argv" in names:
             self._state.add([sys.argv])
         if names >= {"sys", "modules"}:
@@ -130,28 +129,6 @@ class Watcher:
 
     def close(self) -> None:
         self._undoing.close()
-
-
-def _names_in(code: CodeType) -> set[str]:
-    """Its own counts, as Python calls a special method without naming it."""
-    texts = [each for each in code.co_consts if type(each) is str]
-    fields = re.findall(r"\.(\w+)", " ".join(texts)) if "format" in code.co_names else ()
-    return {code.co_name, *code.co_names, *texts, *fields}
-
-
-def _compares_identities(instructions: list[dis.Instruction], names: set[str]) -> bool:
-    """Of other things than constants."""
-    pairs = itertools.pairwise(each.opname for each in instructions)
-    return "id" in names or any(second == "IS_OP" and first != "LOAD_CONST" for first, second in pairs)
-
-
-def _imported_by(instructions: list[dis.Instruction], scope: dict[str, Any]) -> list[Any]:
-    """The modules of the import statements inside a function."""
-    packages = str(scope.get("__package__") or "").split(".")
-    prefixes = [packages[:depth] for depth in range(len(packages) + 1)]
-    names = [each.argval for each in instructions if each.opname == "IMPORT_NAME"]
-    names += [name.partition(".")[0] for name in names]
-    return [sys.modules.get(".".join([*prefix, name]).strip(".")) for name in names for prefix in prefixes]
 
 
 def _len(sized: Any) -> int:
@@ -215,6 +192,11 @@ def called_by_user() -> bool:
     """Whether the user's own code has called the operation that is being recorded, and no library's."""
     outside = (frame for frame in frames_of_model() if frame.f_globals.get("__package__") != __package__)
     return any(map(runs_users_code, itertools.islice(outside, 1)))
+
+
+def may_be_caught() -> bool:
+    """Whether the user's own code may catch an error of the operation that is being recorded."""
+    return any(runs_users_code(frame) and bytecode.catches(frame.f_code) for frame in frames_of_model())
 
 
 def place_of(innermost: FrameType | None = None) -> str:

@@ -460,6 +460,55 @@ def test_what_changes_gradients_alone_is_kept(tail):
     assert is_traced(fast) == (tail is frozen)
 
 
+def tries(attempt):
+    def forward(self, x):
+        y = self.features(x)
+        try:
+            attempt(y)
+        except (RuntimeError, IndexError, ZeroDivisionError):
+            return nn.functional.dropout(y)
+        return y * 2
+
+    return forward
+
+
+@pytest.mark.parametrize("sizes", [(30, 21), (21, 30)])
+@pytest.mark.parametrize("attempt", [lambda y: y.view(2, -1, 16), lambda y: y[25], lambda y: 1 / (len(y) - 21)])
+def test_an_error_that_the_model_catches_in_some_calls(attempt, sizes):
+    net, fast = pair(type("Model", (Small,), {"forward": tries(attempt)})())
+    for rows in sizes:
+        assert_trained_alike(net, fast, step_on(scene("native", rows)))
+
+
+@pytest.mark.parametrize(
+    "gain", [lambda: 1 + torch.is_grad_enabled(), lambda: torch.ones(16, device=DEVICE, requires_grad=True)]
+)
+def test_a_frozen_model_sees_whether_gradients_are_on(gain):
+    net, fast = pair(type("Model", (Small,), {"forward": lambda self, x: self.features(x) * gain()})())
+    x = scene("native", 30)
+    for enabled in (True, False, True):
+        with torch.set_grad_enabled(enabled):
+            got, want = (each.eval().requires_grad_(False)(x) for each in (fast, net))
+        assert_same((got, got.requires_grad), (want, want.requires_grad))
+    assert is_traced(fast)
+
+
+def test_what_a_model_turns_gradients_on_for_gets_them(triton):
+    def forward(self, x):
+        y = self.stem(x)
+        return torch.enable_grad()(lambda: self.block.second_norm(y.features) * 2)()
+
+    net, fast = pair(type("Model", (Small,), {"forward": forward})())
+    x = scene("native", 20)
+
+    def train(model):
+        (loss := loss_of(torch.no_grad()(model.eval())(x))).backward()
+        return loss
+
+    assert_trained_alike(net, fast, train)
+    assert replays(fast) == [1]
+
+
 @pytest.mark.parametrize("norm", [{"momentum": None}, {"affine": False}, {"track_running_stats": False}])
 def test_every_kind_of_batch_norm(norm):
     net = Small().to(DEVICE)

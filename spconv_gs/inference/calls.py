@@ -118,10 +118,11 @@ class Call(Step):
             raise Stale(f"{self.place}the number of results of `{self.name}` varies", self.functions)
         for out, value in zip(self.outs, results, strict=True):
             values[out] = value
-            if out.rows is not None and not out.paddable:
+            if out.is_tensor and not out.paddable:
                 if value.ndim != len(out.shape):
                     raise Stale(f"{self.place}the number of axes after `{self.name}` varies", self.functions)
-                values[out.rows.count] = value.shape[0]
+                if out.rows is not None:
+                    values[out.rows.count] = value.shape[0]
 
 
 @dataclass(eq=False)

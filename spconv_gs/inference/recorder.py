@@ -159,7 +159,8 @@ class Recorder(TorchFunctionMode):
             except Exception:  # The model may catch it, and other numbers may raise none.
                 mapped(self.pin, list(filter(is_number, operands)))
                 raise
-            if type(result) is bool and len(set(traced)) == 1:
+            # An integer compared with itself. A float may be NaN.
+            if type(result) is bool and len(set(traced)) == 1 and isinstance(operands[0], int):
                 return result
             with self._paused():
                 self.steps.append(Call([out := Value()], function, traced, {}, may_be_caught=may_be_caught()))

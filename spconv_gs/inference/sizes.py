@@ -4,6 +4,7 @@ Arithmetic is recorded. Whatever needs the number itself, as a branch does, reco
 """
 
 import math
+import numbers
 import operator
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -58,14 +59,17 @@ def is_number(value: object) -> bool:
 
 def _computed(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: Number, *others: Any) -> Any:
-        if not all(isinstance(other, int | float | np.number) for other in others):
+        if not all(isinstance(other, numbers.Number | np.bool_) for other in others):
             return NotImplemented
-        if any(isinstance(other, np.inexact) and not isinstance(other, float) for other in others):
-            # NumPy would compute in its own type, and not in doubles.
+        if not all(isinstance(other, int | float | np.integer) for other in others):
+            # Such as a fraction or NumPy's float32, which computes in its own type.
             pinned = self.arithmetic.pin(self), *others
             return function(*(pinned[::-1] if reflected else pinned))
         operands = (self, *(other.item() if isinstance(other, np.number) else other for other in others))
-        return self.arithmetic.compute(function, *(operands[::-1] if reflected else operands))
+        operands = operands[::-1] if reflected else operands
+        if function is operator.pow and isinstance(operands[1], int):
+            bool(operands[1] < 0)  # That decides whether it gives an integer.
+        return self.arithmetic.compute(function, *operands)
 
     return method
 

@@ -345,6 +345,10 @@ def converts(self, x):
         lambda self, x: self.features(x) * float(f"{x.features.shape[0]}.5"),
         lambda self, x: self.features(x) * np.sqrt(x.features.shape[0]),
         lambda self, x: self.features(x) * {50: 1, 40: 2}.get(x.features.shape[0], 3),
+        lambda self, x: self.features(x) * (2 if x.features[49:, 0].squeeze().dim() else 3),
+        lambda self, x: self.features(x) * (2 if (v := (x.features[45:].mean()).item()) != v else 3),
+        lambda self, x: self.features(x) * (2 if len(x.features) == 40 + 0j else 3),
+        lambda self, x: self.features(x) * isinstance(2 ** (len(x.features) - 45), int),
         lambda self, x: (self.features(x), x.features.shape, x.features.size(0) > 42),
     ],
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,6 +73,12 @@ class Call(Step):
     @property
     def writes(self) -> list[Value]:
         return [*self.outs, *(out.rows.count for out in self._counted)]  # type: ignore[union-attr]
+
+    @property
+    def may_index_by_a_tensor(self) -> bool:
+        """Torch takes a tensor of one integer for an index, a size or an axis."""
+        others = (value for value in self.reads[1:] if value.is_tensor)
+        return any(not value.dtype.is_floating_point and math.prod(value.shape) == 1 for value in others)
 
     @property
     def _counted(self) -> list[Value]:

@@ -126,6 +126,8 @@ def _refusal(call: Call, name: str, tensors: list[Value]) -> str | None:
         return "it indexes by a tensor, a list or a size"
     if name == "getitem" and list in map(type, call.args[1] if type(call.args[1]) is tuple else [call.args[1]]):
         return "it indexes by a tensor, a list or a size"
+    if call.may_index_by_a_tensor and not _is_elementwise(call, name):
+        return "it takes a size or an axis from a tensor"
     if name == "batch_norm" and call.argument(5, "training") and not torch.is_grad_enabled():
         return "it takes the statistics of the batch"
     return None

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from spconv_gs import _torch, compiling
 from spconv_gs.inference import padding
-from spconv_gs.inference.calls import Call, Check, name_of
+from spconv_gs.inference.calls import CASTS, Call, Check, name_of
 from spconv_gs.inference.eager_functions import Function, running_functions
 from spconv_gs.inference.sizes import Integer, Number, Real, is_number
 from spconv_gs.inference.steps import Step
@@ -30,6 +30,8 @@ _CONSTANT = set(
     is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex _version _base hash
     result_type""".split()  # noqa: SIM905
 )
+# Whether these act on a tensor depends on its dtype, device and axes alone.
+_BY_KIND = {*CASTS, "double", "long", "int", "short", "byte", "bool", "cpu", "cuda", "as_tensor", "flatten"}
 _HISTORY = {"is_leaf", "is_inference", "grad_fn", "_base", "_version"}
 _SIZES = {"shape", "size", "len", "numel", "nelement"}
 # Python takes nothing but a true number from these.
@@ -139,6 +141,8 @@ class Recorder(TorchFunctionMode):
                 memory, is_models = _memory_of(tensor), self._is_models(tensor)
                 if not is_models and (memory in self._sharing or memory in self._protected):
                     raise Untraceable("it wraps a tensor anew, as `Variable` and `Parameter` do: use the tensor itself")
+                if not is_models and tensor.layout is not torch.strided:
+                    raise Untraceable("it makes a tensor as `torch.sparse.FloatTensor` does: use `sparse_coo_tensor`")
                 self._protected[memory], value = "one of its own tensors", self._weight(tensor)
                 # Made where torch shows nothing, as by `from_numpy`. Each call gets a copy.
                 if not is_models:
@@ -302,10 +306,11 @@ class Recorder(TorchFunctionMode):
         if len(results) > _MOST_NUMBERS:
             raise Untraceable(f"it reads {len(results)} values of a tensor into Python: compute with the tensor")
         if isinstance(result, Tensor) and not written and operands:
-            if result is operands[0] and len(reads) == 1 and (call.name != "contiguous" or reads[0].paddable):
+            if result is operands[0] and len(reads) == 1 and _never_acts(call):
                 return result
+            is_constant = all(each in self.weights for each in reads) and not call.may_index_by_a_tensor
             # With gradients, a view must be taken in every call.
-            if not self._grad and all(each in self.weights for each in reads) and _memory_of(result) in self._protected:
+            if is_constant and not self._grad and _memory_of(result) in self._protected:
                 self._weight(result)
                 return result
         call.outs = [Value(leaf if isinstance(leaf, Tensor) else None) for leaf in results]
@@ -347,6 +352,14 @@ class Recorder(TorchFunctionMode):
 
 def _actual(leaf: Any) -> Any:
     return leaf.actual if is_number(leaf) else leaf
+
+
+def _never_acts(call: Call) -> bool:
+    """For one that has given its only operand back: whether it does so for any rows and values."""
+    (operand,) = call.reads
+    if call.name == "contiguous" or "memory_format" in call.kwargs:
+        return operand.paddable
+    return call.name in _BY_KIND or ("dropout" in call.name and all(operand.shape))
 
 
 def _targets(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

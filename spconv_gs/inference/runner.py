@@ -312,7 +312,7 @@ def _run(trace: Trace, values: Values, autocast: Any) -> None:
 
 def _cause(error: Exception) -> str:
     line = str(error).strip().partition("\n")[0][:300]
-    if isinstance(error, Refused):
+    if isinstance(error, Refused | Stale):
         return line
     place = ""
     for frame, number in traceback.walk_tb(error.__traceback__):

@@ -7,7 +7,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -29,6 +29,11 @@ class Number:
     def __class__(self) -> type:
         """So that `isinstance` takes it for what it stands for."""
         return type(self.actual)
+
+    @property
+    def node(self) -> NoReturn:
+        """Torch asks for it in the few functions that a recording does not see."""
+        raise AttributeError("`torch.FloatTensor` and its like take no number that varies: use `tensor` or `empty`")
 
     def __bool__(self) -> bool:
         return self != 0

@@ -124,6 +124,21 @@ def test_a_write_that_no_name_shows_is_refused():
     assert "one of its own tensors in place" in sg.report(fast)
 
 
+@pytest.mark.filterwarnings("ignore:torch.sparse", "ignore:Sparse invariant")
+@pytest.mark.parametrize(
+    ("tail", "advice"),
+    [
+        (lambda y: torch.FloatTensor([len(y)]), "use `tensor` or `empty`"),
+        (lambda y: torch.sparse.FloatTensor(torch.arange(len(y))[None], y.cpu()).to_dense(), "`sparse_coo_tensor`"),
+    ],
+)
+def test_torchs_old_constructors_are_left_to_the_models_own_code(tail, advice):
+    net, fast = pair(lambda self, x: tail(self.features(x)))
+    for rows in (30, 20):
+        check(net, fast, scene("native", rows))
+    assert advice in sg.report(fast) and f"{__file__}:" in sg.report(fast)
+
+
 def test_a_computed_name_brings_no_other_state_along():
     _, fast = pair(lambda self, x: getattr(self, "feat" + "ures" * self.steady)(x), steady=1)
     for fast.step in range(5):

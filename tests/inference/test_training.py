@@ -460,6 +460,36 @@ def test_what_changes_gradients_alone_is_kept(tail):
     assert is_traced(fast) == (tail is frozen)
 
 
+@pytest.mark.parametrize("tail", [lambda y: nn.functional.dropout(y[21:]), lambda y: y[20:].sum_to_size(1, 16)])
+def test_an_operation_that_had_nothing_to_do_in_the_first_call(tail):
+    net, fast = pair(
+        type("Model", (Small,), {"forward": lambda self, x: torch.cat([y := self.features(x), tail(y)])})()
+    )
+    for rows in (21, 30):
+        assert_trained_alike(net, fast, step_on(scene("native", rows)))
+    assert is_traced(fast)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda self, y: y * self.stem.bias[self.level],
+        lambda self, y: y * self.stem.bias[None].expand(self.level, 16).sum(0),
+        lambda self, y: y.split(self.level, 1)[0],
+    ],
+)
+def test_a_buffer_may_hold_an_index_or_a_size(tail, trains):
+    net = type("Model", (Small,), {"forward": lambda self, x: tail(self, self.features(x))})()
+    net.register_buffer("level", torch.tensor(1))
+    (net, fast), x = pair(net), scene("native", 30)
+    for level in (1, 2):
+        with torch.set_grad_enabled(trains):
+            got, want = ((each.level.fill_(level), each.train(trains)(x), *each.buffers()) for each in (fast, net))
+        assert_same(got, want, 2e-4)
+    assert is_traced(fast)
+
+
 def tries(attempt):
     def forward(self, x):
         y = self.features(x)

@@ -37,8 +37,9 @@ _SIZES = {"shape", "size", "len", "numel", "nelement"}
 # Python takes nothing but a true number from these.
 _TO_NUMBER = (Tensor.__int__, Tensor.__float__, Tensor.__index__)
 _REFUSED = set(
-    """numpy array dlpack cuda_array_interface data_ptr untyped_storage storage repr format deepcopy reduce_ex
-    backward grad register_hook retain_grad requires_grad_ torch.batch_norm native_batch_norm""".split()  # noqa: SIM905
+    """numpy array dlpack cuda_array_interface data_ptr const_data_ptr untyped_storage storage repr format deepcopy
+    reduce_ex backward grad register_hook retain_grad requires_grad_ torch.batch_norm
+    native_batch_norm""".split()  # noqa: SIM905
 )
 _MOST_NUMBERS = 256
 _COUNTS = "it counts its calls in a tensor, as SyncBatchNorm does: only a plain batch norm with a momentum is fused"

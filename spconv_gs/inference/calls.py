@@ -77,7 +77,7 @@ class Call(Step):
     @property
     def may_index_by_a_tensor(self) -> bool:
         """Torch takes a tensor of one integer for an index, a size or an axis."""
-        others = (value for value in self.reads[1:] if value.is_tensor)
+        others = (value for value in values_in((self.args, self.kwargs))[1:] if value.is_tensor)
         return any(not value.dtype.is_floating_point and math.prod(value.shape) == 1 for value in others)
 
     @property

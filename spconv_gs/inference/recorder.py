@@ -125,7 +125,7 @@ class Recorder(TorchFunctionMode):
 
     def argument(self, given: Tensor) -> tuple[Tensor, Value]:
         with self._paused():
-            stand_in = given.detach().clone().requires_grad_(given.requires_grad and self._grad)
+            stand_in = given.detach().clone().requires_grad_(given.requires_grad)
             if type(given) is torch.nn.Parameter:
                 stand_in = torch.nn.Parameter(stand_in, stand_in.requires_grad)
             self._protected[_memory_of(stand_in)] = "an argument"
@@ -317,6 +317,10 @@ class Recorder(TorchFunctionMode):
         call.outs = [Value(leaf if isinstance(leaf, Tensor) else None) for leaf in results]
         sharing = [each for tensor in written for each in self._sharing.get(_memory_of(tensor), ())]
         alone = len(written) == len(sharing) == 1 and result is written[0] is operands[0] and "out" not in call.kwargs
+        if call.grad and not any(out.requires_grad for out in call.outs):
+            call.grad = None
+            # It may need them once a weight is thawed.
+            self.asked_for_flags |= any(out.is_tensor and out.dtype.is_floating_point for out in call.outs)
         if call.grad:
             call.reason = "it turns gradients on"
         else:

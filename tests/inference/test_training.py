@@ -524,19 +524,17 @@ def test_a_frozen_model_sees_whether_gradients_are_on(gain):
 
 
 def test_what_a_model_turns_gradients_on_for_gets_them(triton):
-    def forward(self, x):
+    def forward(self, x, gain):
         y = self.stem(x)
-        return torch.enable_grad()(lambda: self.block.second_norm(y.features) * 2)()
+        with torch.enable_grad():
+            return self.block.second_norm(y.features), y.features * gain
 
-    net, fast = pair(type("Model", (Small,), {"forward": forward})())
-    x = scene("native", 20)
-
-    def train(model):
-        (loss := loss_of(torch.no_grad()(model.eval())(x))).backward()
-        return loss
-
-    assert_trained_alike(net, fast, train)
-    assert replays(fast) == [1]
+    fast = pair(type("Model", (Small,), {"forward": forward})())[1].eval()
+    x, gain = scene("native", 20), torch.ones(16, device=DEVICE, requires_grad=True)
+    for thawed in (False, True):
+        with torch.no_grad():
+            assert [y.requires_grad for y in fast.requires_grad_(thawed)(x, gain)] == [thawed, True]
+        assert replays(fast) == [1]
 
 
 @pytest.mark.parametrize("norm", [{"momentum": None}, {"affine": False}, {"track_running_stats": False}])

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from spconv_gs.inference.calls import Call
+from spconv_gs.inference.lowering import updates_statistics
 from spconv_gs.inference.steps import Convolution, Elementwise, Step
 from spconv_gs.inference.values import Value
 
@@ -29,7 +30,7 @@ def fused(steps: list[Step], results: Iterable[Value], trains: bool) -> tuple[li
             while len(readers[step.out]) == 1 and (following := readers[step.out][0]) in order:
                 start, end = order.index(step), order.index(following)
                 # It moves to the other's place, where all that this reads is ready.
-                if any(getattr(between, "mutates", None) for between in order[start:end]):
+                if any(_must_follow(between, step) for between in order[start + 1 : end]):
                     break
                 if not (kind := _absorb(step, following, trains)):
                     break
@@ -37,6 +38,14 @@ def fused(steps: list[Step], results: Iterable[Value], trains: bool) -> tuple[li
                 step.out, order[end] = following.writes[0], step
                 del order[start]
     return order, counts
+
+
+def _must_follow(later: Step, step: Step) -> bool:
+    """A norm that runs twice must move its statistics in the model's order."""
+    pairs = (step, later), (later, step)
+    return bool(getattr(later, "mutates", None)) or any(
+        value in reader.reads for writer, reader in pairs for value in updates_statistics(writer)
+    )
 
 
 def _absorb(step: Elementwise, following: Step, trains: bool) -> str | None:

@@ -490,6 +490,16 @@ def test_a_buffer_may_hold_an_index_or_a_size(tail, trains):
     assert is_traced(fast)
 
 
+def test_a_norm_that_runs_twice_moves_its_statistics_in_turn():
+    def forward(self, x):
+        first, second = (self.block.second_norm(self.stem(each).features) for each in (x, x * 5))
+        return first + second
+
+    net, fast = pair(type("Model", (Small,), {"forward": forward})())
+    assert_trained_alike(net, fast, step_on(scene("native", 30)))
+    assert is_traced(fast)
+
+
 def tries(attempt):
     def forward(self, x):
         y = self.features(x)

@@ -1,11 +1,14 @@
 """Has each convolution, and each elementwise step that is left over, finish the elementwise steps that follow it."""
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from torch import Tensor
+
 from spconv_gs.inference.calls import Call
 from spconv_gs.inference.lowering import updates_statistics
-from spconv_gs.inference.steps import Convolution, Elementwise, Step
+from spconv_gs.inference.steps import Convolution, Elementwise, Join, Step
 from spconv_gs.inference.values import Value
 
 
@@ -37,7 +40,20 @@ def fused(steps: list[Step], results: Iterable[Value], trains: bool) -> tuple[li
                 counts[kind] += 1
                 step.out, order[end] = following.writes[0], step
                 del order[start]
-    return order, counts
+    return _spared_from_edits(order) if trains else order, counts
+
+
+def _spared_from_edits(steps: list[Step]) -> list[Step]:
+    """A fused step saves more operands than the model's own operations, so it gets copies of those edited later."""
+    edited, order = set[Value](), list[Step]()
+    for step in reversed(steps):
+        order.append(step)
+        if isinstance(step, Elementwise | Join):
+            copies = {value: copy.copy(value) for value in step.reads if value in edited}
+            order += [Call([new], Tensor.clone, (old,), {}, reason=None) for old, new in copies.items()]
+            step.replace_reads(copies)
+        edited.update(getattr(step, "mutates", ()))
+    return order[::-1]
 
 
 def _must_follow(later: Step, step: Step) -> bool:

@@ -30,7 +30,7 @@ from spconv_gs.custom_ops import pool as custom_pool
 from spconv_gs.custom_ops.cache import encode
 from spconv_gs.functional.maps import eager_map, traced_map
 from spconv_gs.inference.affine import Affine, folded
-from spconv_gs.inference.values import Value, Values, resolved, values_in
+from spconv_gs.inference.values import Value, Values, mapped, resolved, values_in
 
 
 @dataclass(eq=False)
@@ -45,7 +45,15 @@ class Step:
 
     @property
     def reads(self) -> list[Value]:
-        return values_in([getattr(self, each.name) for each in dataclasses.fields(self) if each.name[:3] != "out"])
+        return values_in([getattr(self, name) for name in self._operand_names])
+
+    def replace_reads(self, others: dict[Value, Value]) -> None:
+        for name in self._operand_names:
+            setattr(self, name, mapped(lambda leaf: others.get(leaf, leaf), getattr(self, name)))
+
+    @property
+    def _operand_names(self) -> list[str]:
+        return [each.name for each in dataclasses.fields(self) if not each.name.startswith("out")]
 
     @property
     def writes(self) -> list[Value]:

@@ -500,6 +500,21 @@ def test_a_norm_that_runs_twice_moves_its_statistics_in_turn():
     assert is_traced(fast)
 
 
+def test_a_residual_and_a_joined_part_may_be_edited_afterwards(triton):
+    def forward(self, x):
+        skip = x.features.repeat(1, 4) * self.stem.bias
+        y = nn.functional.silu(self.block.second_norm(self.stem(x).features) + skip)
+        joined = self.last(x.with_features(torch.cat([y, skip], 1))).features
+        skip[3:].mul_(2)
+        return joined + skip
+
+    net = type("Model", (Small,), {"forward": forward})()
+    net.last = sg.nn.FusedBlock(sg.nn.SubMConv2d(32, 16, 1), sg.nn.BatchNorm(16))
+    net, fast = pair(net)
+    assert_trained_alike(net, fast, step_on(scene("native", 20)))
+    assert is_traced(fast)
+
+
 def tries(attempt):
     def forward(self, x):
         y = self.features(x)

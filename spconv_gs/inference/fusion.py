@@ -49,11 +49,20 @@ def _spared_from_edits(steps: list[Step]) -> list[Step]:
     for step in reversed(steps):
         order.append(step)
         if isinstance(step, Elementwise | Join):
-            copies = {value: copy.copy(value) for value in step.reads if value in edited}
+            copies = {
+                value: copy.copy(value) for value in step.reads if value in edited and not _saves_anyway(step, value)
+            }
             order += [Call([new], Tensor.clone, (old,), {}, reason=None) for old, new in copies.items()]
             step.replace_reads(copies)
         edited.update(getattr(step, "mutates", ()))
     return order[::-1]
+
+
+def _saves_anyway(step: Step, value: Value) -> bool:
+    """As the model's own sparse layer does."""
+    if not isinstance(step, Convolution) or step.map is None or value is not step.features:
+        return False
+    return value.requires_grad or step.weight.requires_grad
 
 
 def _must_follow(later: Step, step: Step) -> bool:

@@ -72,6 +72,11 @@ class Arguments:
             if self._state.holds(given):
                 raise Untraceable(f"it gets a {type(given).__name__} that it also holds: use the one that it holds")
 
+    def close(self) -> None:
+        """A watched dict refers back to this, so the tensors in it would wait for the collector."""
+        for stand_ins in (self.dicts, self.records, self._taken, self._unchanged):
+            stand_ins.clear()
+
     def take(self, given: Any, in_bulk: bool = False) -> tuple[Any, Matcher]:
         """What is taken `in_bulk`, among all entries of a dict, may never be used."""
         kind = type(given)

@@ -53,7 +53,8 @@ class Recorder(TorchFunctionMode):
         self.steps: list[Step] = []
         # The model's own tensors, and views of them. Steps read them as they are at each call.
         self.weights: Values = {}
-        self.refusal: Untraceable | None = None
+        # The model may catch the error. Only its text is kept, as its traceback holds the model's tensors.
+        self.refusal: str | None = None
         self.asked_for_flags = False
         # The plain functions in which weights were read. Those may hold layers, and so must be recorded.
         self.reading_weights: set[Function] = set()
@@ -94,10 +95,10 @@ class Recorder(TorchFunctionMode):
         try:
             yield
         except Untraceable as refusal:
-            self.refusal = Untraceable(f"{place_of()}{refusal}")
-            raise self.refusal from None
+            self.refusal = f"{place_of()}{refusal}"
+            raise Untraceable(self.refusal) from None
         except Exception as error:
-            self.refusal = Untraceable(f"{place_of()}it catches a {type(error).__name__} of torch: test for its cause")
+            self.refusal = f"{place_of()}it catches a {type(error).__name__} of torch: test for its cause"
             raise
         finally:
             compiling.recording.add(thread)
@@ -118,10 +119,10 @@ class Recorder(TorchFunctionMode):
         known = self._actuals | {value: tensor for tensor, value in self._values.items()}
         return {value: known[value] for value in values if value in known}
 
-    def unfinished(self) -> Untraceable | None:
+    def unfinished(self) -> str | None:
         if not all(_bytes_of(held) == contents for held, contents in self._arrays):
-            return Untraceable("it changes a NumPy array that torch has read: give torch a copy")
-        return None if self._counter is None else Untraceable(_COUNTS)
+            return "it changes a NumPy array that torch has read: give torch a copy"
+        return None if self._counter is None else _COUNTS
 
     def argument(self, given: Tensor) -> tuple[Tensor, Value]:
         with self._paused():

@@ -1,5 +1,6 @@
 """Rebuilds a module's result from each call's values, and repeats its writes to the caller's dicts."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,40 +15,48 @@ from spconv_gs.inference.sizes import is_number
 from spconv_gs.inference.values import CONSTANTS, Untraceable, Value, Values, leaves, resolver, tuple_like, values_in
 
 
+class _Description:
+    """A result in terms of values. Closures that call each other would leave the recorded tensors to the collector."""
+
+    def __init__(self, known: dict[int, Value], recorder: Recorder, is_models: Callable[[Any], bool]) -> None:
+        self._known, self._recorder, self._is_models = dict(known), recorder, is_models
+        self._alive: list[Any] = []
+        # Each object is made once, after its parts.
+        self.objects: list[tuple[Value, Callable[..., Any], Any]] = []
+
+    def of(self, part: Any) -> Any:
+        if is_number(part):
+            return part.value
+        if id(part) in self._known:
+            return self._known[id(part)]
+        if isinstance(part, (*CONSTANTS, type)):
+            return part
+        if isinstance(part, Tensor | tuple) and has_attributes(part):
+            kind = "tensor" if isinstance(part, Tensor) else "tuple"
+            raise Untraceable(f"it returns a {kind} that has attributes: return those beside it")
+        if isinstance(part, tuple) and type(part) is not torch.Size:
+            return tuple_like(part, list(map(self.of, part)))
+        self._alive.append(part)
+        self._known[id(part)] = self._recorder.value_of(part) if isinstance(part, Tensor) else self._made(part)
+        return self._known[id(part)]
+
+    def _made(self, part: Any) -> Value:
+        join, parts = (lambda: part, ()) if self._is_models(part) else _taken_apart(part)
+        self.objects.append((value := Value(), join, self.of(parts)))
+        return value
+
+
 class OutputSpec:
     def __init__(self, result: Any, arguments: Arguments, recorder: Recorder, is_models: Callable[[Any], bool]) -> None:
-        # Each object is made once, after its parts.
-        objects: list[tuple[Value, Callable[..., Any], Any]] = []
-        known, alive = dict(arguments.originals), []
-
-        def described(part: Any) -> Any:
-            if is_number(part):
-                return part.value
-            if id(part) in known:
-                return known[id(part)]
-            if isinstance(part, (*CONSTANTS, type)):
-                return part
-            if isinstance(part, Tensor | tuple) and has_attributes(part):
-                kind = "tensor" if isinstance(part, Tensor) else "tuple"
-                raise Untraceable(f"it returns a {kind} that has attributes: return those beside it")
-            if isinstance(part, tuple) and type(part) is not torch.Size:
-                return tuple_like(part, list(map(described, part)))
-            alive.append(part)
-            known[id(part)] = recorder.value_of(part) if isinstance(part, Tensor) else made(part)
-            return known[id(part)]
-
-        def made(part: Any) -> Value:
-            join, parts = (lambda: part, ()) if is_models(part) else _taken_apart(part)
-            objects.append((value := Value(), join, described(parts)))
-            return value
-
+        description = _Description(arguments.originals, recorder, is_models)
+        described, objects = description.of, description.objects
         self.result = described(result)
         for record, is_unchanged in arguments.records:
             if not is_unchanged():
                 adapter: Any = TYPES[type(record)]
-                parts = known[id(record)], *described(adapter.split(record))
+                parts = described(record), *described(adapter.split(record))
                 objects.append((Value(), adapter.fill, parts))
-        changes = [(known[id(watched)], *watched.changes()) for watched in arguments.dicts]
+        changes = [(described(watched), *watched.changes()) for watched in arguments.dicts]
         writes = [
             (given, described(tuple(gone)), described(tuple(new.items())))
             for given, gone, new in changes
@@ -84,27 +93,24 @@ def _taken_apart(part: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     raise Untraceable(f"it returns a {kind.__name__}: return tensors, containers or dataclasses")
 
 
-def copied(arguments: Any) -> Any:
-    """With containers of their own, which a call may write to."""
-    copies: dict[int, tuple[Any, Any]] = {}
+def copied(given: Any, copies: dict[int, tuple[Any, Any]] | None = None) -> Any:
+    """Arguments with containers of their own, which a call may write to."""
+    copies = {} if copies is None else copies
+    if id(given) not in copies:
+        copies[id(given)] = given, _rebuilt(given, functools.partial(copied, copies=copies))
+    return copies[id(given)][1]
 
-    def copy(given: Any) -> Any:
-        if id(given) not in copies:
-            copies[id(given)] = given, made(given)
-        return copies[id(given)][1]
 
-    def made(given: Any) -> Any:
-        kind = type(given)
-        if kind is dict:
-            return {key: copy(value) for key, value in given.items()}
-        if kind in (list, tuple) or (isinstance(given, tuple) and hasattr(kind, "_make") and kind not in TYPES):
-            return getattr(kind, "_make", kind)(map(copy, given))
-        adapter = adapter_for(kind)
-        if adapter is None or adapter.join_argument is not None:
-            return given
-        return adapter.join(*map(copy, (adapter.split_argument or adapter.split)(given)))
-
-    return copy(arguments)
+def _rebuilt(given: Any, copy: Callable[[Any], Any]) -> Any:
+    kind = type(given)
+    if kind is dict:
+        return {key: copy(value) for key, value in given.items()}
+    if kind in (list, tuple) or (isinstance(given, tuple) and hasattr(kind, "_make") and kind not in TYPES):
+        return getattr(kind, "_make", kind)(map(copy, given))
+    adapter = adapter_for(kind)
+    if adapter is None or adapter.join_argument is not None:
+        return given
+    return adapter.join(*map(copy, (adapter.split_argument or adapter.split)(given)))
 
 
 def agree(got: Any, want: Any, tolerance: float) -> bool:

@@ -93,7 +93,7 @@ class Trace:
                     watcher.close()
                     change = self._state.restore()
                 if refusal := recorder.refusal or watcher.refusal or recorder.unfinished():
-                    raise refusal
+                    raise Untraceable(refusal)
                 if change:
                     raise Untraceable(f"it changes {change}, outside its arguments: have it return that")
                 with recorder.recording(None):
@@ -111,6 +111,7 @@ class Trace:
             raise
         finally:
             recorder.close()
+            arguments.close()
             self._keeps_identities |= recorder.made_contiguous and watcher.compares_identities
         self._state.finish(watcher.builtins)
         self.signature, self._draws = Signature(matches, arguments.distinct, self._state.ids), bool(draws)

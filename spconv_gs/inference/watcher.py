@@ -51,7 +51,7 @@ class Watcher:
         self._by_name = {each.__name__: self._naming(each) for each in (getattr, hasattr, setattr)}
         self.builtins = {"len": _len, "type": _Type, "isinstance": _isinstance} | self._by_name
         self._undoing = contextlib.ExitStack()
-        self.refusal: Untraceable | None = None
+        self.refusal: str | None = None
         self.compares_identities = self.asks_for_grad_mode = False
 
     def __call__(self, frame: FrameType, event: str, function: Any) -> None:
@@ -67,8 +67,8 @@ class Watcher:
             elif event == "c_call" and not is_library(frame.f_globals.get("__name__")):
                 _check_builtin(function)
         except Untraceable as refusal:
-            self.refusal = Untraceable(f"{place_of(frame)}{refusal}")
-            raise self.refusal from None
+            self.refusal = f"{place_of(frame)}{refusal}"
+            raise Untraceable(self.refusal) from None
 
     def _enter(self, frame: FrameType) -> None:
         code, scope = frame.f_code, frame.f_globals

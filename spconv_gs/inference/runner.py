@@ -155,6 +155,7 @@ class Runner:
                 try:
                     _run(trace, values, autocast)
                 except Stale as stale:
+                    values.clear()  # Another recording may follow.
                     missed = str(stale)
                     at_fault |= stale.functions - trace.reading_weights
                     if isinstance(stale, Changed):

@@ -1,4 +1,4 @@
-"""A first call frees what it recorded and checked before its graphs take their memory."""
+"""A call that records frees what it tried, recorded and checked before its graphs take their memory."""
 
 import gc
 
@@ -7,6 +7,7 @@ import torch
 
 from networks import scene
 from optimizing import is_traced, pair
+from spconv_gs.inference.runner import Runner
 
 
 def writes_to_its_dict(self, batch):
@@ -61,3 +62,25 @@ def test_no_tensor_waits_for_the_collector(forward, traced, trains):
             gc.set_debug(0)
             gc.garbage.clear()
     assert not left and is_traced(fast) == traced
+
+
+def branches_late(self, x):
+    y = self.features(x)
+    return y + 1 if y.flatten().unique().numel() > 300 else y
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_call_that_takes_another_branch_frees_its_first_try(trains, monkeypatch):
+    fast, held = pair(branches_late)[1].train(trains), []
+    record = Runner._record
+
+    def count():
+        return sum(type(each) is torch.Tensor and each.shape == (12, 16) for each in gc.get_objects())
+
+    with torch.set_grad_enabled(trains):
+        fast(scene("native", 90))
+        monkeypatch.setattr(Runner, "_record", lambda *args: held.append(count()) or record(*args))
+        gc.collect()
+        before = count()
+        fast(scene("native", 12))
+    assert held == [before]

@@ -96,7 +96,9 @@ class Recorder(TorchFunctionMode):
             yield
         except Untraceable as refusal:
             self.refusal = f"{place_of()}{refusal}"
-            raise Untraceable(self.refusal) from None
+            # A new error would leave this one, and the model's frames, in a cycle on Python 3.12.
+            refusal.args = (self.refusal,)
+            raise
         except Exception as error:
             self.refusal = f"{place_of()}it catches a {type(error).__name__} of torch: test for its cause"
             raise

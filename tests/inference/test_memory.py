@@ -52,7 +52,8 @@ def test_no_tensor_waits_for_the_collector(forward, traced, trains):
     with torch.set_grad_enabled(trains):
         # Imports and compilers leave garbage of their own.
         pair(forward)[1].train(trains)({"x": x})
-        gc.collect()
+        while gc.collect():
+            pass
         gc.set_debug(gc.DEBUG_SAVEALL)
         try:
             fast({"x": x})

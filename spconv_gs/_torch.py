@@ -140,6 +140,11 @@ def transformed() -> bool:
     return forward_ad._current_level >= 0 or transforms_active()
 
 
+def in_autograd_function() -> bool:
+    """Its `forward` runs with tangents off. Since 2.14, `apply` has no Python frame to tell by."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def saves_through_hooks() -> bool:
     """As inside a checkpoint. Torch tells by refusing to forbid them."""
     try:

@@ -33,10 +33,7 @@ _COMPUTING = set(
 _OUT_OF_SIGHT = {"_to_dlpack", "print", "input", "__subclasses__", *_torch.TESTS_FOR_MODES}
 _READS_A_NAMESPACE = (argparse.Namespace.__eq__.__code__, argparse.Namespace.__repr__.__code__)
 _DISTRIBUTING = ("torch.nn.parallel", "torch.distributed.fsdp")
-_CHANGES_GRADIENTS = (
-    torch.autograd.Function.apply.__func__.__code__,  # type: ignore[attr-defined]
-    torch.autograd.graph.saved_tensors_hooks.__enter__.__code__,
-)
+_SETS_SAVING_HOOKS = torch.autograd.graph.saved_tensors_hooks.__enter__.__code__
 
 
 class Watcher:
@@ -56,6 +53,12 @@ class Watcher:
 
     def __call__(self, frame: FrameType, event: str, function: Any) -> None:
         try:
+            if event == "call" and self._with_gradients and _changes_gradients(frame):
+                frame = frame.f_back or frame
+                raise Untraceable(
+                    "it trains through a torch.autograd.Function, a checkpoint or a backward hook: "
+                    "keep the sparse layers in modules that have none"
+                )
             if event == "call" and frame.f_code not in self._known:
                 self._enter(frame)
             elif event == "c_call" and function.__name__ in _torch.SETTERS:
@@ -74,11 +77,6 @@ class Watcher:
         code, scope = frame.f_code, frame.f_globals
         self._known.add(code)
         module = scope.get("__name__")
-        if self._with_gradients and code in _CHANGES_GRADIENTS:
-            raise Untraceable(
-                "it trains through a torch.autograd.Function, a checkpoint or a backward hook: "
-                "keep the sparse layers in modules that have none"
-            )
         # Ranks record at different times, so a recording must send nothing.
         if module == "torch.distributed.distributed_c10d" and "async_op" in code.co_varnames:
             raise Untraceable(f"it calls torch.distributed's {code.co_name}: move that out of it")
@@ -129,6 +127,10 @@ class Watcher:
 
     def close(self) -> None:
         self._undoing.close()
+
+
+def _changes_gradients(frame: FrameType) -> bool:
+    return frame.f_code is _SETS_SAVING_HOOKS or _torch.in_autograd_function()
 
 
 def _len(sized: Any) -> int:

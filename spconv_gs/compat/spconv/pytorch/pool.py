@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from kernel_maps.geometry import PerAxis
@@ -62,7 +63,9 @@ class SparseMaxPool(_Pool):
         check_tensor(input, self)
         x = input._native()
         y = pool(x, self._geometry, "max", every_tie=True)
-        return self._output(input, x._grid, y.features.clamp(min=0), y._grid)
+        # Since torch 2.14, `clamp` gives no gradient to a value at its bound.
+        floored = y.features.masked_fill(y.features < 0, 0) if torch.is_grad_enabled() else y.features.clamp(min=0)
+        return self._output(input, x._grid, floored, y._grid)
 
 
 class SparseAvgPool(_Pool):

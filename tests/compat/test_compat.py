@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 import oracle
 import spconv_gs as sg
 import spconv_gs.compat.pytorch as spconv
-from helpers import DEVICE, TOLERANCE, assert_close, cloud
+from helpers import DEVICE, TOLERANCE, assert_close, cloud, needs_torchscript
 from oracle import cube
 from spconv_gs.compat import __main__ as launcher
 from spconv_gs.compat.pytorch.functional import sparse_add
@@ -239,6 +239,7 @@ def test_gradient_checkpointing():
     assert_close(*(torch.autograd.grad(y.features.square().sum(), x.features)[0] for y in results), 1e-6)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
 def test_tracing_is_refused():
     x, net = tensor(), u_net().requires_grad_(False)

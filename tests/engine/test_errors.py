@@ -5,7 +5,7 @@ import torch
 
 import kernel_maps
 import spconv_gs as sg
-from helpers import DEVICE, cloud, make_layer, sparse
+from helpers import DEVICE, cloud, make_layer, needs_torchscript, sparse
 from oracle import cube
 
 
@@ -131,6 +131,7 @@ def test_an_edit_before_backward_leaves_the_gradient_right():
     assert torch.equal(torch.autograd.grad(y.features.sum(), x.features)[0], want)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
 def test_tracing_is_refused(backend):
     x, layer = sparse(cloud(9), 4), make_layer("SubMConv", 4, 4, cube(3)).requires_grad_(False)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils import dlpack
 
 import spconv_gs as sg
-from helpers import DEVICE
+from helpers import DEVICE, needs_torchscript
 from networks import NativeUNet, scene, settled
 from optimizing import Small, assert_same, check, is_traced, pair
 from processes import finish
@@ -183,7 +183,7 @@ def needs_a_true_int(y):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (scripted, "TorchScript"),
+        pytest.param(scripted, "TorchScript", marks=needs_torchscript),
         (lambda: torch.autograd.Variable, "it wraps a tensor anew"),
         (lambda: lambda y: dlpack.from_dlpack(dlpack.to_dlpack(y.detach())), "_to_dlpack"),
         (lambda: torch.vmap(torch.sin), "torch.func"),

@@ -17,6 +17,7 @@ from spconv_gs.backends.cutlass import toolchain
 _HAS_NPU = hasattr(torch, "npu") and torch.npu.is_available()
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "npu:0" if _HAS_NPU else "cpu")
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 has_cutlass = DEVICE.type == "cuda" and torch.version.hip is None and toolchain.is_wanted()
 has_hopper = has_cutlass and registry.offers("cutlass", "fused", DEVICE)
 # An older Dynamo breaks the graph at a sparse tensor.

@@ -11,6 +11,7 @@ def start():
     from triton.runtime import interpreter
 
     _keep_large_arguments_whole(interpreter)
+    _keep_comparisons_boolean(interpreter)
     _patch_once_a_launch(interpreter.InterpretedFunction)
     _remember_types(interpreter, core)
     if hasattr(interpreter, "interpreter_semantic"):
@@ -30,6 +31,18 @@ def _keep_large_arguments_whole(interpreter):
         return converted
 
     interpreter._implicit_cvt = convert_whole
+
+
+def _keep_comparisons_boolean(interpreter):
+    """It spreads a comparison of two scalars in their own type, which Triton 3.9 refuses as a mask."""
+    builder = interpreter.InterpreterBuilder
+
+    def splat(self, kind, scalar, spread=builder.create_splat):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, interpreter.tl.int1)
+        return spread(self, kind, scalar)
+
+    builder.create_splat = splat
 
 
 def _patch_once_a_launch(function):

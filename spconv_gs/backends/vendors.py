@@ -91,7 +91,7 @@ ASCEND = Vendor("npu", Tile(64, 128, 64, 1, 1), Tile(64, 64, 64, 1, 1), summed=5
 # Splitting would only slow it down.
 INTERPRETER = HOPPER._replace(precisions=())
 
-# Where the suite has run, and from which release of Triton on. Elsewhere, kernels are checked before their first use.
+# Where the suite has run, and with which release of Triton. Elsewhere, kernels are checked before their first use.
 _PROVEN, _PROVEN_RELEASE = ("sm_90", "interpreter"), (3, 6)
 
 
@@ -104,7 +104,7 @@ class Target(NamedTuple):
 
     @property
     def proven(self) -> bool:
-        return self.architecture in _PROVEN and self.release >= _PROVEN_RELEASE
+        return self.architecture in _PROVEN and self.release == _PROVEN_RELEASE
 
     @property
     def modelled(self) -> bool:

@@ -13,6 +13,7 @@ from spconv_gs import backends
 from spconv_gs.backends.base import Activation, Epilogue, Pass, Plan, Problem, Shortcut
 from spconv_gs.backends.cutlass import shapes
 from spconv_gs.backends.reference import Reference
+from spconv_gs.backends.selfcheck import probes, verdicts
 from spconv_gs.backends.triton.norm import TritonNorm
 from spconv_gs.benchmarks import backends as benchmark_backends
 
@@ -268,3 +269,12 @@ def test_a_fused_block_takes_its_statistics_from_the_convolution(monkeypatch, ch
     assert given == [9, 9] and torch.equal(first, second)
     assert ((block[1].bn.running_mean - mean).abs() < TOLERANCE[dtype] * variance.sqrt()).all()
     assert ((block[1].bn.running_var - variance).abs() < TOLERANCE[dtype] * variance).all()
+
+
+@needs_hopper
+@pytest.mark.parametrize(("dtype", "precision"), [(HALF, "ieee"), (torch.float32, "bf16x3")], ids=str)
+@pytest.mark.parametrize("family", probes.FAMILIES)
+def test_the_default_passes_the_self_check_that_another_triton_brings(monkeypatch, tmp_path, family, dtype, precision):
+    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
+    backend = (backends.for_gemm if family == "gs_gemm" else backends.choose)(DEVICE, dtype)
+    assert verdicts.fault_of(family, probes.Probe(backend, DEVICE, dtype, precision)) is None

@@ -11,7 +11,7 @@ QUICK_TESTS = $(foreach name,autograd compile edits errors layers points stored 
 	tests/compat/test_compat.py tests/inference/test_steps.py
 QUICK_CASES = not (triton or reference or inductor or process or opcheck or nine_cubed)
 
-.PHONY: demo demo-runtime test test-runtime test-gpu test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-systems test-oldest report lint wheel
+.PHONY: demo demo-runtime test test-runtime test-gpu test-sanitized test-cuda test-ports test-gpu-ports test-ascend test-systems test-oldest test-newest report lint wheel
 
 demo: $(VENV)/examples.installed
 	$(RUN) -m spconv_gs segmentation train --out runs/demo.pt --overwrite
@@ -73,6 +73,12 @@ test-systems: $(VENV)/dev.installed $(PORTS)/systems.installed
 test-oldest: $(PORTS)/oldest.installed
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 OMP_NUM_THREADS=1 SPCONV_GS_TEST_TRITON=$(abspath $(PORTS))/oldest/triton \
 	$(PORTS)/oldest/bin/python -m pytest tests/ports/test_oldest.py $(QUICK_TESTS) -k '$(QUICK_CASES)'
+
+# With no constraints, so that it finds what a new release of any package breaks.
+test-newest:
+	$(PYTHON) -m venv --clear $(PORTS)/newest
+	$(PORTS)/newest/bin/python $(PIP) --editable '.[dev,triton]'
+	$(PORTS)/newest/bin/python $(SUITE)
 
 # It sees the torch and Triton of the environment that runs make, and installs nothing there.
 report:

@@ -98,7 +98,9 @@ def test_a_compiled_kernel_refuses_a_launch_beyond_what_hip_takes(gpu, monkeypat
     compiled.run.assert_called_once_with(2**24 - 1, 1, 1, 7, *settings, 32, 3)
 
 
-@pytest.mark.parametrize(("release", "kind"), [((3, 6), triton_backend.Triton), ((3, 5), Checked), ((3, 7), Checked)])
+@pytest.mark.parametrize(
+    ("release", "kind"), [((3, 6), triton_backend.Triton), ((3, 5), Checked), ((3, 0), Checked), ((3, 7), Checked)]
+)
 def test_hopper_needs_a_self_check_only_under_another_triton(gpu, monkeypatch, release, kind):
     monkeypatch.setattr(releases, "RELEASE", release)
     gpu(9, 0)

@@ -63,7 +63,7 @@ class SparseMaxPool(_Pool):
         check_tensor(input, self)
         x = input._native()
         y = pool(x, self._geometry, "max", every_tie=True)
-        # Since torch 2.14, `clamp` gives no gradient to a value at its bound.
+        # Since torch 2.14, `clamp` gives no gradient to a value at its bound. It is one kernel, and `export` knows it.
         floored = y.features.masked_fill(y.features < 0, 0) if torch.is_grad_enabled() else y.features.clamp(min=0)
         return self._output(input, x._grid, floored, y._grid)
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import spconv_gs as sg
-from helpers import DEVICE, cloud, needs_gpu, skip_if_slow_on_a_cpu
+from helpers import DEVICE, assert_close, cloud, needs_gpu, skip_if_slow_on_a_cpu
 from networks import CompatUNet, scene, settled
 from optimizing import Small, assert_same, check, native, replays
 from spconv_gs.backends.triton.norm import TritonNorm
@@ -90,6 +90,23 @@ def test_later_steps_replay_on_other_sizes(graphs, amp):
         x = line(rows)
         assert_trained_alike(net, fast, train, 0.02 if amp else 2e-4)
     assert "5 fused blocks in 2 chains" in sg.report(fast) and "for 3 calls" in sg.report(fast)
+
+
+def test_each_parameters_gradient_is_that_of_float64(graphs):
+    """The norm of all gradients together would hide a small one's error."""
+    net, fast = pair(Residual(smooth=True))
+    net.double()
+    for rows in (40, 30, 35):
+        x = line(rows)
+        with sg.use_backend("reference"):
+            wanted = torch.autograd.grad(loss_of(net(x.with_features(x.features.double()))[0]), [*net.parameters()])
+        found = torch.autograd.grad(loss_of(fast(x)[0]), [*fast.parameters()])
+        for (name, _), got, want in zip(net.named_parameters(), found, wanted, strict=True):
+            if name.endswith(".0.bias"):  # The batch's mean takes it away again.
+                assert not got.any()
+            else:
+                assert_close(got, want, 2e-4, name)
+    assert "for 2 calls" in sg.report(fast)
 
 
 def test_only_one_result_that_was_made_again_is_held_at_a_time(triton, monkeypatch):

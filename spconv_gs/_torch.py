@@ -55,6 +55,7 @@ fp32_setting: Any = getattr(_C, "_get_fp32_precision_getter", None)
 
 storage_at = _C._construct_storage_from_data_pointer
 is_copy_on_write = _C._is_cow_tensor
+is_zero_tensor = Tensor._is_zerotensor
 lazy_clone = torch._lazy_clone
 
 dispatch_modes = _C._len_torch_dispatch_stack

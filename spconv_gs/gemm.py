@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernel_maps.segments import sum_rows
 from spconv_gs import _torch, backends
-from spconv_gs.autograd.function import Function, check_allocated, outer_tangents, product_rule, save
+from spconv_gs.autograd.function import Function, check_allocated, materialized, outer_tangents, product_rule, save
 from spconv_gs.autograd.profiling import recorded
 from spconv_gs.backends.base import Gemm
 
@@ -112,6 +112,7 @@ class _GsGemm(Function):
     def forward(
         A: Tensor, B: Tensor, C: Tensor | None, gather: Tensor, scatter: Tensor, alpha: float, beta: float
     ) -> Tensor:
+        A, B = materialized(A), materialized(B)
         check_allocated(A, B, C)
         backend, rows = backends.for_gemm(A.device, A.dtype), A.shape[0]
         m, k = (max(-(-size // 8), 1) * 8 for size in A.shape)

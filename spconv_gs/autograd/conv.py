@@ -11,7 +11,7 @@ from kernel_maps.map_tables import MapTables
 from kernel_maps.segments import accumulator_dtype
 from kernel_maps.table import Table
 from spconv_gs._torch import bare_apply, graph_is_kept, profiled, transformed
-from spconv_gs.autograd.function import OFFSET_BITS, Function, check_allocated, product_rule, save
+from spconv_gs.autograd.function import OFFSET_BITS, Function, check_allocated, materialized, product_rule, save
 from spconv_gs.autograd.profiling import convolution_name, recorded
 from spconv_gs.backends.base import Epilogue, Plan
 
@@ -146,7 +146,7 @@ class _Convolve(torch.autograd.Function):
         if is_grad_enabled() or transformed():
             products, rounded = DIFFERENTIABLE, None
         needs_features, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        gradient = gradient.contiguous()
+        gradient = materialized(gradient).contiguous()
         found = gradients(products, call, features, weight, gradient, needs_features, needs_weight, False, rounded)
         if not graph_is_kept():
             ctx.call = None  # The maps go with the saved tensors.
@@ -164,7 +164,7 @@ class _Bilinear(Function):
 class _Product(_Bilinear):
     @staticmethod
     def forward(features: Tensor, weight: Tensor, call: ConvCall) -> Tensor:
-        return conv_forward(features, weight, call)
+        return conv_forward(materialized(features), materialized(weight), call)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
@@ -180,7 +180,7 @@ class _Product(_Bilinear):
 class _WeightGradient(_Bilinear):
     @staticmethod
     def forward(features: Tensor, gradient: Tensor, like: Tensor, call: ConvCall) -> Tensor:
-        return weight_gradient(features, gradient, like, call)
+        return weight_gradient(materialized(features), materialized(gradient), like, call)
 
     @staticmethod
     def backward(ctx: Any, weight: Any) -> tuple[Tensor | None, ...]:

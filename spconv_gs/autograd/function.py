@@ -32,6 +32,11 @@ def unwrapped_coords(coords: Tensor) -> Tensor:
     return coords
 
 
+def materialized(tensor: Tensor) -> Tensor:
+    """Torch gives some derivatives, such as the second of `abs`, as zeros without memory."""
+    return tensor.clone() if _torch.is_zero_tensor(tensor) else tensor
+
+
 def check_allocated(*tensors: Tensor | None) -> None:
     """Sharding and offloading free a tensor's memory but leave its shape. Its address is then its offset alone."""
     try:
@@ -111,7 +116,7 @@ class LinearMap(Function):
     def forward(
         values: Tensor, apply: Callable[..., Tensor], adjoint: Callable[..., Tensor], *constants: Any
     ) -> Tensor:
-        return apply(values, *constants)
+        return apply(materialized(values), *constants)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -17,7 +17,7 @@ from spconv_gs.autograd.conv import (
     gradients,
     rounded_for,
 )
-from spconv_gs.autograd.function import check_allocated
+from spconv_gs.autograd.function import check_allocated, materialized
 from spconv_gs.backends.base import Epilogue, Norm, NormProblem, NormTerms, Running
 
 
@@ -83,7 +83,7 @@ class NormStep(torch.autograd.Function):
             found = _differentiable_gradients(gradient, x, terms, residual, out, kernels.problem, eps)
         else:
             # No one else has the convolution's output, so its gradient can take its place.
-            operands = [gradient, x, mean, variance, weight, bias, residual, out]
+            operands = [materialized(gradient), x, mean, variance, weight, bias, residual, out]
             found = kernels.backward(operands, eps, needs_residual, last and call is not None)
         of_x, of_weight, of_bias, of_residual = found
         of_features, of_conv_weight, of_conv_bias = of_x if needs_features else None, None, None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spconv_gs import _torch
-from spconv_gs.autograd.function import check_allocated
+from spconv_gs.autograd.function import check_allocated, materialized
 from spconv_gs.inference.blocks import ABSENT, Block, Joined, Pass
 from spconv_gs.inference.steps import Join, StepList
 from spconv_gs.inference.values import Value, Values
@@ -149,7 +149,7 @@ class _Chained(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, out = ctx.saved_tensors
+        (*inputs, out), gradient = ctx.saved_tensors, materialized(gradient)
         (chain, maps, replayed, statistics, tensors), needs = ctx.held, ctx.needs_input_grad[4:]
         if last := not _torch.graph_is_kept():
             ctx.held = None  # The maps go with the saved tensors.

@@ -213,6 +213,31 @@ def test_what_cannot_be_transformed_is_refused():
         )
 
 
+@pytest.mark.parametrize("kind", ["conv", "block", "norm", "max", "mean", "dense", "gemm"])
+def test_zero_derivatives_need_no_memory(backend, kind):
+    """As torch gives them for `sgn`, and so for the second derivative of an L1 loss."""
+    x, conv, norm = sparse(cloud(9), 4), sg.nn.SubMConv3d(4, 4, 3).to(DEVICE), sg.nn.BatchNorm(4).to(DEVICE)
+    layer = {
+        "conv": conv,
+        "block": sg.nn.FusedBlock(conv, norm),
+        "norm": norm,
+        "max": sg.nn.MaxPool3d(2),
+        "mean": sg.nn.AvgPool3d(2),
+        "dense": lambda x: x.dense(int(x.coords.max()) + 1),
+        "gemm": lambda x: sg.gs_gemm(x.features, x.features.T, None, [0, 1], [1, 0]),
+    }[kind]
+
+    def apply(features):
+        return getattr(y := layer(x.with_features(features)), "features", y)
+
+    features = x.features.detach().requires_grad_()
+    for again in (False, True):
+        assert not torch.autograd.grad(apply(features).sgn().sum(), features, create_graph=again)[0].any()
+    with forward_ad.dual_level():
+        signs = forward_ad.make_dual(x.features.detach(), torch.ones_like(x.features)).sgn()
+        assert not forward_ad.unpack_dual(apply(signs)).tangent.any()
+
+
 def test_maps_go_with_the_saved_tensors(backend):
     block = sg.nn.FusedBlock(sg.nn.SubMConv3d(4, 4, 3, bias=False), sg.nn.BatchNorm(4))
     layers = [sg.nn.SubMConv3d(4, 4, 3), block, sg.nn.MaxPool3d(1), sg.nn.AvgPool3d(1)]

@@ -150,6 +150,14 @@ def test_results_and_gradients_are_the_callers_to_keep(graphs):
     assert "for 2 calls" in sg.report(fast)
 
 
+def test_a_gradient_may_be_zeros_without_memory(graphs):
+    fast = pair(Residual())[1]
+    for rows in (20, 25):
+        found = torch.autograd.grad(fast(line(rows))[0].sgn().sum(), [*fast.parameters()])
+        assert not any(each.any() for each in found)
+    assert "for 1 calls" in sg.report(fast)
+
+
 def test_a_weight_may_move_or_go_before_the_backward_pass(graphs):
     net, fast = pair(Small())
     assert_trained_alike(net, fast, step_on(x := scene("native", 20)))

@@ -323,13 +323,14 @@ class Backend(ABC):
         """None where torch's own operations are the best that this back end has."""
         return None
 
-    def static_maps(self, capacities: list[int], device: torch.device) -> "StaticMaps | None":
-        """Levels of so many rows each, if it `has_static_maps`."""
+    @property
+    def static_maps(self) -> "type[StaticMaps] | None":
+        """Their class, if it `has_static_maps`."""
         if not self.has_static_maps:
             return None
         from spconv_gs.backends.gpu_maps import static_maps  # It needs Triton.
 
-        return static_maps.StaticMaps(capacities, device)
+        return static_maps.StaticMaps
 
     def gs_gemm(self, gemm: Gemm) -> None:
         """Torch's own operations, unless a back end has a kernel."""

@@ -74,6 +74,11 @@ class StaticMaps(ABC):
 
     @staticmethod
     @abstractmethod
+    def unloader(buffers: list[Tensor], device: torch.device) -> Callable[[list[int | None]], list[Tensor]]:
+        """What copies so many of the first rows of each, or all for None, into a tensor of its own."""
+
+    @staticmethod
+    @abstractmethod
     def shares(table: Table) -> Tensor:
         """For each row, 1 over the number of its sources, in fp32."""
 

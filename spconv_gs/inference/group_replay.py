@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spconv_gs import _torch
+from spconv_gs import _torch, backends
 from spconv_gs.inference.blocks import Pass
 from spconv_gs.inference.capture import CaptureFailed, Streams, captured, free, reserve
 from spconv_gs.inference.chains import Chain
@@ -21,6 +21,8 @@ from spconv_gs.inference.values import Rows, Value, Values, log
 
 # The results that a backward pass holds at once: the gradient of a chain and those of a block. A residual adds one.
 _GRADIENTS = 3
+# The map that counts a tensor's rows, and whether those are its outputs.
+_Side = tuple[int, int]
 
 
 class _Gradients:
@@ -41,10 +43,11 @@ class _Gradients:
 class _Backward:
     """Where a backward pass takes the gradient of a chain's result, and leaves those of its inputs."""
 
-    def __init__(self, gradient: Tensor, found: list[Any], with_rows: list[bool]) -> None:
-        self.gradient = gradient
-        self.with_rows = {place: each for place, each in enumerate(found) if each is not None and with_rows[place]}
-        fixed = {place: each for place, each in enumerate(found) if each is not None and not with_rows[place]}
+    def __init__(self, gradient: Tensor, found: list[Any], sides: list[_Side | None], static_maps: Any) -> None:
+        self.load, self._inputs = static_maps.loader(gradient), len(found)
+        self._sides = {place: side for place, side in enumerate(sides) if side and found[place] is not None}
+        self._unload = static_maps.unloader([found[place] for place in self._sides], gradient.device)
+        fixed = {place: each for place, each in enumerate(found) if each is not None and not sides[place]}
         # Mixed dtypes would make torch copy them one by one.
         dtypes = dict.fromkeys(each.dtype for each in fixed.values())
         self._by_dtype = [
@@ -52,25 +55,32 @@ class _Backward:
         ]
         self.graph: torch.cuda.CUDAGraph | None = None
 
-    def copy_parameters(self, found: list[Any]) -> None:
+    def copies(self, maps: list[Any]) -> list[Any]:
+        found: list[Any] = [None] * self._inputs
+        rows = [maps[number].rows[side] for number, side in self._sides.values()]
+        for place, copy in zip(self._sides, self._unload(rows), strict=True):
+            found[place] = copy
         for some in self._by_dtype:
             some.copy_to(found)
+        return found
 
 
 class GroupReplay:
     def __init__(
-        self, chains: list[Chain], sides: dict[Rows, tuple[int, int]], weights: Values, values: Values, maps: list[Any]
+        self, chains: list[Chain], sides: dict[Rows, _Side], weights: Values, values: Values, maps: list[Any]
     ) -> None:
         self._chains, self._device = chains, chains[0].out.device
+        static_maps: Any = backends.choose(self._device, chains[0].out.dtype).static_maps
+        self._static_maps = static_maps
         self._memories = [weakref.ref(each.memory) for each in maps]
         named = {value for chain in chains for value in chain.values.values()}
-        # The map that counts each tensor's rows, and its side.
         self.sides = {value: sides[rows_of(value)] for value in named if has_rows(value) and rows_of(value) in sides}
         given = {value for chain in chains for value in (*chain.inputs, *chain.statistics)}
         self._static = {value: weights[value] for value in given if value in weights}
-        self._inputs = given - self._static.keys() - {chain.out for chain in chains}
-        for value in self._inputs:
-            self._static[value] = values[value].new_zeros(self._padded_size(value, maps))
+        inputs = given - self._static.keys() - {chain.out for chain in chains}
+        self._static |= {value: values[value].new_zeros(self._padded_size(value, maps)) for value in inputs}
+        self._loaders = [(value, static_maps.loader(self._static[value])) for value in inputs]
+        self._result_sides = [sides[rows_of(chain.out)] for chain in chains]
         self._addresses = {
             chain: [(at, weights[each].data_ptr()) for at, each in enumerate(chain.inputs) if each in weights]
             for chain in chains
@@ -91,10 +101,11 @@ class GroupReplay:
 
     def run(self, values: Values, maps: list[Any]) -> "Replayed":
         with torch.no_grad():
-            for value in self._inputs:
-                self._static[value][: len(values[value])].copy_(values[value])
+            for value, load in self._loaders:
+                load(values[value])
             self._forward(maps) if self._graph is None else self._graph.replay()
-        return Replayed(self, maps)
+        results = self._unload([maps[number].rows[side] for number, side in self._result_sides])
+        return Replayed(self, maps, dict(zip(self._chains, results, strict=True)))
 
     def _padded_size(self, value: Value, maps: list[Any]) -> tuple[int, ...]:
         if value not in self.sides:
@@ -128,6 +139,7 @@ class GroupReplay:
             inputs, statistics = ([static[value] for value in some] for some in (chain.inputs, chain.statistics))
             self.tensors[chain] = chain.forward(inputs, statistics, padded, True)
             static[chain.out] = self.tensors[chain][chain.last]
+        self._unload = self._static_maps.unloader([static[chain.out] for chain in self._chains], self._device)
 
     def backward(self, chain: Chain, inputs: list[Tensor], gradient: Tensor, maps: Any, needs: Any) -> _Backward | None:
         """Runs it, unless a weight has moved since the forward pass, as a sharded one may."""
@@ -140,7 +152,7 @@ class GroupReplay:
         if (chain, needs) not in self._backward:
             self._backward[chain, needs] = self._captured(chain, maps, needs)
         if (backward := self._backward[chain, needs]) and backward.graph:
-            backward.gradient[: gradient.shape[0]].copy_(gradient)
+            backward.load(gradient)
             backward.graph.replay()
         return backward
 
@@ -149,7 +161,7 @@ class GroupReplay:
         buffers = [gradient, *chain.backward(on, gradient, needs)]
         if aside is not None:  # They are read before another graph runs, so the next may take their memory.
             buffers = [None if each is None else _unowned(each) for each in buffers]
-        return _Backward(buffers[0], buffers[1:], [value in self.sides for value in chain.inputs])
+        return _Backward(buffers[0], buffers[1:], list(map(self.sides.get, chain.inputs)), self._static_maps)
 
     def _captured(self, chain: Chain, maps: list[Any], needs: Any) -> _Backward | None:
         made: list[_Backward] = []
@@ -174,22 +186,19 @@ class Replayed(NamedTuple):
 
     replay: GroupReplay
     maps: list[Any]
+    results: dict[Chain, Tensor]
 
     def result(self, chain: Chain) -> Tensor:
-        return self._real(chain.out, self.replay.tensors[chain][chain.last]).clone()
+        """Only once, as the result will hold this."""
+        return self.results.pop(chain)
 
     def tensors(self, chain: Chain) -> list[Any]:
         held = enumerate(self.replay.tensors[chain])
         return [None if each is None else self._real(chain.values.get(place), each) for place, each in held]
 
     def gradients(self, chain: Chain, inputs: list[Tensor], gradient: Tensor, needs: Any) -> list[Any] | None:
-        if (backward := self.replay.backward(chain, inputs, gradient, self.maps, needs)) is None:
-            return None
-        found: list[Any] = [None] * len(inputs)
-        for place, padded in backward.with_rows.items():
-            found[place] = self._real(chain.inputs[place], padded).clone()
-        backward.copy_parameters(found)
-        return found
+        backward = self.replay.backward(chain, inputs, gradient, self.maps, needs)
+        return None if backward is None else backward.copies(self.maps)
 
     def _real(self, value: Value | None, tensor: Tensor) -> Tensor:
         if value is None or (side := self.replay.sides.get(value)) is None:

@@ -1,6 +1,7 @@
 """A segment's graph with buffers of one size: a CUDA graph on a GPU, and the same steps in a loop elsewhere."""
 
 import functools
+import math
 import operator
 import weakref
 from collections.abc import Callable
@@ -16,6 +17,9 @@ from spconv_gs.inference.padding import LEAST_ROWS, TOO_FEW_ROWS, rows_of
 from spconv_gs.inference.steps import Grid, Map, StepList
 from spconv_gs.inference.values import Value, Values, resolver
 from spconv_gs.inference.weights import LiveWeights
+
+# A level that a layer makes lies within its shape. With so few cells it fits int32, and 64-bit keys in any batch.
+_MOST_UNCHECKED_CELLS = 2**31
 
 
 class Unfit(Exception):
@@ -45,8 +49,8 @@ class Replay:
         """`capacities` has one for each level, and those in `duplicates` may have some. `values` are a call's."""
         self._duplicates = duplicates
         self.capacities, self._layout, self._weights = capacities, layout, weights
-        maps: Any = layout.backend.static_maps(capacities, layout.device)
-        self._maps = maps
+        static_maps: Any = layout.backend.static_maps
+        self._maps = maps = static_maps(capacities, layout.device)
         self._inputs: Values = {}
         for value in layout.inputs:
             rows = [capacities[layout.counted_by[rows_of(value)]]] if has_rows(value) else value.shape[:1]
@@ -67,7 +71,9 @@ class Replay:
         self._roots = {n: resolver((grid.shape, grid.batch_size)) for n, grid in grids.items() if grid.geometry is None}
         self._counts = {grid.writes[2]: number for number, grid in grids.items() if grid.geometry is not None}
         halvings = {first + n + 1 for first, level in enumerate(layout.levels) for n in range(level.halvings)}
-        self._checked = [number for number in grids if number not in halvings]
+        self._described = [number for number in grids if number not in halvings]
+        # Those of them whose boxes the host must look at.
+        self._checked: list[int] = []
         self._given = {
             n: layout.given[level.rows]
             for n, level in enumerate(layout.levels)
@@ -79,8 +85,8 @@ class Replay:
         self._graph_ahead: torch.cuda.CUDAGraph | None = None
         self._counted: torch.cuda.Event | None = None
         self._values: Values = {}
-        # What the maps were started from ahead of `run`, and the rows of the levels that were known.
-        self._started: tuple[Values, dict[int, int]] | None = None
+        # What the maps were started from ahead of `run`.
+        self._started: Values | None = None
         if layout.device.type == "cuda":
             self._load(values)
             _fill(self._later_inputs, values)
@@ -93,7 +99,8 @@ class Replay:
 
     def start(self, values: Values) -> None:
         """Builds the maps from the layout's `reads_ahead`, for the next `run`. `drop_start` must follow."""
-        self._started = values, self._launch_ahead(values)
+        self._launch_ahead(values)
+        self._started = values
 
     def drop_start(self) -> None:
         """It may have been closed since."""
@@ -106,26 +113,21 @@ class Replay:
 
         No weight is read before `guard` has passed.
         """
-        if self._started and all(values[value] is given for value, given in self._started[0].items()):
-            rows, self._started = self._started[1], None
+        if self._started and all(values[value] is given for value, given in self._started.items()):
+            self._started = None
         else:
             self.drop_start()
-            rows = self._launch_ahead(values)
+            self._launch_ahead(values)
         try:
             guard()
             _fill(self._later_inputs, values)
             self._pass(values, None) if self._graph is None else self._graph.replay()
-            results = {
-                value: (self._values[value] if level is None else self._values[value][: rows[level]]).clone()
-                for value, level in self._results.items()
-                if level is None or level in rows
-            }
             meanwhile()
         finally:
             self._await_counts()
         found = self._checked_rows()
-        for value, level in self._results.items():
-            values[value] = results[value] if value in results else self._values[value][: found[level or 0]].clone()
+        rows = [None if level is None else found[level] for level in self._results.values()]
+        values.update(zip(self._results, self._unload(rows), strict=True))
         for count, level in self._counts.items():
             values[count] = found[level]
         for value in self._lent:
@@ -138,31 +140,28 @@ class Replay:
 
     __del__ = close
 
-    def _launch_ahead(self, values: Values) -> dict[int, int]:
-        rows = self._load(values)
+    def _launch_ahead(self, values: Values) -> None:
+        self._load(values)
         if self._graph_ahead is not None:
             self._graph_ahead.replay()
-        return rows
 
     def _await_counts(self) -> None:
         if self._graph is not None:
             (self._counted or torch.cuda.current_stream(self._layout.device)).synchronize()
 
-    def _load(self, values: Values) -> dict[int, int]:
-        """Returns the rows of the levels that are known beforehand."""
+    def _load(self, values: Values) -> None:
         _fill(self._first_inputs, values)
-        rows = {}
         for number, value in self._given.items():
-            rows[number] = count = values[value].shape[0]
-            self._maps.describe_rows(number, count)
+            self._maps.describe_rows(number, values[value].shape[0])
         bounds = {number: resolve(values) for number, resolve in self._roots.items()}
         if bounds != self._bounds:
-            self._bounds, self._shapes = None, {}
-            for number in self._checked:
+            self._bounds, self._shapes, self._checked = None, {}, []
+            for number in self._described:
                 if (shape := self._shape_of(number, bounds)) is not None:
                     self._maps.describe_shape(number, shape)
+                if number in self._roots or shape is None or math.prod(shape) > _MOST_UNCHECKED_CELLS:
+                    self._checked.append(number)
             self._bounds = bounds
-        return rows
 
     def _shape_of(self, number: int, bounds: Any) -> Shape | None:
         """The device works out the shapes of halvings, so the host needs one only on the way to another level's."""
@@ -185,7 +184,8 @@ class Replay:
     def _finish(self, started: Values, run: PaddedPass) -> None:
         self._weights.refresh(self._maps)
         padded = self._steps.run(started, run)
-        self._values = {value: padded[value] for value in (*self._results, *self._lent)}
+        self._values = {value: padded[value] for value in self._lent}
+        self._unload = self._maps.unloader([padded[value] for value in self._results], self._layout.device)
 
     def _capture(self, values: Values) -> None:
         device = self._layout.device
@@ -193,7 +193,7 @@ class Replay:
             # The first pass compiles the kernels and shows which tables are needed.
             self._pass(values, None)
             torch.cuda.current_stream().synchronize()
-            self._values = {}
+            del self._values, self._unload
             if self._layout.ahead:
                 started: list[Any] = []
                 self._graph_ahead, streams = captured(lambda on: started.extend(self._start(values, on)), device)

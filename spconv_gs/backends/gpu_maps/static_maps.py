@@ -28,6 +28,7 @@ from spconv_gs.backends.gpu_maps.tiles import tiles_of
 from spconv_gs.backends.gpu_shared.folding import plan_folding
 from spconv_gs.backends.gpu_shared.loading import loader
 from spconv_gs.backends.gpu_shared.rows import clamp_count, join, shares
+from spconv_gs.backends.gpu_shared.unloading import unloader
 from spconv_gs.backends.jit.launch import Launcher, aligned, kernel
 
 # Of so many rows, one may share its site.
@@ -38,6 +39,7 @@ class StaticMaps(static.StaticMaps):
     plan_folding = staticmethod(plan_folding)
     join = staticmethod(join)
     loader = staticmethod(loader)
+    unloader = staticmethod(unloader)
     shares = staticmethod(shares)
 
     def __init__(self, capacities: list[int], device: torch.device) -> None:

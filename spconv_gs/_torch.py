@@ -54,6 +54,8 @@ streams.current_handle = current_stream or streams.current_handle
 fp32_setting: Any = getattr(_C, "_get_fp32_precision_getter", None)
 
 storage_at = _C._construct_storage_from_data_pointer
+# `(sizes, strides, dtype)`, as Inductor's code allocates. It goes past the dispatcher.
+empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda
 is_copy_on_write = _C._is_cow_tensor
 is_zero_tensor = Tensor._is_zerotensor
 lazy_clone = torch._lazy_clone

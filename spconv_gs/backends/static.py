@@ -1,7 +1,7 @@
 """What a back end offers to a CUDA graph, in which nothing is read back and every buffer has a fixed size."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,28 @@ class BuiltMap(MapTables, ABC):
         """The same with all its capacity for rows, for layers in a graph."""
 
 
+class Copies(ABC):
+    """One launch between buffers and a call's tensors. It looks those up as it runs, so it can be part of a graph.
+
+    Hence the host must have waited for later work on the GPU before it names the next tensors.
+    """
+
+    @abstractmethod
+    def plan(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+        """Returns them, or copies of those with gaps. Their memory must last until the launch."""
+
+    @abstractmethod
+    def from_tensor(self, tensor: Tensor) -> Tensor:
+        """Into the first rows of the only buffer. Returns what must last until the launch."""
+
+    @abstractmethod
+    def to_new_tensors(self, rows: Sequence[int | None]) -> list[Tensor]:
+        """Of so many rows of each buffer, which lie one after another, or of all of it for None."""
+
+    @abstractmethod
+    def launch(self) -> None: ...
+
+
 class StaticMaps(ABC):
     """Numbered levels, each with a capacity of rows. Their true counts stay on the device.
 
@@ -74,8 +96,8 @@ class StaticMaps(ABC):
 
     @staticmethod
     @abstractmethod
-    def unloader(buffers: list[Tensor], device: torch.device) -> Callable[[list[int | None]], list[Tensor]]:
-        """What copies so many of the first rows of each, or all for None, into a tensor of its own."""
+    def copies(most: int, device: torch.device) -> Copies:
+        """For up to so many buffers. It cannot be made during a capture."""
 
     @staticmethod
     @abstractmethod

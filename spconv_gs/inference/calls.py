@@ -94,11 +94,12 @@ class Call(Step):
             self.grad = not callers_grad
 
     @functools.cached_property
-    def _resolve(self) -> Callable[[Values], Any]:
-        return resolver((self.args, self.kwargs))
+    def _resolvers(self) -> tuple[Callable[[Values], Any], Callable[[Values], Any]]:
+        return resolver(self.args), resolver(self.kwargs)
 
     def operands(self, values: Values) -> tuple[Any, dict[str, Any]]:
-        args, kwargs = self._resolve(values)
+        of_args, of_kwargs = self._resolvers
+        args, kwargs = of_args(values), of_kwargs(values) if self.kwargs else {}
         return (args[0].clone(), *args[1:]) if self.on_a_copy else args, kwargs
 
     def run(self, values: Values) -> None:

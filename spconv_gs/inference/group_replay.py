@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from spconv_gs import _torch, backends
+from spconv_gs.autograd.function import check_allocated
 from spconv_gs.inference.blocks import Pass
 from spconv_gs.inference.capture import CaptureFailed, Streams, captured, free, reserve
 from spconv_gs.inference.chains import Chain
@@ -25,44 +26,27 @@ _GRADIENTS = 3
 _Side = tuple[int, int]
 
 
-class _Gradients:
-    """Of parameters of one dtype, by their places."""
-
-    def __init__(self, held: dict[int, Tensor]) -> None:
-        self._shapes = [(place, each.shape if each.ndim != 1 else None) for place, each in held.items()]
-        self._flat, self._sizes = [each.view(-1) for each in held.values()], [each.numel() for each in held.values()]
-
-    def copy_to(self, found: list[Any]) -> None:
-        """With one allocation. `cat` would give a large weight no more threads than a bias."""
-        copies = self._flat[0].new_empty(sum(self._sizes)).split_with_sizes(self._sizes)
-        _torch.foreach_copy_(copies, self._flat)
-        for (place, shape), copy in zip(self._shapes, copies, strict=True):
-            found[place] = copy if shape is None else copy.view(shape)
-
-
 class _Backward:
-    """Where a backward pass takes the gradient of a chain's result, and leaves those of its inputs."""
+    """A chain's backward pass, from a copy of its result's gradient to copies of those of its inputs."""
 
-    def __init__(self, gradient: Tensor, found: list[Any], sides: list[_Side | None], static_maps: Any) -> None:
-        self.load, self._inputs = static_maps.loader(gradient), len(found)
-        self._sides = {place: side for place, side in enumerate(sides) if side and found[place] is not None}
-        self._unload = static_maps.unloader([found[place] for place in self._sides], gradient.device)
-        fixed = {place: each for place, each in enumerate(found) if each is not None and not sides[place]}
-        # Mixed dtypes would make torch copy them one by one.
-        dtypes = dict.fromkeys(each.dtype for each in fixed.values())
-        self._by_dtype = [
-            _Gradients({place: each for place, each in fixed.items() if each.dtype is dtype}) for dtype in dtypes
-        ]
+    def __init__(self, chain: Chain, sides: dict[Value, _Side], needs: Any, static_maps: Any) -> None:
+        self._chain, self._sides, self._needs = chain, sides, needs
+        self.load, self.unload = (static_maps.copies(most, chain.out.device) for most in (1, len(chain.inputs)))
         self.graph: torch.cuda.CUDAGraph | None = None
 
-    def copies(self, maps: list[Any]) -> list[Any]:
-        found: list[Any] = [None] * self._inputs
-        rows = [maps[number].rows[side] for number, side in self._sides.values()]
-        for place, copy in zip(self._sides, self._unload(rows), strict=True):
-            found[place] = copy
-        for some in self._by_dtype:
-            some.copy_to(found)
-        return found
+    def differentiate(self, on: Pass, gradient: Tensor) -> list[Tensor]:
+        """`load` was planned for `gradient`. Returns the buffers that `unload` reads."""
+        self.load.launch()
+        found = self._chain.backward(on, gradient, self._needs)
+        self._found = {at: self._sides.get(self._chain.inputs[at]) for at, each in enumerate(found) if each is not None}
+        return self.unload.plan([found[at].contiguous() for at in self._found])
+
+    def new_gradients(self, maps: list[Any]) -> list[Any]:
+        gradients = [None] * len(self._needs)
+        rows = [side and maps[side[0]].rows[side[1]] for side in self._found.values()]
+        for at, gradient in zip(self._found, self.unload.to_new_tensors(rows), strict=True):
+            gradients[at] = gradient
+        return gradients
 
 
 class GroupReplay:
@@ -81,10 +65,11 @@ class GroupReplay:
         self._static |= {value: values[value].new_zeros(self._padded_size(value, maps)) for value in inputs}
         self._loaders = [(value, static_maps.loader(self._static[value])) for value in inputs]
         self._result_sides = [sides[rows_of(chain.out)] for chain in chains]
-        self._addresses = {
-            chain: [(at, weights[each].data_ptr()) for at, each in enumerate(chain.inputs) if each in weights]
-            for chain in chains
-        }
+        self._copies = static_maps.copies(len(chains), self._device)
+        self._addresses: dict[Chain, tuple[list[int], list[int]]] = {}
+        for chain in chains:
+            places = [at for at, each in enumerate(chain.inputs) if each in weights]
+            self._addresses[chain] = places, [weights[chain.inputs[at]].data_ptr() for at in places]
         # Each chain's list, after the forward pass. No backward pass may reuse these, as chains can run in any order.
         self.tensors: dict[Chain, list[Any]] = {}
         self._backward: dict[Any, _Backward | None] = {}
@@ -103,8 +88,10 @@ class GroupReplay:
         with torch.no_grad():
             for value, load in self._loaders:
                 load(values[value])
-            self._forward(maps) if self._graph is None else self._graph.replay()
-        results = self._unload([maps[number].rows[side] for number, side in self._result_sides])
+            if self._graph is None:
+                self._forward(maps)
+        results = self._copies.to_new_tensors([maps[number].rows[side] for number, side in self._result_sides])
+        self._copies.launch() if self._graph is None else self._graph.replay()
         return Replayed(self, maps, dict(zip(self._chains, results, strict=True)))
 
     def _padded_size(self, value: Value, maps: list[Any]) -> tuple[int, ...]:
@@ -132,6 +119,7 @@ class GroupReplay:
                 reserve(size, self._device)
             main.wait_stream(aside)
         self._forward(maps)
+        self._copies.launch()
 
     def _forward(self, maps: list[Any]) -> None:
         static, padded = dict(self._static), [each.padded() for each in maps]
@@ -139,46 +127,56 @@ class GroupReplay:
             inputs, statistics = ([static[value] for value in some] for some in (chain.inputs, chain.statistics))
             self.tensors[chain] = chain.forward(inputs, statistics, padded, True)
             static[chain.out] = self.tensors[chain][chain.last]
-        self._unload = self._static_maps.unloader([static[chain.out] for chain in self._chains], self._device)
+        self._copies.plan([static[chain.out] for chain in self._chains])
 
-    def backward(self, chain: Chain, inputs: list[Tensor], gradient: Tensor, maps: Any, needs: Any) -> _Backward | None:
+    def backward(self, chain: Chain, inputs: list[Tensor], gradient: Tensor, maps: Any, needs: Any) -> list[Any] | None:
         """Runs it, unless a weight has moved since the forward pass, as a sharded one may."""
-        if any(inputs[at].data_ptr() != address for at, address in self._addresses[chain]) or _torch.dispatch_modes():
+        places, addresses = self._addresses[chain]
+        if [inputs[at].data_ptr() for at in places] != addresses or _torch.dispatch_modes():
             return None
+        check_allocated(gradient)
         if self._graph is None:
-            padded = torch.full_like(self.tensors[chain][chain.last], torch.nan)
-            padded[: gradient.shape[0]] = gradient
-            return self._backward_on(chain, padded, maps, needs, None)
+            return self._backward_in_a_loop(chain, gradient, maps, needs)
         if (chain, needs) not in self._backward:
             self._backward[chain, needs] = self._captured(chain, maps, needs)
-        if (backward := self._backward[chain, needs]) and backward.graph:
-            backward.load(gradient)
-            backward.graph.replay()
-        return backward
+        if (backward := self._backward[chain, needs]) is None or backward.graph is None:
+            return None
+        gradient, found = backward.load.from_tensor(gradient), backward.new_gradients(maps)
+        backward.graph.replay()
+        return found
 
-    def _backward_on(self, chain: Chain, gradient: Tensor, maps: list[Any], needs: Any, aside: Any) -> _Backward:
-        on = Pass(list(self.tensors[chain]), [each.padded() for each in maps], True, aside=aside)
-        buffers = [gradient, *chain.backward(on, gradient, needs)]
-        if aside is not None:  # They are read before another graph runs, so the next may take their memory.
-            buffers = [None if each is None else _unowned(each) for each in buffers]
-        return _Backward(buffers[0], buffers[1:], list(map(self.sides.get, chain.inputs)), self._static_maps)
+    def _pass(self, chain: Chain, maps: list[Any], aside: torch.cuda.Stream | None) -> Pass:
+        return Pass(list(self.tensors[chain]), [each.padded() for each in maps], True, aside=aside)
+
+    def _backward_in_a_loop(self, chain: Chain, gradient: Tensor, maps: list[Any], needs: Any) -> list[Any]:
+        backward = _Backward(chain, self.sides, needs, self._static_maps)
+        (padded,) = backward.load.plan([torch.full_like(self.tensors[chain][chain.last], torch.nan)])
+        gradient = backward.load.from_tensor(gradient)
+        _buffers = backward.differentiate(self._pass(chain, maps, None), padded)
+        found = backward.new_gradients(maps)
+        backward.unload.launch()
+        return found
 
     def _captured(self, chain: Chain, maps: list[Any], needs: Any) -> _Backward | None:
-        made: list[_Backward] = []
+        """It keeps no buffer, so the next graph may take their memory."""
+        backward = _Backward(chain, self.sides, needs, self._static_maps)
 
         def run(streams: Streams) -> None:
-            gradient, aside = torch.empty_like(self.tensors[chain][chain.last]), streams.tables[0]
+            (padded,), aside = (
+                backward.load.plan([torch.empty_like(self.tensors[chain][chain.last])]),
+                streams.tables[0],
+            )
             aside.wait_stream(torch.cuda.current_stream())
-            made.append(self._backward_on(chain, gradient, maps, needs, aside))
+            _buffers = backward.differentiate(self._pass(chain, maps, aside), padded)
+            backward.unload.launch()
 
         try:
-            graph, _ = captured(run, self._device, self._graph)
+            backward.graph, _ = captured(run, self._device, self._graph)
         except (CaptureFailed, torch.OutOfMemoryError) as error:
             cause = str(error).partition(". ")[0]
             log.warning("optimize runs a backward pass without a CUDA graph, as its capture failed (%s)", cause)
             return None
-        made[0].graph = graph
-        return made[0]
+        return backward
 
 
 class Replayed(NamedTuple):
@@ -197,15 +195,9 @@ class Replayed(NamedTuple):
         return [None if each is None else self._real(chain.values.get(place), each) for place, each in held]
 
     def gradients(self, chain: Chain, inputs: list[Tensor], gradient: Tensor, needs: Any) -> list[Any] | None:
-        backward = self.replay.backward(chain, inputs, gradient, self.maps, needs)
-        return None if backward is None else backward.copies(self.maps)
+        return self.replay.backward(chain, inputs, gradient, self.maps, needs)
 
     def _real(self, value: Value | None, tensor: Tensor) -> Tensor:
         if value is None or (side := self.replay.sides.get(value)) is None:
             return tensor
         return tensor[: self.maps[side[0]].rows[side[1]]]
-
-
-def _unowned(tensor: Tensor) -> Tensor:
-    storage = _torch.storage_at(tensor.data_ptr(), tensor.device, tensor.nbytes)
-    return tensor.new_empty(0).set_(storage).view(tensor.shape)

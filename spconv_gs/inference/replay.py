@@ -57,6 +57,7 @@ class Replay:
             self._inputs[value] = torch.zeros((*rows, *value.shape[1:]), dtype=value.dtype, device=value.device)
         made = [value for step in layout.steps for value in step.writes if value in wanted and value.is_tensor]
         self._results = {value: layout.counted_by[rows_of(value)] if has_rows(value) else None for value in made}
+        self._copies = maps.copies(len(self._results), layout.device)
         self._lent = [step.out for step in layout.steps if isinstance(step, Map) and layout.trains]
         self._borrowers: list[weakref.ref[Any]] = []
         later = [step for step in layout.steps if step not in layout.ahead]
@@ -127,7 +128,8 @@ class Replay:
             self._await_counts()
         found = self._checked_rows()
         rows = [None if level is None else found[level] for level in self._results.values()]
-        values.update(zip(self._results, self._unload(rows), strict=True))
+        values.update(zip(self._results, self._copies.to_new_tensors(rows), strict=True))
+        self._copies.launch()
         for count, level in self._counts.items():
             values[count] = found[level]
         for value in self._lent:
@@ -185,7 +187,10 @@ class Replay:
         self._weights.refresh(self._maps)
         padded = self._steps.run(started, run)
         self._values = {value: padded[value] for value in self._lent}
-        self._unload = self._maps.unloader([padded[value] for value in self._results], self._layout.device)
+        results = [
+            padded[value] if level is None else _by_rows(padded[value]) for value, level in self._results.items()
+        ]
+        self._values.update(zip(self._results, self._copies.plan(results), strict=True))
 
     def _capture(self, values: Values) -> None:
         device = self._layout.device
@@ -193,7 +198,7 @@ class Replay:
             # The first pass compiles the kernels and shows which tables are needed.
             self._pass(values, None)
             torch.cuda.current_stream().synchronize()
-            del self._values, self._unload
+            self._values = {}
             if self._layout.ahead:
                 started: list[Any] = []
                 self._graph_ahead, streams = captured(lambda on: started.extend(self._start(values, on)), device)
@@ -226,6 +231,10 @@ class Replay:
         if repeating:
             raise Repeats(repeating)
         return rows
+
+
+def _by_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.stride(0) == max(tensor.stride()) else tensor.contiguous()
 
 
 def _fill(loaders: list[tuple[Value, Callable[[Any], object]]], values: Values) -> None:

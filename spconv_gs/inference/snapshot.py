@@ -16,6 +16,16 @@ from spconv_gs.inference.values import CONSTANTS, same_constant
 _MISSING = object()
 
 
+class _Absent:
+    """Names that must not appear, each set in its namespace."""
+
+    def __init__(self, pairs: list[tuple[set[str], Any]]) -> None:
+        self._names, self.namespaces = [names for names, _ in pairs], [namespace for _, namespace in pairs]
+
+    def holds(self) -> bool:
+        return all(map(set.isdisjoint, self._names, self.namespaces))
+
+
 class Snapshot:
     """Every call is checked against it, so `finish` lays like things in flat lists, which Python runs through in C."""
 
@@ -94,7 +104,9 @@ class Snapshot:
         self._stores = [gc.get_referents(each)[0] if key in self._classes else each for key, each in holders.items()]
         self._addresses = b""
         wanted = [names_in.get(id(namespace), names) for namespace in self._namespaces]
-        self._absent = [each - now.keys() if now else each for each, now in zip(wanted, self._namespaces, strict=True)]
+        absent = [(each - now.keys() if now else each, now) for each, now in zip(wanted, self._namespaces, strict=True)]
+        # Most are those of tensors and functions, which stay empty.
+        self._unused, self._used = (_Absent([each for each in absent if bool(each[1]) == used]) for used in (0, 1))
 
     def is_unchanged(self) -> bool:
         try:
@@ -105,7 +117,8 @@ class Snapshot:
                 and list(map(type, self._objects)) == self._types
                 and self._has_its_entries()
                 and _all_equal(self._current_attributes(), self._attributes)
-                and all(map(set.isdisjoint, self._absent, self._namespaces))
+                and (not any(self._unused.namespaces) or self._unused.holds())
+                and self._used.holds()
                 and all(_same_contents(held, copy) for held, copy in self._arrays)
                 and all(held.keys() <= _cached_by(function).keys() for function, held in self._caches)
                 and all(getter() == value for getter, value in self._settings.items())

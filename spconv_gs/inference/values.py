@@ -125,6 +125,8 @@ def resolver(tree: Any) -> Callable[[Values], Any]:
         return lambda _: tree.copy()
     if _is_constant(tree):
         return lambda _: tree
+    if kind is tuple and len(tree) > 1 and all(type(part) is Value for part in tree):
+        return operator.itemgetter(*tree)
     make: Callable[[list[Any]], Any]
     if kind is dict:
         parts, make = list(tree.values()), lambda parts: dict(zip(tree, parts, strict=True))

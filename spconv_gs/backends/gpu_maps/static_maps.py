@@ -25,21 +25,22 @@ from spconv_gs.backends.gpu_maps.levels import INSIDE_OUT, Header, Levels, candi
 from spconv_gs.backends.gpu_maps.map_history import MapPrediction, Usage
 from spconv_gs.backends.gpu_maps.sorting import expect_reuse, sorts_ahead
 from spconv_gs.backends.gpu_maps.tiles import tiles_of
+from spconv_gs.backends.gpu_shared.copies import Copies
 from spconv_gs.backends.gpu_shared.folding import plan_folding
 from spconv_gs.backends.gpu_shared.loading import loader
 from spconv_gs.backends.gpu_shared.rows import clamp_count, join, shares
-from spconv_gs.backends.gpu_shared.unloading import unloader
 from spconv_gs.backends.jit.launch import Launcher, aligned, kernel
 
 # Of so many rows, one may share its site.
 _ROWS_PER_DUPLICATE = 16
+_WORDS, _ROWS, _REPEATS, _SHAPE, _CROWDED = (each.value for each in (HEADER_WORDS, ROWS, REPEATS, SHAPE, CROWDED))
 
 
 class StaticMaps(static.StaticMaps):
     plan_folding = staticmethod(plan_folding)
     join = staticmethod(join)
     loader = staticmethod(loader)
-    unloader = staticmethod(unloader)
+    copies = staticmethod(Copies)
     shares = staticmethod(shares)
 
     def __init__(self, capacities: list[int], device: torch.device) -> None:
@@ -48,7 +49,8 @@ class StaticMaps(static.StaticMaps):
         self.pinned_in, self.pinned_out = (
             torch.tensor([blank] * len(capacities), device="cpu", pin_memory=device.type == "cuda") for _ in range(2)
         )
-        self._words, self._found_words = self.pinned_in.numpy(), self.pinned_out.numpy()
+        # Between two calls NumPy's indexing leaves the host's caches, and then costs far more.
+        self._words, self._found_words = (each.view(-1).numpy().data for each in (self.pinned_in, self.pinned_out))
         self._headers = torch.empty_like(self.pinned_in, device=device)
         self._usages: dict[int, Usage] = {}
         self._identities: dict[int, Table] = {}
@@ -57,10 +59,11 @@ class StaticMaps(static.StaticMaps):
         self._earlier = self._maps
 
     def describe_rows(self, level: int, rows: int) -> None:
-        self._words[level, ROWS.value] = rows
+        self._words[level * _WORDS + _ROWS] = rows
 
     def describe_shape(self, level: int, shape: Shape) -> None:
-        self._words[level, SHAPE.value : SHAPE.value + len(shape)] = shape
+        for at, size in enumerate(shape, level * _WORDS + _SHAPE):
+            self._words[at] = size
 
     def start(self) -> None:
         self._earlier, self._maps, self._sites = self._maps, {}, {}
@@ -73,15 +76,15 @@ class StaticMaps(static.StaticMaps):
         self._earlier, self._maps, self._sites = {}, {}, {}
 
     def found_rows(self) -> list[int]:
-        found = self._found_words[:, [ROWS.value, REPEATS.value]].tolist()
-        return [sys.maxsize if repeats == CROWDED.value else rows for rows, repeats in found]
+        found = zip(self._found_words[_ROWS::_WORDS], self._found_words[_REPEATS::_WORDS], strict=True)
+        return [sys.maxsize if repeats == _CROWDED else rows for rows, repeats in found]
 
     def found(self, level: int, columns: int) -> tuple[Box, bool]:
-        _, repeats, box = Header.of(self._found_words[level].tolist(), columns)
+        _, repeats, box = Header.of(self._found_words[level * _WORDS :][:_WORDS].tolist(), columns)
         return box, bool(repeats)
 
     def rows(self, level: int) -> Tensor:
-        return self._headers[level, ROWS.value]
+        return self._headers[level, _ROWS]
 
     def holds(self, level: int) -> bool:
         return level in self._sites
@@ -103,7 +106,7 @@ class StaticMaps(static.StaticMaps):
             sites.duplicates = few = FewDuplicates(
                 sites.first_rows(), max(capacity // _ROWS_PER_DUPLICATE, ROW_ALIGNMENT)
             )
-            self._headers[level, REPEATS.value] = ~few.fit
+            self._headers[level, _REPEATS] = ~few.fit
 
     def generate(self, level: int, source: int, geometry: Geometry) -> None:
         sites = self._sites[source]

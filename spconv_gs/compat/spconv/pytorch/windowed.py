@@ -28,6 +28,9 @@ def _interned(geometry: Geometry) -> Geometry:
 class _Axes(list[int]):
     """Tells its layer of an edit such as `layer.stride[0] = 2`, so that no call has to look for one."""
 
+    # `optimize` would compare a dict of each in every call.
+    __slots__ = ("_layer",)
+
     def __init__(self, values: Any, layer: "WindowedModule | None" = None) -> None:
         super().__init__(values)
         self._layer = None if layer is None else weakref.ref(layer)

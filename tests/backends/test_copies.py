@@ -17,13 +17,13 @@ def planned(*buffers):
     return copies, copies.plan(buffers)
 
 
-@pytest.mark.parametrize("programs", [264, 2])
+@pytest.mark.parametrize("programs", [66, 2])
 def test_each_copy_has_its_rows_and_memory_of_its_own(programs, monkeypatch):
     monkeypatch.setattr(module, "_PROGRAMS", programs)
     cases = [
         (filled(7000, 16), 5130),
-        (filled(20000, dtype=torch.uint8), 16384),
-        (filled(20000, dtype=torch.uint8), 16385),
+        (filled(70000, dtype=torch.uint8), 65536),
+        (filled(70000, dtype=torch.uint8), 65537),
         (filled(9, 3, dtype=torch.float16), 1),
         (filled(9, 3, dtype=torch.bool), 7),
         (filled(9, 4, dtype=torch.int32), 0),

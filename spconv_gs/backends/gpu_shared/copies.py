@@ -12,10 +12,8 @@ from spconv_gs._torch import current_stream, empty_on_current_gpu
 from spconv_gs.backends import static
 from spconv_gs.backends.jit.launch import Launcher, aligned, ceil_div, kernel, stream_of
 
-_BLOCK = 16384
-# Each reads its buffer's words across the bus, so there are only enough to fill the GPU, and one more for each buffer.
-_PROGRAMS = 264
-_WARPS = 8
+# Programs read the table across the bus in turn, so they are few and large. Each buffer may add one.
+_PROGRAMS, _WARPS, _BLOCK = 66, 16, 65536
 # A buffer's source, target and bytes fill one request on the bus.
 _BUFFER, _BUFFER_WORDS = "3q8x", tl.constexpr(4)
 
@@ -24,7 +22,7 @@ class Copies(static.Copies):
     def __init__(self, most: int, device: torch.device) -> None:
         self._device, self._index, self._launch = device, device.index, _launch_on(device)
         sizes, is_gpu = [_BUFFER_WORDS.value * most, 2 * (_PROGRAMS + most)], device.type == "cuda"
-        # For each program, its buffer and its first block.
+        # The tasks tell each program its buffer and its first block.
         self._table, self._tasks = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=is_gpu).split(
             sizes
         )

@@ -22,17 +22,16 @@ class Copies(static.Copies):
     def __init__(self, most: int, device: torch.device) -> None:
         self._device, self._index, self._launch = device, device.index, _launch_on(device)
         sizes, is_gpu = [_BUFFER_WORDS.value * most, 2 * (_PROGRAMS + most)], device.type == "cuda"
+        pinned = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=is_gpu)
         # The tasks tell each program its buffer and its first block.
-        self._table, self._tasks = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=is_gpu).split(
-            sizes
-        )
+        self._table, self._tasks = pinned.split(sizes)
         self._device_tasks = torch.empty_like(self._tasks, device=device) if is_gpu else self._tasks
         self._addresses = self._table.data_ptr(), self._device_tasks.data_ptr()
         self._words, self._streams = self._table.numpy().data, set[int]()
 
     def plan(self, buffers: Sequence[Tensor]) -> list[Tensor]:
         dense = [each if each.is_contiguous() and not each.data_ptr() % 16 else each.clone() for each in buffers]
-        self._buffers = [(each.data_ptr(), tuple(each.shape), each.stride(), each.dtype) for each in dense]
+        self._layouts = [(each.data_ptr(), tuple(each.shape), each.stride(), each.dtype) for each in dense]
         self._pack = struct.Struct(_BUFFER * len(dense)).pack_into
         blocks = [ceil_div(each.nbytes, _BLOCK) for each in dense]
         self._share = max(ceil_div(sum(blocks), _PROGRAMS), 1)
@@ -42,14 +41,14 @@ class Copies(static.Copies):
         return dense
 
     def from_tensor(self, tensor: Tensor) -> Tensor:
-        ((address, *_),), tensor = self._buffers, aligned(tensor)
+        ((address, *_),), tensor = self._layouts, aligned(tensor)
         self._write([tensor.data_ptr(), address, tensor.nbytes])
         return tensor
 
     def to_new_tensors(self, rows: Sequence[int | None]) -> list[Tensor]:
         copies, words = [], list[int]()
         empty = self._empty if stream_of(self._index) is None else empty_on_current_gpu
-        for (address, shape, strides, dtype), count in zip(self._buffers, rows, strict=True):
+        for (address, shape, strides, dtype), count in zip(self._layouts, rows, strict=True):
             copies.append(copy := empty(shape if count is None else (count, *shape[1:]), strides, dtype))
             words += address, copy.data_ptr(), copy.nbytes
         self._write(words)

@@ -67,11 +67,12 @@ def test_a_level_may_outgrow_its_hash_table(triton):
     assert "in 2 calls, after 2 captures" in fast.report()
 
 
-def test_coordinates_may_outgrow_int32(triton):
+@pytest.mark.parametrize("shape", [None, 2**30 + 20])
+def test_coordinates_may_outgrow_int32(triton, shape):
     net = settled(sg.nn.ConvTranspose1d(4, 4, 2, 2))
     fast = sg.optimize(net)
     for shift in (0, 2**30):
-        check(net, fast, native(cloud(9, (20,), shift=shift)))
+        check(net, fast, native(cloud(9, (20,), shift=shift), shape=shape))
     assert "1 calls ran without the graph: coordinates beyond int32" in fast.report()
 
 

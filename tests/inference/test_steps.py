@@ -1,5 +1,6 @@
 """The list of steps: what fusion may fold into a convolution, and that an export can run it."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -105,21 +106,26 @@ class Operators(TorchDispatchMode):
         return result
 
 
-def operators_of_a_later_pass(tail, method):
-    """With the number of axes of each result. `method` is what runs the steps."""
+def operators_of_a_later_pass(tail, *methods):
+    """With the number of axes of each result. The `methods` are what runs the steps."""
     net = settled(Tail(tail))
-    fast, operators, run = sg.optimize(net), Operators(), getattr(*method)
+    fast, latest = sg.optimize(net), {}
 
-    def watched(*args):
-        operators.seen.clear()
-        with operators:
-            return run(*args)
+    def watched(run):
+        def watch(*args):
+            with Operators() as latest[run]:
+                return run(*args)
 
-    with mock.patch.object(*method, watched):
+        return watch
+
+    with contextlib.ExitStack() as patches:
+        for method in methods:
+            patches.enter_context(mock.patch.object(*method, watched(getattr(*method))))
         for rows in (30, 29):
             check(net, fast, scene("native", rows), tolerance=2e-3)
-    assert is_traced(fast) and operators.seen
-    return operators.seen
+    seen = [each for operators in latest.values() for each in operators.seen]
+    assert is_traced(fast) and seen
+    return seen
 
 
 @pytest.mark.parametrize(
@@ -131,7 +137,8 @@ def operators_of_a_later_pass(tail, method):
     ],
 )
 def test_steps_that_fold_into_no_layer_run_on_our_kernels(backend, tail):
-    seen = operators_of_a_later_pass(tail, (Executor, "run"))
+    # A CUDA graph's operators show only while it is captured.
+    seen = operators_of_a_later_pass(tail, (Executor, "run"), (Replay, "_finish"))
     of_torch = {"add", "mul", "relu", "gelu", "silu", "native_batch_norm"} & {name for name, axes in seen if axes == 2}
     assert bool(of_torch) == (backend == "reference")
 

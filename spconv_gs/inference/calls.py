@@ -75,6 +75,11 @@ class Call(Step):
         return [*self.outs, *(out.rows.count for out in self._counted)]  # type: ignore[union-attr]
 
     @property
+    def reads_sizes(self) -> bool:
+        """Of a tensor, and none of its contents."""
+        return self.name in ("size", "_width")
+
+    @property
     def may_index_by_a_tensor(self) -> bool:
         """Torch takes a tensor of one integer for an index, a size or an axis."""
         others = (value for value in values_in((self.args, self.kwargs))[1:] if value.is_tensor)

@@ -7,6 +7,7 @@ from spconv_gs.inference.graphs import Graph
 from spconv_gs.inference.groups import Group, grouped
 from spconv_gs.inference.layout import Layout
 from spconv_gs.inference.lowering import updates_statistics
+from spconv_gs.inference.ordering import coordinates_first
 from spconv_gs.inference.segments import segments_of, why_no_graph
 from spconv_gs.inference.steps import Convolution, Dense, Map, Step, StepList
 from spconv_gs.inference.training import MapsAhead, with_maps_ahead
@@ -20,7 +21,8 @@ class Executor:
         if self._no_graph:
             self._parts.append((StepList(steps, results), None))
         elif trains:
-            steps = grouped(with_maps_ahead(steps, results, weights), results, weights)
+            steps = with_maps_ahead(steps, results, weights)
+            steps = grouped(steps if draws else coordinates_first(steps, weights), results, weights)
             self._cut_at_first_maps(steps, results, draws)
             self._eager_maps = sum(isinstance(step, Map) for step in steps)
         else:

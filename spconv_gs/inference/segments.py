@@ -40,7 +40,7 @@ def segments_of(steps: list[Step], results: list[Value]) -> list[Segment]:
         fixed = {value.rows.count for value in needed if value.rows is not None and value.rows_fixed}
         in_order = not graph
         for step in reversed(eager):
-            in_order |= _touches_tensors(step) and not _reads_sizes(step)
+            in_order |= _touches_tensors(step) and not (isinstance(step, Call) and step.reads_sizes)
             if (
                 not in_order
                 and needed.isdisjoint(step.writes)
@@ -154,7 +154,3 @@ def _floats(step: Step) -> bool:
 
 def _touches_tensors(step: Step) -> bool:
     return any(value.is_tensor for value in (*step.reads, *step.writes))
-
-
-def _reads_sizes(step: Step) -> bool:
-    return isinstance(step, Call) and step.name in ("size", "_width")

@@ -38,12 +38,17 @@ class MapsAhead(Step):
             raise
 
 
-def with_maps_ahead(steps: list[Step], results: list[Value], weights: Values) -> list[Step]:
-    # A weight that is frozen now may train later.
+def learned_values(steps: list[Step], weights: Values) -> set[Value]:
+    """All that follow from the model's tensors, or may need a gradient. A weight that is frozen now may train later."""
     learned = {*weights, *(value for step in steps for value in step.reads if value.requires_grad)}
     for step in steps:
         if not learned.isdisjoint(step.reads):
             learned.update(value for value in step.writes if value.is_tensor)
+    return learned
+
+
+def with_maps_ahead(steps: list[Step], results: list[Value], weights: Values) -> list[Step]:
+    learned = learned_values(steps, weights)
     for root in [step for step in steps if isinstance(step, Grid) and step.geometry is None]:
         grids = {root.out: root}
         for step in steps:

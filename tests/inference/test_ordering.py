@@ -10,7 +10,17 @@ from networks import scene
 from optimizing import Small, is_traced
 from spconv_gs.inference.chains import Chain
 from spconv_gs.inference.training import MapsAhead
-from trained import assert_trained_alike, pair, step_on
+from trained import assert_trained_alike, loss_of, pair
+
+
+def features_on(x):
+    """The loss is a sum that nearly cancels, so it would magnify rounding."""
+
+    def train(net):
+        loss_of(y := net(x)).backward()
+        return getattr(y, "features", y)
+
+    return train
 
 
 class Then(Small):
@@ -36,7 +46,7 @@ def test_the_host_waits_for_all_maps_before_it_launches_a_chain(triton, monkeypa
         monkeypatch.setattr(kind, "run", lambda *args, run=kind.run: order.append(type(args[0])) or run(*args))
     for rows in (30, 25):
         order.clear()
-        assert_trained_alike(net, fast, step_on(scene("native", rows)))
+        assert_trained_alike(net, fast, features_on(scene("native", rows)))
         assert order == [MapsAhead, MapsAhead, Chain]
 
 
@@ -84,5 +94,5 @@ def guarded(self, y):
 def test_what_must_follow_a_layer_stays_behind_it(triton, tail):
     net, fast = pair(Then(tail))
     for rows in (30, 25):
-        assert_trained_alike(net, fast, step_on(scene("native", rows)))
+        assert_trained_alike(net, fast, features_on(scene("native", rows)))
     assert is_traced(fast)

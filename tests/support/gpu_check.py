@@ -13,6 +13,7 @@ from processes import ROOT
 
 TESTS = [
     *(f"tests/backends/test_{name}.py" for name in ("cutlass", "gpu", "expected_kernels", "other_gpus", "tiles")),
+    "tests/backends/test_copies.py",
     "tests/inference",
     "tests/runtime/test_on_a_gpu.py",
     "tests/runtime/test_runtime_builds.py::test_many_runs_on_a_gpu",
@@ -20,6 +21,7 @@ TESTS = [
     "tests/engine/test_extremes.py::test_large_pools_take_memory_in_proportion_to_their_pairs",
     "tests/engine/test_precision.py::test_every_pass_is_within_the_bound",
     "tests/engine/test_edits.py",
+    "tests/engine/test_autograd.py::test_zero_derivatives_need_no_memory",
 ]
 # These launch none of our kernels, or draw windows at random and compile for each. `make test` has them.
 LEFT_OUT = "[reference or test_any_geometry"

@@ -29,10 +29,12 @@ _Side = tuple[int, int]
 class _Backward:
     """A chain's backward pass, from a copy of its result's gradient to copies of those of its inputs."""
 
+    # Only on a GPU.
+    graph: torch.cuda.CUDAGraph
+
     def __init__(self, chain: Chain, sides: dict[Value, _Side], needs: Any, static_maps: Any) -> None:
         self._chain, self._sides, self._needs = chain, sides, needs
         self.load, self.unload = (static_maps.copies(most, chain.out.device) for most in (1, len(chain.inputs)))
-        self.graph: torch.cuda.CUDAGraph | None = None
 
     def differentiate(self, on: Pass, gradient: Tensor) -> list[Tensor]:
         """`load` was planned for `gradient`. Returns the buffers that `unload` reads."""
@@ -139,7 +141,7 @@ class GroupReplay:
             return self._backward_in_a_loop(chain, gradient, maps, needs)
         if (chain, needs) not in self._backward:
             self._backward[chain, needs] = self._captured(chain, maps, needs)
-        if (backward := self._backward[chain, needs]) is None or backward.graph is None:
+        if (backward := self._backward[chain, needs]) is None:
             return None
         gradient, found = backward.load.from_tensor(gradient), backward.new_gradients(maps)
         backward.graph.replay()
@@ -162,10 +164,8 @@ class GroupReplay:
         backward = _Backward(chain, self.sides, needs, self._static_maps)
 
         def run(streams: Streams) -> None:
-            (padded,), aside = (
-                backward.load.plan([torch.empty_like(self.tensors[chain][chain.last])]),
-                streams.tables[0],
-            )
+            (padded,) = backward.load.plan([torch.empty_like(self.tensors[chain][chain.last])])
+            aside = streams.tables[0]
             aside.wait_stream(torch.cuda.current_stream())
             _buffers = backward.differentiate(self._pass(chain, maps, aside), padded)
             backward.unload.launch()

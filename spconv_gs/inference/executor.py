@@ -10,12 +10,14 @@ from spconv_gs.inference.lowering import updates_statistics
 from spconv_gs.inference.ordering import coordinates_first
 from spconv_gs.inference.segments import segments_of, why_no_graph
 from spconv_gs.inference.steps import Convolution, Dense, Map, Step, StepList
+from spconv_gs.inference.substitutes import substituted
 from spconv_gs.inference.training import MapsAhead, with_maps_ahead
 from spconv_gs.inference.values import Value, Values
 
 
 class Executor:
     def __init__(self, steps: list[Step], results: list[Value], weights: Values, trains: bool, draws: bool) -> None:
+        steps = list(map(substituted, steps))
         self._no_graph, self._eager_maps = why_no_graph(steps), 0
         self._parts: list[tuple[StepList, Graph | MapsAhead | None]] = []
         if self._no_graph:

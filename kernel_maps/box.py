@@ -91,3 +91,9 @@ class Box(NamedTuple):
         if min(self.low) < -MAX_COORDINATE or max(self.high) > MAX_COORDINATE:
             raise ValueError(f"coordinates run from {self.low} to {self.high}; the limit is +-2^61")
         return self
+
+
+def row_keys(rows: Tensor) -> Tensor:
+    """Integers that compare as the rows do, however far apart those lie."""
+    box = Box.around(rows)
+    return box.keys(rows) if box.cells <= MAX_CELLS else rows.unique(dim=0, return_inverse=True)[1]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_maps.box import MAX_CELLS, Box
+from kernel_maps.box import row_keys
 from spconv_gs.inference.calls import Call
 from spconv_gs.inference.steps import Step
 
@@ -38,10 +38,10 @@ def _as_tensor(index: Any, device: torch.device) -> Any:
 
 def unique(rows: Tensor, **options: Any) -> Any:
     """Sorts one key for each row. Torch compares whole rows, which is as fast only on a GPU."""
-    if not rows.numel() or (box := Box.around(rows)).cells > MAX_CELLS:
+    if not rows.numel():
         return torch.unique(rows, **options)
     with_inverse, with_counts = options.get("return_inverse"), options.get("return_counts")
-    keys, inverse, *counts = torch.unique(box.keys(rows), return_inverse=True, return_counts=bool(with_counts))
+    keys, inverse, *counts = torch.unique(row_keys(rows), return_inverse=True, return_counts=bool(with_counts))
     distinct = rows.new_empty(keys.shape[0], rows.shape[1]).index_copy_(0, inverse, rows)
     others = [inverse, *counts] if with_inverse else counts
     return (distinct, *others) if others else distinct

@@ -10,17 +10,7 @@ from networks import scene
 from optimizing import Small, is_traced
 from spconv_gs.inference.chains import Chain
 from spconv_gs.inference.training import MapsAhead
-from trained import assert_trained_alike, loss_of, pair
-
-
-def features_on(x):
-    """The loss is a sum that nearly cancels, so it would magnify rounding."""
-
-    def train(net):
-        loss_of(y := net(x)).backward()
-        return getattr(y, "features", y)
-
-    return train
+from trained import assert_trained_alike, features_on, pair
 
 
 class Then(Small):

@@ -10,7 +10,7 @@ from helpers import DEVICE
 from networks import scene
 from optimizing import Body, assert_same, check, is_traced
 from spconv_gs.inference import substitutes
-from trained import assert_trained_alike, loss_of, pair
+from trained import assert_trained_alike, features_on, pair
 
 _PICKS = torch.tensor([3, 0, 1, 3, 2, 0, 0])
 ROWS = {
@@ -74,8 +74,7 @@ def test_a_model_keeps_its_results(triton, name):
 def test_gradients_flow_through_a_list(triton):
     net, fast = pair(Body(lambda x, y: y.features[:, [5, 2, 5]]))
     for rows in (30, 25):
-        x = scene("native", rows)
-        assert_trained_alike(net, fast, lambda model, x=x: loss_of(y := model(x)).backward() or y)
+        assert_trained_alike(net, fast, features_on(scene("native", rows)))
     assert is_traced(fast)
 
 

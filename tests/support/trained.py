@@ -40,3 +40,13 @@ def step_on(*xs, **others):
         return loss
 
     return train
+
+
+def features_on(x):
+    """The loss is a sum that nearly cancels, so it would magnify rounding."""
+
+    def train(net):
+        loss_of(y := net(x)).backward()
+        return getattr(y, "features", y)
+
+    return train

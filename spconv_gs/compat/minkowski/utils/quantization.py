@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernel_maps.box import MAX_CELLS, Box
+from kernel_maps.box import row_keys
 from kernel_maps.segments import group_by_first_appearance
 from spconv_gs.compat.minkowski.coordinates import as_int32
 from spconv_gs.compat.minkowski.utils.collation import as_tensor
@@ -16,9 +16,7 @@ _FNV_OFFSET_BASIS, _FNV_PRIME = 0xCBF29CE484222325, np.uint64(0x100000001B3)
 
 def unique_coordinate_map(coordinates: Tensor, tensor_stride: Any = 1) -> tuple[Tensor, Tensor]:
     """The first row of each distinct coordinate, and each row's place among those. Any columns will do."""
-    box = Box.around(coordinates)
-    keys = box.keys(coordinates) if box.cells <= MAX_CELLS else coordinates.unique(dim=0, return_inverse=True)[1]
-    return group_by_first_appearance(keys)
+    return group_by_first_appearance(row_keys(coordinates))
 
 
 def sparse_quantize(
